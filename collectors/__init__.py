@@ -1,0 +1,32 @@
+"""How envs are stepped and batches made.
+
+Names are imported on first use, since workers import this package and many never need torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ..specs.errors import EnvError
+
+if TYPE_CHECKING:
+    from .batch import Episode
+    from .checking import CheckReport, check
+    from .collector import MultiSyncCollector
+    from .evaluation import Evaluation, evaluate
+
+__all__ = ["CheckReport", "EnvError", "Episode", "Evaluation", "MultiSyncCollector", "check", "evaluate"]
+
+_MODULES = {
+    "CheckReport": "checking",
+    "Episode": "batch",
+    "Evaluation": "evaluation",
+    "MultiSyncCollector": "collector",
+    "check": "checking",
+    "evaluate": "evaluation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

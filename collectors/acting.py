@@ -1,0 +1,169 @@
+"""Calling a policy on flat dicts of tensors, whatever kind it is.
+
+A built-in policy hands over a plain `nn.Module` through `_plain_module()`, which takes such a dict
+itself: that is several times quicker than TensorDict modules are, and a worker needs only torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..specs.leaves import Array, Key
+from .layout import IS_INIT, Layout, allocate, as_key
+
+Values = dict[Key, Any]  # tensors, and object arrays for text
+_FLAGS = (("done",), ("terminated",), ("truncated",))
+
+
+class Actor(NamedTuple):
+    """A policy as a rollout runs it."""
+
+    module: Any
+    plain: bool
+    exploration: str | None  # the name of an ExplorationType
+
+
+def as_actor(policy: Any, exploration: Any) -> Actor:
+    plain = policy._plain_module() if hasattr(type(policy), "_plain_module") else None
+    return Actor(policy if plain is None else plain, plain is not None, getattr(exploration, "name", None))
+
+
+@contextlib.contextmanager
+def acting(actor: Actor, layout: Layout, size: int) -> Iterator[Callable[[Values], Values]]:
+    """Give a function from inputs to outputs. It leaves its inputs alone, and its outputs are new."""
+    if actor.plain:
+        with torch.inference_mode():
+            yield actor.module.bound(greedy=actor.exploration not in ("RANDOM", None))
+        return
+    from tensordict.nn import InteractionType, set_interaction_type
+
+    with contextlib.ExitStack() as stack:
+        # Not inference mode: a tensor that the policy made there and kept could not be trained.
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(set_interaction_type(actor.exploration and InteractionType[actor.exploration]))
+        if modules := sys.modules.get("torchrl.modules"):
+            stack.enter_context(modules.set_recurrent_mode(False))
+        yield _TensorDictCall(actor.module, layout, size)
+
+
+class _TensorDictCall:
+    def __init__(self, policy: Any, layout: Layout, size: int) -> None:
+        from tensordict import TensorDict, TensorDictBase
+
+        self._policy, self._size = policy, torch.Size([size])
+        self._class, self._base = TensorDict, TensorDictBase
+        self._ours = {*layout.before, *_FLAGS}  # the batch keeps the env's values of these
+        in_keys = getattr(policy, "in_keys", None)
+        self._flags = [flag for flag in _FLAGS if in_keys is None or flag[0] in in_keys]
+
+    def __call__(self, inputs: Values) -> Values:
+        given = {
+            key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in inputs.items()
+        }
+        for flag in self._flags:
+            given[flag] = torch.zeros_like(inputs[IS_INIT])
+        data = self._class._new_unsafe(nest(given), self._size)
+        try:
+            result = self._policy(data)
+        except Exception as error:
+            if not hasattr(self._policy, "in_keys"):
+                error.add_note(
+                    "A policy takes a TensorDict and writes to it: wrap a network in TensorDictModule."
+                )
+            raise
+        result = data if result is None else result
+        if not isinstance(result, self._base):
+            raise TypeError(
+                f"the policy returned a {type(result).__name__}, but it should write to the TensorDict that it is "
+                "given and return that. Wrap it in TensorDictModule."
+            )
+        outputs: Values = {}
+        self._gather(result, (), given, outputs)
+        return outputs
+
+    def _gather(self, data: Any, prefix: Key, given: Values, outputs: Values) -> None:
+        for name, value in data.items():
+            key = (*prefix, name)
+            if key in self._ours or value is given.get(key):
+                continue
+            if isinstance(value, torch.Tensor):
+                outputs[key] = value.clone()  # it may be a buffer that the policy writes again
+            elif hasattr(value, "data") and not isinstance(data[name], self._base):
+                outputs[key] = objects(value.tolist())
+            else:
+                self._gather(value, key, given, outputs)
+
+
+def objects(items: list[Any]) -> Array:
+    return np.fromiter(items, object, len(items))
+
+
+def nest(values: Mapping[Key, Any]) -> dict[str, Any]:
+    """Turn flat values into what `TensorDict` takes."""
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        parent = nested
+        for part in key[:-1]:
+            parent = parent.setdefault(part, {})
+        parent[key[-1]] = _non_tensor(value) if isinstance(value, np.ndarray) else value
+    return nested
+
+
+def _non_tensor(values: Array) -> Any:
+    from tensordict import NonTensorData, NonTensorStack
+
+    if values.ndim > 1:
+        return NonTensorStack(*map(_non_tensor, values))
+    return NonTensorStack(*(NonTensorData(value) for value in values))
+
+
+def initial_state(policy: Any, size: int, device: torch.device) -> Values:
+    """Zeros for the recurrent state that the policy declares through TorchRL's primers."""
+    if not isinstance(policy, torch.nn.Module):
+        return {}
+    from torchrl.modules.utils import get_primers_from_module
+
+    found = get_primers_from_module(policy, warn=False)
+    primers = [] if found is None else getattr(found, "transforms", [found])
+    specs = (item for primer in primers for item in primer.primers.items(True, True))
+    return {
+        as_key(key): torch.zeros((size, *spec.shape), dtype=spec.dtype, device=device) for key, spec in specs
+    }
+
+
+def materialize(policy: Any, layout: Layout, device: torch.device) -> None:
+    """Give lazy layers their weights here, once, or each worker would draw its own."""
+    if not isinstance(policy, torch.nn.Module):
+        return
+    if not any(map(torch.nn.parameter.is_lazy, [*policy.parameters(), *policy.buffers()])):
+        return
+    size = 2  # some layers refuse a batch of one
+    inputs: Values = initial_state(policy, size, device)
+    for key, array in allocate(layout.before, size).items():
+        array[...] = "" if array.dtype == object else key[-1] in ("action_mask", "is_init")
+        inputs[key] = array if array.dtype == object else torch.from_numpy(array).to(device)
+    # In eval mode, so that running statistics do not see these zeros.
+    with in_eval_mode(policy), acting(Actor(policy, False, "RANDOM"), layout, size) as act:
+        act(inputs)
+
+
+@contextlib.contextmanager
+def in_eval_mode(policy: Any) -> Iterator[None]:
+    modes = (
+        {module: module.training for module in policy.modules()}
+        if isinstance(policy, torch.nn.Module)
+        else {}
+    )
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

@@ -1,0 +1,206 @@
+"""`check`: whether an env can be trusted in a collector."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..specs import SpecMismatchError, SpecRegistry
+from ..specs.errors import EnvError
+from ..specs.registry import EnvLike
+from .acting import Values
+from .engine import Engine
+from .layout import Layout
+from .rollout import Request
+from .seeds import Use, sequence
+from .settings import Settings, arrange, whole_number
+from .workers.pool import check_agreement
+
+_CHUNK = 50  # steps compared at a time, to keep few images in memory
+
+
+class Finding(NamedTuple):
+    """`passed` is None for a test that could not be made. A failure's `detail` ends with the mend."""
+
+    name: str
+    passed: bool | None
+    detail: str
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """What `check` found, as `(name, passed, detail)` for each test. Print it to read it."""
+
+    findings: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.passed is not False for finding in self.findings)
+
+    def __str__(self) -> str:
+        words = {True: "ok", False: "FAILED", None: "skipped"}
+        return "\n".join(f"{words[passed]:<8}{name}: {detail}" for name, passed, detail in self.findings)
+
+
+def check(
+    env: EnvLike, *, steps: int = 500, num_envs: int = 4, seed: int = 0, registry: SpecRegistry | None = None
+) -> CheckReport:
+    """Play the same seeds and random actions in several arrangements, and compare what comes back.
+
+    It tests that the env stays inside its spaces, repeats from a seed, is not disturbed by other
+    instances in its process, and can be resumed in mid-episode.
+
+    Raises:
+        EnvError: The env could not be built.
+    """
+    steps, num_envs = whole_number("steps", steps, 2), whole_number("num_envs", num_envs, 2)
+    sources, _ = arrange(env, registry or SpecRegistry(), num_envs, num_envs)
+    alone = Settings(sources, num_envs, whole_number("seed", seed, 0))
+    recipe = sources[0].recipe
+    # Reseeding the global generators makes an env that draws from them fail to repeat.
+    again = replace(alone, global_seed=seed + 1)
+    usual = alone if recipe.isolated else replace(alone, num_workers=1)
+    with _Run(alone) as run:
+        findings = [_guarded("spaces", _spaces(run, steps))]
+    if not run.finished:
+        return CheckReport(tuple(findings))
+    findings.append(_guarded("repeats", _repeats(alone, again, steps)))
+    if recipe.batched:
+        findings.append(Finding("independent", None, "a batched env is one instance in its process"))
+    elif recipe.isolated:
+        findings.append(Finding("independent", True, "isolated=True gives each env a process of its own"))
+    else:
+        findings.append(_guarded("independent", _independent(alone, usual, steps, bool(findings[1].passed))))
+    if recipe.batched:
+        findings.append(Finding("resumes", None, "a batched env begins new episodes when a run is resumed"))
+    else:
+        findings.append(_guarded("resumes", _resumes(usual if findings[2].passed else alone, steps)))
+    return CheckReport(tuple(findings))
+
+
+Verdict = Iterator[tuple[bool | None, str]]  # lazy, so that `_guarded` sees what the env raises
+
+
+def _guarded(name: str, verdict: Verdict) -> Finding:
+    try:
+        with contextlib.closing(verdict):  # type: ignore[type-var]
+            return Finding(name, *next(verdict))
+    except (EnvError, SpecMismatchError, ValueError) as error:
+        return Finding(
+            name, False, f"{str(error).split('. Run ')[0]}\nMend the env, or add a wrapper that does."
+        )
+
+
+class _Run:
+    def __init__(self, settings: Settings) -> None:
+        self.engine, self.steps, self.finished = Engine(settings, torch.device("cpu")), 0, False
+
+    def __enter__(self) -> _Run:
+        self._descriptions = self.engine.describe()
+        self.layout = Layout(self._descriptions[0].specs)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.engine.close()
+
+    def bind(self) -> None:
+        if descriptions := self._descriptions:
+            self._descriptions = []
+            check_agreement(self.layout.specs, "env 0", descriptions, 0)
+            self.engine.bind(self.layout)
+
+    def play(self, steps: int) -> Iterator[tuple[int, Values]]:
+        """Yield each chunk with the number of its first step."""
+        self.bind()
+        settings, end = self.engine.settings, self.steps + steps
+        while (count := min(_CHUNK, end - self.steps)) > 0:
+            request = Request(count, settings.num_envs, sequence(settings.seed, Use.ACTIONS, self.steps), {})
+            values = self.engine.collect(None, request).values
+            self.steps += count
+            yield self.steps - count, {key: np.asarray(values[key]) for key in self.layout.row}
+
+
+def _first_difference(one: _Run, other: _Run, steps: int) -> str | None:
+    for (start, ours), (_, theirs) in zip(one.play(steps), other.play(steps), strict=True):
+        found = []
+        for order, key in enumerate(ours):
+            if len(where := np.argwhere((ours[key] != theirs[key]).swapaxes(0, 1))):
+                step, env, *rest = where[0]
+                values = " against ".join(str(side[key][env, step, *rest]) for side in (ours, theirs))
+                found.append(
+                    (step, order, f"step {start + step} of env {env}, in {'.'.join(key)} ({values})")
+                )
+        if found:
+            return min(found)[2]
+    return None
+
+
+def _spaces(run: _Run, steps: int) -> Verdict:
+    problem = None
+    for start, values in run.play(steps):
+        for leaf in (leaf for leaf in run.layout.observation + run.layout.reward if leaf.kind == "box"):
+            for key in (key for key in (leaf.key, ("next", *leaf.key)) if key in values):
+                if not problem and (outside := (values[key] < leaf.low) | (values[key] > leaf.high)).any():
+                    env, step, *rest = np.argwhere(outside)[0]
+                    problem = (
+                        f"{'.'.join(key)} holds {values[key][env, step, *rest]} at step {start + step} of env {env}, "
+                        f"outside {leaf.low[*rest]} to {leaf.high[*rest]}. Widen the space, or clip the value."
+                    )
+    run.finished = True
+    yield not problem, problem or f"everything stayed inside its space in {steps} steps"
+
+
+def _repeats(alone: Settings, again: Settings, steps: int) -> Verdict:
+    with _Run(alone) as one, _Run(again) as other:
+        difference = _first_difference(one, other, steps)
+    yield (
+        not difference,
+        (
+            f"two runs from the same seeds first differ at {difference}. Call super().reset(seed=seed), and draw "
+            "only from self.np_random."
+            if difference
+            else f"two runs from the same seeds did not differ in {steps} steps"
+        ),
+    )
+
+
+def _independent(alone: Settings, together: Settings, steps: int, repeats: bool) -> Verdict:
+    with _Run(alone) as one, _Run(together) as other:
+        difference = _first_difference(one, other, steps)
+    if difference and not repeats:
+        yield None, "an env that does not repeat cannot be compared; isolated=True is the safe choice"
+    yield (
+        not difference,
+        (
+            f"alone in a process and interleaved with other instances, it first differs at {difference}. The "
+            "instances share state: set isolated=True in the recipe."
+            if difference
+            else f"alone in a process and interleaved with other instances, it did not differ in {steps} steps"
+        ),
+    )
+
+
+def _resumes(settings: Settings, steps: int) -> Verdict:
+    with _Run(settings) as one, _Run(settings) as other:
+        for _ in one.play(steps // 2):
+            pass
+        other.bind()
+        lost, _ = other.engine.restore(one.engine.save(), settings.seed, fresh_epoch=1)
+        other.steps = one.steps
+        problem = next(iter(lost.values()), None)
+        if not problem and (difference := _first_difference(one, other, steps - steps // 2)):
+            problem = f"the resumed run first differs at {difference}"
+    yield (
+        not problem,
+        (
+            f"{problem}. Keep nothing from one episode to the next but self.np_random; if it has other generators, "
+            "set seed_each_episode=True in the recipe."
+            if problem
+            else f"resumed in new processes at step {steps // 2}, it went on exactly"
+        ),
+    )

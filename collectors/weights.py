@@ -1,0 +1,154 @@
+"""Keeping the workers' copies of a policy equal to the caller's.
+
+The policy is pickled before every batch with its tensors left out, which is quick. The tensors go through
+shared memory, and the pickle is sent only if it has changed. So a plain attribute, or `eval()`, reaches
+the workers just as a weight does.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from .acting import Actor
+from .workers.memory import ALIGNMENT, Arena, Region, as_bytes, round_up
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in shared memory, and how to make it again."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool
+    parameter: bool
+
+    def view(self, memory: torch.Tensor) -> torch.Tensor:
+        size = torch.Size(self.shape).numel() * self.dtype.itemsize
+        flat = memory[self.offset : self.offset + size].view(self.dtype)
+        if self.channels_last:
+            count, channels, height, width = self.shape
+            return flat.view(count, height, width, channels).permute(0, 3, 1, 2)
+        return flat.view(self.shape)
+
+
+class Shipment(NamedTuple):
+    region: Region
+    pickled: bytes | None  # None if the worker has it
+
+
+def _tensor(*place: Any) -> torch.Tensor:
+    raise NotImplementedError("a name for pickles to hold; Mirror supplies the function")
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self.places: list[Any] = []
+        self.size = 0
+
+    def reducer_override(self, item: Any) -> Any:
+        kind = type(item)
+        if (kind is not torch.nn.Parameter and kind is not torch.Tensor) or item.layout is not torch.strided:
+            return super().reducer_override(item)
+        last = (
+            item.ndim == 4
+            and not item.is_contiguous()
+            and item.is_contiguous(memory_format=torch.channels_last)
+        )
+        place = (self.size, tuple(item.shape), item.dtype, last, kind is torch.nn.Parameter)
+        self.tensors.append(item)
+        self.places.append(place)
+        self.size += round_up(item.nbytes, ALIGNMENT)
+        return _tensor, place
+
+
+class Publisher:
+    """The caller's side."""
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._region = Region(0, 0)
+        self._pickled = b""
+        self._holders: set[int] = set()  # the slots whose workers have this pickle
+
+    def publish(self, actor: Actor) -> None:
+        pickler = _Pickler(file := io.BytesIO())
+        try:
+            pickler.dump(actor)
+        except Exception as error:
+            raise TypeError(
+                f'the policy cannot be sent to the workers: {error}. Use inference="central" to run it here.'
+            ) from error
+        if file.getvalue() != self._pickled:
+            if pickler.size >= self._region.size:
+                self._region = self._arena.allocate(2 * pickler.size)
+            memory = torch.from_numpy(as_bytes(self._region.map(self._arena.descriptor)))
+            self._views = [Place(*place).view(memory) for place in pickler.places]
+            self._pickled, self._holders = file.getvalue(), set()
+        with torch.no_grad():
+            for view, tensor in zip(self._views, pickler.tensors, strict=True):
+                view.copy_(tensor)
+
+    def shipment(self, worker: int) -> Shipment:
+        known = worker in self._holders
+        self._holders.add(worker)
+        return Shipment(self._region, None if known else self._pickled)
+
+
+class Mirror:
+    """A worker's side. Its tensors are copies, so a policy that writes to them disturbs no other worker."""
+
+    def __init__(self, arena: int) -> None:
+        self._arena = arena
+        self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def update(self, shipment: Shipment) -> Actor:
+        if shipment.pickled is not None:
+            self._actor = self._load(shipment.pickled, shipment.region)
+        with torch.no_grad():
+            for tensor, view in self._pairs:
+                tensor.copy_(view)
+        return self._actor
+
+    def _load(self, pickled: bytes, region: Region) -> Actor:
+        memory = torch.from_numpy(as_bytes(region.map(self._arena)))
+        pairs = self._pairs = []
+
+        def tensor(*fields: Any) -> torch.Tensor:
+            view = (place := Place(*fields)).view(memory)
+            own = torch.nn.Parameter(view.clone(), requires_grad=False) if place.parameter else view.clone()
+            pairs.append((own, view))
+            return own
+
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                return tensor if (module, name) == (__name__, "_tensor") else super().find_class(module, name)
+
+        actor: Actor = Unpickler(io.BytesIO(pickled)).load()
+        return actor
+
+
+def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict(
+        [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    )
+
+
+def load_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
+    own = weights_of(module)
+    if odd := [
+        name
+        for name in own | dict(weights)
+        if name not in own or name not in weights or own[name].shape != weights[name].shape
+    ]:
+        raise ValueError(f"these weights do not fit the policy: they differ in {', '.join(odd[:5])}")
+    with torch.no_grad():
+        for name, tensor in own.items():
+            tensor.copy_(weights[name])

@@ -1,0 +1,64 @@
+"""Everything that depends on the operating system. Linux is tested; macOS should work."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def require_workers() -> None:
+    if not hasattr(os, "fork"):
+        raise ValueError(
+            f"worker processes need Linux or macOS, not {sys.platform}. Use num_workers=0, or WSL."
+        )
+
+
+def _limit(*files: str) -> list[int]:
+    """The numbers in some cgroup files; none if a file is missing or says that there is no limit."""
+    try:
+        numbers = [int(word) for file in files for word in (_CGROUP / file).read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if min(numbers, default=0) > 0 else []
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _limit("cpu.max") or _limit("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def usable_memory() -> int:
+    return min(
+        [psutil.virtual_memory().total, *_limit("memory.max"), *_limit("memory/memory.limit_in_bytes")]
+    )
+
+
+def anonymous_file() -> int:
+    """Shareable memory with no name: nothing to leak, and no 64 MB cap on /dev/shm as in Docker."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("rollspec")
+    descriptor, path = tempfile.mkstemp(prefix="rollspec-")
+    os.unlink(path)
+    return descriptor
+
+
+def kill_family(pid: int) -> None:
+    """Kill a worker, which leads a process group, and whatever its envs started."""
+    children = []
+    with contextlib.suppress(psutil.Error):
+        children = psutil.Process(pid).children(recursive=True)  # some have left the group
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            child.kill()

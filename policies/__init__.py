@@ -1,0 +1,18 @@
+"""Factories: functions from an env's specs to a TensorDict module.
+
+Names are imported on first use: a worker unpickles only a policy's network, which needs torch alone.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .factories import actor_critic
+
+__all__ = ["actor_critic"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(".factories", __name__), name)

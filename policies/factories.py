@@ -1,0 +1,64 @@
+"""The built-in policies, each a function of an env's specs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ..specs import EnvSpecs
+from .heads import head_for
+from .modules import ActorCritic
+from .network import MLP, Body, Network, obeys_mask, only_action
+
+
+def actor_critic(
+    specs: EnvSpecs,
+    *,
+    hidden_sizes: Sequence[int] | None = None,
+    activation: Literal["tanh", "relu", "elu"] = "tanh",
+    recurrent: Literal["lstm", "gru"] | None = None,
+    recurrent_size: int = 64,
+    previous_action: bool = False,
+    normalize_observations: bool = False,
+    masked: bool = True,
+) -> ActorCritic:
+    """Build a policy with an `.actor` and a `.critic` for TorchRL's on-policy losses.
+
+    Images go through a CNN, indices become one-hot, other numbers are flattened, and text is ignored.
+    The actor and the critic share those encoders and the memory, and have an MLP each. The head is
+    categorical, Bernoulli or Gaussian, as the action spec says.
+
+    Args:
+        specs: The env's.
+        hidden_sizes: Of each MLP. By default (64, 64), or none if the observation is one image.
+        activation: Of the MLPs.
+        recurrent: Put a memory between the encoders and the MLPs. Train it on `[sequences, time]`
+            batches under TorchRL's `set_recurrent_mode(True)`.
+        recurrent_size: The memory's width.
+        previous_action: Also read the episode's previous action.
+        normalize_observations: Standardise vectors by statistics that `update_normalization(batch)`
+            keeps, and that are saved with the weights.
+        masked: Obey the env's action mask, if it has one.
+
+    Raises:
+        ValueError: The action has several parts or is text, or the mask does not fit it.
+    """
+    head = head_for(only_action(specs))
+    body = Body(
+        specs,
+        normalize=normalize_observations,
+        previous_action_size=head.encoded_size if previous_action else 0,
+        recurrent=recurrent,
+        recurrent_size=recurrent_size,
+    )
+    sizes = [body.size, *_hidden(hidden_sizes, body, (64, 64))]
+    network = Network(body, MLP([*sizes, head.size], activation, 0.01), head, obeys_mask(specs, head, masked))
+    return ActorCritic(network, MLP([*sizes, specs._leaves["reward"][0].size], activation, 1.0))
+
+
+def _hidden(given: Sequence[int] | None, body: Body, default: Sequence[int]) -> Sequence[int]:
+    if given is None:
+        return () if body.has_image and len(body.keys) == 1 else default
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        raise ValueError(f"hidden_sizes must be a list such as [64, 64], not {given!r}")
+    return given

@@ -1,0 +1,174 @@
+"""Heads: from a network's output to actions.
+
+Each head states its distribution twice. `choose` is a few tensor operations, for collecting;
+`distribution` is a torch distribution, for losses. The tests hold the two equal.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributions as dist
+
+from ..specs.leaves import Key, Leaf
+from .encoders import flat, one_hot
+
+# Finite, so that a final observation with no legal action still gives numbers.
+ILLEGAL = -1e9
+LOG_PROB: Key = ("action_log_prob",)
+_HALF_LOG_TAU = math.log(math.tau) / 2
+
+
+class Head(nn.Module):
+    """`size` is the width of the output that it takes, and `keys` name the distribution's arguments."""
+
+    size: int
+    keys: tuple[str, ...]
+    maskable = False
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.key, self.shape = leaf.key, leaf.shape
+        self.dtype = torch.from_numpy(leaf.low.copy()).dtype
+        self.encoded_size = sum(leaf.choices) if leaf.kind == "index" else leaf.size
+
+    def arguments(self, output: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """All that `choose` needs of chance, in the shape of the first argument."""
+        raise NotImplementedError
+
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+        """Return the action and what goes with it; the greedy one if there is no noise."""
+        raise NotImplementedError
+
+    def distribution(self, *arguments: Tensor) -> dist.Distribution:
+        raise NotImplementedError
+
+    def encode(self, action: Tensor) -> Tensor:
+        return flat(action, len(self.shape)).float()
+
+    def _shaped(self, output: Tensor) -> Tensor:
+        return output if len(self.shape) == 1 else output.reshape((*output.shape[:-1], *self.shape))
+
+    def _total(self, log_prob: Tensor) -> Tensor:
+        return flat(log_prob, len(self.shape)).sum(-1) if self.shape else log_prob
+
+
+class Categorical(Head):
+    """One choice or several. Choices with fewer options are padded with illegal ones."""
+
+    keys = ("logits",)
+    maskable = True
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.choices, self.size, self.one_hot = leaf.choices, sum(leaf.choices), leaf.kind == "onehot"
+        self.grid = () if self.one_hot else leaf.shape
+        if self.one_hot and leaf.shape != leaf.choices:
+            raise ValueError(f"{leaf.name} is several one-hot choices. Use a categorical action spec.")
+
+    def arguments(self, output: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+        if mask is not None:
+            output = torch.where(mask.bool(), output, ILLEGAL)
+        if self.grid:
+            most = max(self.choices)
+            if min(self.choices) < most:
+                parts = output.split(list(self.choices), -1)
+                output = torch.cat(
+                    [nn.functional.pad(p, (0, most - p.shape[-1]), value=ILLEGAL) for p in parts], -1
+                )
+            output = output.unflatten(-1, (*self.grid, most))
+        return (output,)
+
+    def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        # Gumbel noise, kept finite so that it never outweighs ILLEGAL.
+        return torch.rand(shape, device=device).clamp_(min=1e-30).log_().neg_().log_().neg_()
+
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+        (logits,) = arguments
+        index = (logits if noise is None else logits + noise).argmax(-1, keepdim=True)
+        log_prob = logits.log_softmax(-1).gather(-1, index).squeeze(-1)
+        return {self.key: self.action(index), LOG_PROB: self._total(log_prob) if self.grid else log_prob}
+
+    def action(self, index: Tensor) -> Tensor:
+        action = one_hot(index, self.choices) if self.one_hot else index.squeeze(-1)
+        return action if action.dtype is self.dtype else action.to(self.dtype)
+
+    def distribution(self, *arguments: Tensor) -> dist.Distribution:
+        if self.one_hot:
+            return dist.OneHotCategorical(logits=arguments[0], validate_args=False)
+        each = dist.Categorical(logits=arguments[0], validate_args=False)
+        return dist.Independent(each, len(self.grid), validate_args=False) if self.grid else each
+
+    def encode(self, action: Tensor) -> Tensor:
+        return action.float() if self.one_hot else one_hot(flat(action, len(self.shape)), self.choices)
+
+
+class _AnyDtypeBernoulli(dist.Bernoulli):
+    def log_prob(self, value: Tensor) -> Any:
+        return super().log_prob(value.to(self.logits.dtype))
+
+
+class Bernoulli(Head):
+    keys = ("logits",)
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.size = leaf.size
+
+    def arguments(self, output: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+        return (self._shaped(output),)
+
+    def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        return torch.rand(shape, device=device).logit_()
+
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+        (logits,) = arguments
+        on = logits > (0 if noise is None else noise)
+        log_prob = nn.functional.logsigmoid(torch.where(on, logits, -logits))
+        return {self.key: on.to(self.dtype), LOG_PROB: self._total(log_prob)}
+
+    def distribution(self, *arguments: Tensor) -> dist.Distribution:
+        each = _AnyDtypeBernoulli(logits=arguments[0], validate_args=False)
+        return dist.Independent(each, len(self.shape), validate_args=False)
+
+
+class Gaussian(Head):
+    """With a learned spread that does not depend on the observation. The collector clips what the env gets."""
+
+    keys = ("loc", "scale")
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.size = leaf.size
+        self.log_scale = nn.Parameter(torch.zeros(leaf.shape))
+
+    def arguments(self, output: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+        loc = self._shaped(output)
+        return loc, self.log_scale.exp().expand_as(loc)
+
+    def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        return torch.randn(shape, device=device)
+
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+        loc, scale = arguments
+        noise = torch.zeros_like(loc) if noise is None else noise
+        log_prob = torch.addcmul(-_HALF_LOG_TAU - self.log_scale, noise, noise, value=-0.5)
+        return {self.key: torch.addcmul(loc, scale, noise), LOG_PROB: self._total(log_prob)}
+
+    def distribution(self, *arguments: Tensor) -> dist.Distribution:
+        each = dist.Normal(arguments[0], arguments[1], validate_args=False)
+        return dist.Independent(each, len(self.shape), validate_args=False)
+
+
+def head_for(leaf: Leaf) -> Head:
+    if leaf.kind == "text":
+        raise ValueError(
+            f"{leaf.name} is text, which the built-in policies cannot write. Use a policy of your own."
+        )
+    return {"box": Gaussian, "binary": Bernoulli}.get(leaf.kind, Categorical)(leaf)

@@ -1,0 +1,61 @@
+"""An LSTM or GRU core, written in plain operations.
+
+torch's own cells do not run under `vmap`, which GAE calls critics with, and TorchRL's would make every
+worker import it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..specs.leaves import Key
+from .encoders import initialized
+
+_KEYS: dict[str, tuple[Key, ...]] = {
+    "lstm": (("recurrent_state_h",), ("recurrent_state_c",)),
+    "gru": (("recurrent_state",),),
+}
+
+
+class Memory(nn.Module):
+    def __init__(self, kind: str, inputs: int, size: int) -> None:
+        super().__init__()
+        if kind not in _KEYS:
+            raise ValueError(f"recurrent must be 'lstm', 'gru' or None, not {kind!r}")
+        self.keys, self.size = _KEYS[kind], size
+        gates = 4 if kind == "lstm" else 3
+        self.input = initialized(nn.Linear(inputs, gates * size), 1.0)
+        self.hidden = initialized(nn.Linear(size, gates * size), 1.0)
+
+    def forward(self, features: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Take one step for each row. The first tensor of the new state is the output."""
+        return self._step(self.input(features), state)
+
+    def unroll(self, features: Tensor, stored: Sequence[Tensor], is_init: Tensor) -> Sequence[Tensor]:
+        """Run along the last batch dimension, from the stored state at its start and at each new episode."""
+        columns = [tensor.unbind(-2) for tensor in (self.input(features), is_init, *stored)]
+        states: list[Sequence[Tensor]] = []
+        for projected, new, *state in zip(*columns, strict=True):
+            if states:
+                state = [torch.where(new, one, other) for one, other in zip(state, states[-1], strict=True)]
+            states.append(self._step(projected, state))
+        return [torch.stack(parts, -2) for parts in zip(*states, strict=True)]
+
+    def _step(self, projected: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
+        recalled = self.hidden(state[0])
+        if len(state) == 2:
+            gates, candidate = (projected + recalled).split([3 * self.size, self.size], -1)
+            write, keep, show = gates.sigmoid().chunk(3, -1)
+            cell = keep * state[1] + write * candidate.tanh()
+            return show * cell.tanh(), cell
+        sizes = [2 * self.size, self.size]
+        (gates, candidate), (recalled_gates, recalled_candidate) = (
+            projected.split(sizes, -1),
+            recalled.split(sizes, -1),
+        )
+        reset, keep = (gates + recalled_gates).sigmoid().chunk(2, -1)
+        candidate = (candidate + reset * recalled_candidate).tanh()
+        return (candidate + keep * (state[0] - candidate),)

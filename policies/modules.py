@@ -1,0 +1,159 @@
+"""The TensorDict modules around a network: the policy, and the parts that TorchRL's losses take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import (
+    InteractionType,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModuleBase,
+    interaction_type,
+)
+from torch import nn
+from torchrl.data import Unbounded
+from torchrl.envs import TensorDictPrimer
+from torchrl.modules import recurrent_mode
+
+from ..specs.leaves import MASK, Key
+from .heads import LOG_PROB, Head
+from .network import MLP, Body, Network
+
+
+def _keys(*keys: Key) -> list[Any]:
+    return [key[0] if len(key) == 1 else key for key in keys]
+
+
+def _body_keys(body: Body) -> list[Any]:
+    return _keys(*body.keys, *body.state_sizes, *([("is_init",)] if body.memory else []))
+
+
+def _network_keys(network: Network) -> list[Any]:
+    return _body_keys(network.body) + _keys(*([MASK] if network.masked else []))
+
+
+def _state_keys(network: Network) -> list[Any]:
+    return [("next", *key) for key in network.body.state_sizes]
+
+
+def _act(network: Network, data: TensorDictBase) -> TensorDictBase:
+    greedy = interaction_type() not in (InteractionType.RANDOM, None)
+    for key, value in network.bound(greedy, bool(recurrent_mode()), steps=1)(data).items():
+        data.set(key, value.contiguous())
+    return data
+
+
+def _primer(body: Body) -> TensorDictPrimer:
+    """How TorchRL's envs, and our collector, learn of a recurrent state."""
+    return TensorDictPrimer(
+        {key: Unbounded(size) for key, size in body.state_sizes.items()}, expand_specs=True
+    )
+
+
+class Policy(TensorDictModuleBase):
+    """Writes an action: a sample, or the likeliest under any exploration type but RANDOM."""
+
+    def __init__(self, network: Network, extra_keys: tuple[Key, ...] = (LOG_PROB,)) -> None:
+        super().__init__()
+        self.network = network
+        self.in_keys = _network_keys(network)
+        self.out_keys = [*network.head.keys, *_keys(network.head.key, *extra_keys), *_state_keys(network)]
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        return _act(self.network, data)
+
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        """Add a batch to the observation statistics. Call it after optimising, so that PPO's first ratio is 1."""
+        self.network.body.update_normalization(batch)
+
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        return _primer(self.network.body)
+
+    def _plain_module(self) -> Network | None:
+        """What a collector may run in our place, unless that would skip some of the user's code."""
+        hooked = any(module._forward_hooks or module._forward_pre_hooks for module in self.modules())
+        overridden = type(self).forward is not Policy.forward or "forward" in vars(self)
+        return None if hooked or overridden else self.network
+
+
+class ActorCritic(Policy):
+    """A policy whose `actor` and `critic` share its parameters."""
+
+    actor: Actor
+    critic: Critic
+
+    def __init__(self, network: Network, value: MLP) -> None:
+        super().__init__(network)
+        self.value = value
+        # Not registered, or every tensor would be in the state dict twice.
+        vars(self).update(actor=Actor(network), critic=Critic(network.body, value))
+
+
+class _Arguments(TensorDictModuleBase):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network, self.in_keys, self.out_keys = network, _network_keys(network), list(network.head.keys)
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        arguments = self.network.arguments(data, bool(recurrent_mode()))
+        return data.update(dict(zip(self.out_keys, arguments, strict=True)))
+
+
+class _Distribution:
+    """Stands where TorchRL expects a distribution's class."""
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+
+    def __call__(self, **arguments: torch.Tensor) -> torch.distributions.Distribution:
+        return self._head.distribution(*(arguments[key] for key in self._head.keys))
+
+
+class Actor(ProbabilisticTensorDictSequential):
+    """A probabilistic actor as losses expect, with shorter ways to its distribution and to a sample."""
+
+    def __init__(self, network: Network) -> None:
+        sampler = ProbabilisticTensorDictModule(
+            in_keys=list(network.head.keys),
+            out_keys=_keys(network.head.key),
+            distribution_class=_Distribution(network.head),
+            default_interaction_type=InteractionType.RANDOM,
+            return_log_prob=True,
+            log_prob_key=LOG_PROB[0],
+        )
+        super().__init__(_Arguments(network), sampler)
+        vars(self)["_network"] = network
+        self.out_keys = [*self.out_keys, *_state_keys(network)]
+
+    def get_dist(self, tensordict: TensorDictBase, *_: Any, **__: Any) -> torch.distributions.Distribution:
+        network: Network = self._network
+        arguments = network.arguments(tensordict, bool(recurrent_mode()))
+        for key, value in zip(network.head.keys, arguments, strict=True):
+            tensordict.set(key, value)
+        return network.head.distribution(*arguments)
+
+    def forward(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
+        return (
+            super().forward(tensordict, *args, **kwargs)
+            if args or kwargs
+            else _act(self._network, tensordict)
+        )
+
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        return _primer(self._network.body)
+
+
+class Critic(TensorDictModuleBase):
+    """Writes `state_value`, with an entry for each component of the reward."""
+
+    def __init__(self, body: Body, value: nn.Module) -> None:
+        super().__init__()
+        self.body, self.value = body, value
+        self.in_keys, self.out_keys = _body_keys(body), ["state_value"]
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        features, _ = self.body.bound(bool(recurrent_mode()))(data)
+        return data.set("state_value", self.value(features).float())

@@ -1,0 +1,148 @@
+"""An env's specs, as a value."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from .leaves import MASK, Leaf, binary_leaf, space_leaves
+from .spaces import MAX_ELEMENTS, decode_space, encode_space
+
+if TYPE_CHECKING:
+    from torchrl.data import Composite, TensorSpec
+
+_ROLES = ("observation", "action", "reward")
+
+
+@dataclass(frozen=True, eq=False)
+class EnvSpecs:
+    """What one env observes, accepts and pays. Equality is exact.
+
+    The `*_space` fields are gymnasium's, and None for a TorchRL env. The `*_spec` properties are
+    TorchRL's, unbatched and keyed as the batch is; torch is imported when one is first read.
+    """
+
+    observation_space: Space[Any] | None
+    action_space: Space[Any] | None
+    reward_space: Space[Any] | None = None
+    _mask: tuple[Literal["observation", "info"], int] | None = field(default=None, repr=False)
+    _torchrl: Mapping[str, tuple[Leaf, ...]] | None = field(default=None, repr=False)
+
+    @property
+    def observation_spec(self) -> Composite:
+        """Everything that a policy observes, the action mask included."""
+        from .torch_specs import to_composite
+
+        return to_composite(self._leaves["observation"])
+
+    @property
+    def action_spec(self) -> TensorSpec:
+        """A leaf, unless the action space is nested."""
+        return self._spec_under("action")
+
+    @property
+    def reward_spec(self) -> TensorSpec:
+        """Of shape `(1,)`, or `(k,)` for an env with a `reward_space`."""
+        return self._spec_under("reward")
+
+    def _spec_under(self, role: str) -> TensorSpec:
+        from .torch_specs import to_composite
+
+        leaves = self._leaves[role]
+        composite = to_composite(leaves)
+        if self._torchrl is None:
+            return composite[role]
+        return composite[leaves[0].key] if len(leaves) == 1 else composite
+
+    @cached_property
+    def _leaves(self) -> Mapping[str, tuple[Leaf, ...]]:
+        if self._torchrl is not None:
+            return self._torchrl
+        assert self.observation_space is not None and self.action_space is not None
+        observation = tuple(space_leaves(self.observation_space, ("observation",)))
+        if self._mask is not None:
+            observation += (binary_leaf(MASK, (self._mask[1],), bool),)
+        (reward,) = space_leaves(self.reward_space or spaces.Box(-np.inf, np.inf, (1,)), ("reward",))
+        low, high = (bound.astype(np.float32).ravel() for bound in (reward.low, reward.high))
+        return {
+            "observation": observation,
+            "action": tuple(space_leaves(self.action_space, ("action",))),
+            "reward": (replace(reward, kind="box", shape=low.shape, dtype=low.dtype, low=low, high=high),),
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the specs as JSON data."""
+        if self._torchrl is not None:
+            return {"torchrl": {role: [leaf.to_dict() for leaf in self._torchrl[role]] for role in _ROLES}}
+        data: dict[str, Any] = {}
+        for role in _ROLES:
+            space = getattr(self, f"{role}_space")
+            data[f"{role}_space"] = None if space is None else encode_space(space, role)
+        return data | {"action_mask": self._mask and {"source": self._mask[0], "size": self._mask[1]}}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> EnvSpecs:
+        """Read `to_dict`'s data. Raises `ValueError` if it is anything else."""
+        try:
+            if _elements(data) > MAX_ELEMENTS:
+                raise ValueError(f"they are past the size limit of {MAX_ELEMENTS} elements")
+            if "torchrl" in data:
+                leaves = {role: tuple(map(Leaf.from_dict, data["torchrl"][role])) for role in _ROLES}
+                return cls(None, None, _torchrl=leaves)
+            mask, reward = data["action_mask"], data["reward_space"]
+            return cls(
+                decode_space(data["observation_space"]),
+                decode_space(data["action_space"]),
+                reward and decode_space(reward),
+                mask and (mask["source"], int(mask["size"])),
+            )
+        except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"these are not valid specs: {type(error).__name__}: {error}") from None
+
+    def _differences(self, other: EnvSpecs) -> str:
+        return "\n".join(f"  {line}" for line in _differences(self.to_dict(), other.to_dict(), ""))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, EnvSpecs) and self.to_dict() == other.to_dict()
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.to_dict()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EnvSpecs.from_dict, (self.to_dict(),)
+
+
+def _elements(data: Any) -> float:
+    """Count what decoding would allocate, before it does."""
+    if isinstance(data, list):
+        return sum(_elements(item) for item in data if isinstance(item, Mapping))
+    if not isinstance(data, Mapping):
+        return 0
+    shape = data["n"] if data.get("type") == "MultiBinary" else data.get("shape", data.get("size", 0))
+    return abs(float(np.prod(shape, dtype=float))) + sum(map(_elements, data.values()))
+
+
+def _differences(ours: Any, theirs: Any, where: str) -> Iterator[str]:
+    if ours == theirs:
+        return
+    if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
+        for key in ours:
+            if key == "spaces" and len(ours[key]) == len(theirs[key]):
+                names = ours.get("keys", range(len(ours[key])))
+                for name, one, other in zip(names, ours[key], theirs[key], strict=True):
+                    yield from _differences(one, other, f"{where}{name}.")
+            elif key in _ROLES:
+                by_key = [{".".join(leaf["key"]): leaf for leaf in side[key]} for side in (ours, theirs)]
+                yield from _differences(by_key[0], by_key[1], where)
+            else:
+                yield from _differences(ours[key], theirs[key], f"{where}{key}.")
+    else:
+        sides = [side.get("type", list(side)) if isinstance(side, dict) else side for side in (ours, theirs)]
+        yield f"{where[:-1] or 'fields'}: {reprlib.repr(sides[0])} against {reprlib.repr(sides[1])}"

@@ -1,0 +1,96 @@
+"""Building an env once, in another process, to read its specs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .describe import check_kind, check_reset, describe, is_torchrl, modules_of
+from .env_specs import EnvSpecs
+from .errors import EnvError, describe_exit, env_error
+from .source import EnvSource
+
+TIMEOUT = 600.0
+
+
+def python_command(module: str, argument: str) -> list[str]:
+    """The command that runs `module.main(argument)` with this process's import path.
+
+    Unlike `multiprocessing`, it does not run the user's script again, so that needs no main guard.
+    """
+    code = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main(sys.argv[1])"
+    return [sys.executable, "-c", code, argument, *map(str, sys.path)]
+
+
+def end_children(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+
+
+def probe(source: EnvSource) -> tuple[EnvSpecs, set[str]]:
+    """Return the env's specs and the modules that it comes from. Raises `EnvError`."""
+    with tempfile.TemporaryDirectory(prefix="rollspec-") as folder:
+        Path(folder, "source").write_bytes(source.pack())
+        # What the env prints goes to stderr (2), to keep `rollspec specs --json` parseable.
+        process = psutil.Popen(
+            python_command(__name__, folder),
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            env={**os.environ, **source.recipe.environ},
+        )
+        try:
+            code = process.wait(TIMEOUT)
+        except psutil.TimeoutExpired:
+            raise env_error(0, source.label, "constructor", f"not ready after {TIMEOUT:g} s") from None
+        finally:
+            if process.returncode is None:
+                end_children(process)
+                process.kill()
+                process.wait()
+        if not (reply := Path(folder, "reply")).exists():
+            raise env_error(0, source.label, "constructor", describe_exit(int(code)))
+        result: tuple[EnvSpecs, set[str]] | EnvError = pickle.loads(reply.read_bytes())
+    if isinstance(result, EnvError):
+        raise result
+    return result
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    end_children(psutil.Process())
+    os._exit(1)
+
+
+def main(folder: str) -> None:
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    env, label, call = None, "unknown", "constructor"
+    result: Any
+    try:
+        source = EnvSource.unpack(Path(folder, "source").read_bytes())
+        label = source.label
+        env = source.build()
+        check_kind(env, source.recipe.batched)
+        call = "reset()"
+        info = {} if is_torchrl(env) else check_reset(env.reset())[1]
+        result = describe(env, info), modules_of(env, source)
+    except Exception as error:
+        result = env_error(0, label, call, error)
+    Path(folder, "reply").write_bytes(pickle.dumps(result))
+    with contextlib.suppress(Exception):
+        env.close()  # type: ignore[union-attr]
+    end_children(psutil.Process())
+    sys.stdout.flush()
+    os._exit(0)  # a thread that the env left running must not keep us

@@ -1,0 +1,173 @@
+"""Building an env from a recipe or a callable, in this process or another."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import json
+import pickle
+import pkgutil
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+
+from .errors import BadDataError
+from .recipe import EnvRecipe, thaw
+
+# Ids that work without `imports`: the pattern, the module that registers them, and our extra.
+_FAMILIES = [
+    (r"ALE/.*|\w+NoFrameskip-v\d", "ale_py", "atari"),
+    (r"(MiniGrid|BabyAI)-.*", "minigrid", "minigrid"),
+]
+_IMPORT_PATH = r"\w+([.:]\w+)+"
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """A resolved env. With a `factory`, the recipe holds only a name for it."""
+
+    recipe: EnvRecipe
+    factory: Callable[[], Any] | None = None
+    name: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or self.recipe.id
+
+    @property
+    def key(self) -> str | None:
+        """What its specs are cached under. Code that no import path reaches needs a name."""
+        if self.factory is not None or self._main_paths():
+            return self.name and name_key(self.name)
+        data = self.recipe.to_dict()
+        del data["isolated"], data["seed_each_episode"]  # neither changes the env
+        return json.dumps(data, sort_keys=True)
+
+    def _main_paths(self) -> list[str]:
+        paths = [self.recipe.id, *(wrapper["id"] for wrapper in self.recipe.wrappers)]
+        return [path for path in paths if re.match(r"__main__[.:]", path)]
+
+    def modules(self) -> list[str]:
+        """The modules that are imported to register the id."""
+        family = [module for pattern, module, _ in _FAMILIES if re.fullmatch(pattern, self.recipe.id)]
+        return [*self.recipe.imports, *family]
+
+    def check_id(self) -> None:
+        """Raise `BadDataError` for an unknown id, where that shows without importing anything."""
+        if self.factory is None and not self.modules() and not re.search("[.:]", self.recipe.id):
+            self._find()
+
+    def _find(self) -> Callable[..., Any] | None:
+        """Return the callable that the id names, or None for a gymnasium id."""
+        id = self.recipe.id
+        if id not in gym.registry and re.fullmatch(_IMPORT_PATH, id):
+            return _resolve(id)
+        module, _, name = id.rpartition(":")
+        if module:
+            _resolve(module)
+        if name not in gym.registry and name not in {
+            spec.id.rsplit("-v")[0] for spec in gym.registry.values()
+        }:
+            try:
+                gym.spec(name)
+            except gym.error.Error as error:
+                raise BadDataError(
+                    f"unknown env id. {error} (If a module registers it, name that in the recipe's imports.)"
+                ) from None
+        return None
+
+    def build(self, num_envs: int = 1, seed: int = 0) -> Any:
+        """Build one env, or a vector env of `num_envs` for a batched recipe."""
+        if self.factory is not None:
+            return self.factory()
+        recipe, kwargs = self.recipe, thaw(self.recipe.kwargs)
+        for module in self.modules():
+            _resolve(module)
+        try:
+            if (maker := self._find()) is not None:
+                if recipe.batched:
+                    kwargs |= {"num_envs": num_envs, **({"seed": seed} if _takes_seed(maker) else {})}
+                env = maker(**kwargs)
+            elif recipe.batched:
+                env = gym.make_vec(recipe.id, num_envs=num_envs, **kwargs)
+            else:
+                # The collector checks every step itself, and always resets first.
+                env = gym.make(recipe.id, **{"disable_env_checker": True, **kwargs})
+            for wrapper in recipe.wrappers:
+                env = _resolve(wrapper["id"])(env, **thaw(wrapper["kwargs"]))
+        except gym.error.DependencyNotInstalled as error:
+            raise BadDataError(str(error)) from None
+        return env
+
+    def pack(self) -> bytes:
+        """Pickle this source with what only this process knows: `__main__`, and run-time registrations."""
+        known = self.factory is None and self.recipe.id in gym.registry
+        registrations = []
+        for spec in gym.registry.values():
+            # Unpickling another env's class could import anything, torch included.
+            if not known or isinstance(spec.entry_point, str):
+                with contextlib.suppress(Exception):  # an unrelated env may be unpicklable
+                    registrations.append(cloudpickle.dumps(spec))
+        own = gym.registry.get(self.recipe.id)
+        paths = self._main_paths()
+        paths += [p for s in gym.registry.values() if str(p := s.entry_point).startswith("__main__:")]
+        main = {name: getattr(sys.modules["__main__"], name, None) for name in map(_top_name, paths)}
+        try:
+            return bytes(cloudpickle.dumps((self, own, main, registrations)))
+        except Exception as error:
+            raise TypeError(
+                f"{self.label} cannot be sent to another process: {error}. Create such objects inside the "
+                "function that builds the env."
+            ) from error
+
+    @staticmethod
+    def unpack(packed: bytes) -> EnvSource:
+        """Undo `pack`, in a process of our own."""
+        source, own, main, registrations = pickle.loads(packed)
+        vars(sys.modules["__main__"]).update(main)
+        for registration in registrations:
+            with contextlib.suppress(Exception):
+                spec = pickle.loads(registration)
+                gym.registry[spec.id] = spec
+        if own is not None:
+            gym.registry[own.id] = own
+        # A module that registers its ids on import will find them there already.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        assert isinstance(source, EnvSource)
+        return source
+
+
+def name_key(name: str) -> str:
+    return json.dumps({"name": name})
+
+
+def _top_name(main_path: Any) -> str:
+    return re.split("[.:]", main_path)[1]
+
+
+def _takes_seed(maker: Callable[..., Any]) -> bool:
+    return any(
+        p.name == "seed" or p.kind is p.VAR_KEYWORD for p in inspect.signature(maker).parameters.values()
+    )
+
+
+def _resolve(path: str) -> Any:
+    """Import a module or an object in one; a name that is wrong gets a short error."""
+    top = re.split("[.:]", path)[0]
+    try:
+        importlib.import_module(top)
+    except ModuleNotFoundError as error:
+        extras = [f'pip install "rollspec[{extra}]"' for _, module, extra in _FAMILIES if module == top]
+        mend = f"Run: {extras[0]}" if extras else "Install it, or put it on PYTHONPATH."
+        raise BadDataError(f"cannot import {path}: {error}. {mend}") from None
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ModuleNotFoundError) as error:
+        raise BadDataError(f"cannot import {path}: {error}") from None

@@ -1,0 +1,110 @@
+"""Leaves to and from TorchRL's specs. The only module of this package that imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl import data as specs
+from torchrl.envs import EnvBase
+
+from .errors import BadDataError
+from .leaves import Key, Leaf, binary_leaf, text_leaf
+
+# The collector writes these itself.
+_FLAGS = {("done",), ("terminated",), ("truncated",), ("is_init",)}
+
+
+class _KeepClass(type(specs.Bounded)):  # type: ignore[misc]
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return type.__call__(cls, *args, **kwargs)  # Bounded's metaclass would make it a BoundedContinuous
+
+
+class HalfBounded(specs.BoundedContinuous, metaclass=_KeepClass):
+    """A box with some infinite bounds, where `Bounded.rand` would give infinities and NaN."""
+
+    def rand(self, shape: Iterable[int] | None = None) -> torch.Tensor:
+        low, high = self.space.low, self.space.high
+        noise = torch.randn((*(shape or ()), *self.shape), dtype=self.dtype, device=low.device)
+        sample = torch.where(low.isfinite(), low + noise.abs(), noise)
+        sample = torch.where(high.isfinite(), high - noise.abs(), sample)
+        between = torch.lerp(low, high, torch.rand_like(noise))
+        return torch.where(low.isfinite() & high.isfinite(), between, sample).clamp(low, high)
+
+
+def to_composite(leaves: Iterable[Leaf]) -> specs.Composite:
+    composite = specs.Composite()
+    for leaf in leaves:
+        composite[leaf.key] = _to_spec(leaf)
+    return composite
+
+
+def _to_spec(leaf: Leaf) -> specs.TensorSpec:
+    if leaf.kind == "text":
+        return specs.NonTensor(shape=(), example_data="")
+    low, high = torch.tensor(leaf.low), torch.tensor(leaf.high)
+    common = {"shape": torch.Size(leaf.shape), "dtype": low.dtype}
+    if leaf.kind == "binary":
+        return specs.Binary(leaf.shape[-1], **common) if leaf.shape else specs.Categorical(2, **common)
+    if leaf.kind == "onehot":
+        if len(leaf.segments) == 1:
+            return specs.OneHot(leaf.segments[0], **common)
+        return specs.MultiOneHot(list(leaf.segments), **common)
+    if leaf.kind == "index":
+        if leaf.size == 1 and (leaf.shape == () or leaf.path == leaf.key):
+            return specs.Categorical(leaf.choices[0], **common)
+        return specs.MultiCategorical(high.long() + 1, remove_singleton=False, **common)
+    finite = np.isfinite([leaf.low, leaf.high])
+    if not finite.any():
+        return specs.Unbounded(**common)
+    return (specs.Bounded if finite.all() else HalfBounded)(low, high, **common)
+
+
+def env_leaves(env: EnvBase) -> dict[str, tuple[Leaf, ...]]:
+    if env.batch_size:
+        raise BadDataError(
+            f"this TorchRL env has batch size {list(env.batch_size)}. Return one unbatched env, and give "
+            "the collector num_envs."
+        )
+    roles = {
+        "observation": [env.full_observation_spec, env.full_done_spec],
+        "action": [env.full_action_spec],
+        "reward": [env.full_reward_spec],
+    }
+    return {
+        role: tuple(
+            Leaf.from_dict(_to_leaf(path, spec).to_dict())
+            for composite in composites
+            for key, spec in composite.items(True, True)
+            if (path := key if isinstance(key, tuple) else (key,)) not in _FLAGS
+        )
+        for role, composites in roles.items()
+    }
+
+
+def _to_leaf(key: Key, spec: specs.TensorSpec) -> Leaf:
+    if isinstance(spec, specs.NonTensor):
+        return text_leaf(key, key)
+    shape = tuple(spec.shape)
+    if -1 in shape:
+        raise BadDataError(f"{'.'.join(key)} has a dynamic shape. Add a transform that pads it.")
+    zeros = spec.zero().cpu().numpy()
+    dtype = zeros.dtype
+    if isinstance(spec, specs.OneHot):
+        segments = tuple(map(int, spec.nvec)) if isinstance(spec, specs.MultiOneHot) else (int(spec.n),)
+        return Leaf(key, "onehot", shape, dtype, zeros, np.ones_like(zeros), dtype, segments=segments)
+    if isinstance(spec, specs.Binary) or dtype == bool:
+        return binary_leaf(key, shape, dtype)
+    if isinstance(spec, specs.Categorical):
+        counts = spec.nvec.cpu().numpy() if isinstance(spec, specs.MultiCategorical) else spec.n
+        return Leaf(key, "index", shape, dtype, zeros, np.broadcast_to(counts - 1, shape), dtype)
+    if isinstance(spec, specs.Bounded):
+        bounds = [spec.space.low.cpu().numpy(), spec.space.high.cpu().numpy()]
+    elif isinstance(spec, specs.Unbounded):
+        bounds = [-np.inf, np.inf] if dtype.kind == "f" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    else:
+        raise BadDataError(f"{'.'.join(key)} is a {type(spec).__name__} spec. Add a transform that drops it.")
+    low, high = (np.full(shape, bound, dtype) for bound in bounds)
+    return Leaf(key, "box", shape, dtype, low, high, dtype)
