@@ -1,0 +1,49 @@
+"""The `rollspec` command. Each subcommand is imported only when it runs, so that `specs` stays quick."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from .errors import is_mistake
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "train": "train a policy; takes Hydra overrides",
+    "specs": "show an env's specs, and manage the cache",
+    "check": "test whether an env can be trusted in a collector",
+    "eval": "evaluate a run's policy",
+    "report": "draw learning curves",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command. Exits with 1 after a short message if it fails, and with 2 if it is misused."""
+    command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    if command not in _COMMANDS:
+        lines = "\n".join(f"  {name:<8}{about}" for name, about in _COMMANDS.items())
+        usage = f"usage: rollspec COMMAND [--help]\n\n{lines}"
+        if command in ("-h", "--help"):
+            return print(usage)
+        print(f"rollspec: there is no command {command!r}\n" * bool(command) + usage, file=sys.stderr)
+        sys.exit(2)
+    # Last, so that a user's modules can be named without shadowing anything installed.
+    sys.path.append(os.getcwd())
+    warnings.formatwarning = _short_warning
+    try:
+        importlib.import_module(f".{command}", __name__).main(rest)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if not is_mistake(error):
+            raise
+        sys.exit(f"rollspec {command}: {error}")
+
+
+def _short_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    return f"warning: {message}\n"

@@ -273,6 +273,10 @@ class MultiSyncCollector(BaseCollector):
         """
         return self._operate(indices, Operation(name, args, kwargs))
 
+    def _read_env_attr(self, name: str) -> list[Any]:
+        """Unlike `call_env`, never calls."""
+        return self._operate(None, Operation(name, (), None))
+
     def _operate(self, indices: Iterable[int] | None, operation: Operation) -> list[Any]:
         chosen = (
             list(range(self.num_envs))

@@ -63,6 +63,14 @@ class Engine:
     def restarts(self) -> int:
         return self.pool.restarts
 
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """What `set_env_attr` has set on the first env."""
+        return dict(self.pool.attrs[0])
+
+    def shield(self) -> None:
+        self.pool.shield()
+
     def describe(self) -> list[Description]:
         with self.context():
             return self.pool.describe()
@@ -123,7 +131,7 @@ class Engine:
         whole.values = self._slabs.hand_over(region, out) | whole.values
         return whole
 
-    def operate(self, indices: Sequence[int], operation: Operation, verify_only: bool = False) -> list[Any]:
+    def operate(self, indices: Sequence[int], operation: Operation) -> list[Any]:
         """Set an attribute or call a method. If any of the envs lacks the name, none is touched."""
         pool = self.pool
         local = {
@@ -132,8 +140,6 @@ class Engine:
         slots = [slot for slot in local if local[slot]]
         with self.context():
             pool.ask(lambda slot: ("verify", local[slot], operation), slots)
-            if verify_only:
-                return []
             answers = pool.ask(lambda slot: ("operate", local[slot], operation), slots)
         results = {}
         for slot, answer in answers.items():
@@ -141,7 +147,7 @@ class Engine:
                 results |= {
                     pool.shares[slot].start + i: result for i, result in zip(local[slot], answer, strict=True)
                 }
-        if operation.kwargs is None:
+        if operation.kwargs is None and operation.args:
             for index in results:
                 pool.attrs[index][operation.name] = snapshot(operation.args[0])
         if error := next((answer for answer in answers.values() if isinstance(answer, EnvError)), None):

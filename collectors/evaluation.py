@@ -65,14 +65,18 @@ class Evaluation:
         return {"episodes": len(values)} | {name: float(value) for name, value in statistics.items()}
 
 
+def info_value(info: dict[str, Any], key: str) -> Any:
+    """The value under a key such as `"game.score"`, as a Python scalar if it is one; None if it is absent."""
+    value: Any = info
+    for part in [key] if key in info else key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value.item() if getattr(value, "size", None) == 1 else value
+
+
 def _number(info: dict[str, Any], key: str) -> float:
-    try:
-        value: Any = info
-        for part in [key] if key in info else key.split("."):
-            value = value[part]
-        return float(np.asarray(value, float).item())
-    except (LookupError, TypeError, ValueError):
-        raise ValueError(f"a final info has no number under {key!r}; its keys are {list(info)}") from None
+    if not isinstance(value := info_value(info, key), int | float):
+        raise ValueError(f"a final info has no number under {key!r}; its keys are {list(info)}")
+    return float(value)
 
 
 def evaluate(

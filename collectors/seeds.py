@@ -21,6 +21,7 @@ class Use(IntEnum):
     FACTORY = 3
     ACTIONS = 4
     EVALUATION = 5
+    LEARNER = 6
 
 
 def draw_seed() -> int:

@@ -136,9 +136,9 @@ class Mirror:
 
 
 def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return dict(
-        [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    )
+    # Module's own methods: TorchRL's losses override them, to hide their target networks.
+    kinds = (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers)
+    return {name: tensor for kind in kinds for name, tensor in kind(module, remove_duplicate=False)}
 
 
 def load_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> None:

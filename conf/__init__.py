@@ -1,0 +1,1 @@
+"""Hydra config groups and experiment presets, read as `pkg://rollspec.conf`."""

@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .factories import actor_critic
+    from .factories import actor_critic, q_network, soft_actor_critic
 
-__all__ = ["actor_critic"]
+__all__ = ["actor_critic", "q_network", "soft_actor_critic"]
 
 
 def __getattr__(name: str) -> Any:

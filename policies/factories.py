@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ..specs import EnvSpecs
-from .heads import head_for
-from .modules import ActorCritic
+from .heads import EpsilonGreedy, SquashedGaussian, head_for
+from .modules import ActionCritic, ActorCritic, QPolicy, SoftActorCritic
 from .network import MLP, Body, Network, obeys_mask, only_action
 
 
@@ -54,6 +54,46 @@ def actor_critic(
     sizes = [body.size, *_hidden(hidden_sizes, body, (64, 64))]
     network = Network(body, MLP([*sizes, head.size], activation, 0.01), head, obeys_mask(specs, head, masked))
     return ActorCritic(network, MLP([*sizes, specs._leaves["reward"][0].size], activation, 1.0))
+
+
+def q_network(
+    specs: EnvSpecs,
+    *,
+    hidden_sizes: Sequence[int] | None = None,
+    activation: Literal["tanh", "relu", "elu"] = "relu",
+    epsilon: float = 0.05,
+    masked: bool = True,
+) -> QPolicy:
+    """Build an epsilon-greedy policy with a `.qvalue` for `DQNLoss`, over the encoders of `actor_critic`.
+
+    Args:
+        specs: The env's, with one discrete action.
+        hidden_sizes: By default (256, 256), or none if the observation is one image.
+        activation: Of the MLP.
+        epsilon: The first value of `policy.epsilon`.
+        masked: Obey the env's action mask, if it has one.
+    """
+    head, body = EpsilonGreedy(only_action(specs), epsilon), Body(specs)
+    mlp = MLP([body.size, *_hidden(hidden_sizes, body, (256, 256)), head.size], activation, None)
+    network = Network(body, mlp, head, obeys_mask(specs, head, masked))
+    return QPolicy(network, "one-hot" if head.one_hot else "categorical")
+
+
+def soft_actor_critic(
+    specs: EnvSpecs, *, hidden_sizes: Sequence[int] = (256, 256), activation: Literal["tanh", "relu", "elu"] = "relu"
+) -> SoftActorCritic:
+    """Build a policy with an `.actor` and two `.qvalues` for `SACLoss`, over the encoders of `actor_critic`.
+
+    Args:
+        specs: The env's, with a bounded vector of continuous actions.
+        hidden_sizes: Of each MLP.
+        activation: Of the MLPs.
+    """
+    head, body = SquashedGaussian(only_action(specs)), Body(specs)
+    hidden = _hidden(hidden_sizes, body, (256, 256))
+    network = Network(body, MLP([body.size, *hidden, head.size], activation, None), head, masked=False)
+    sizes = [body.size + head.encoded_size, *hidden, 1]
+    return SoftActorCritic(network, [ActionCritic(Body(specs), MLP(sizes, activation, None), head.key) for _ in range(2)])
 
 
 def _hidden(given: Sequence[int] | None, body: Body, default: Sequence[int]) -> Sequence[int]:

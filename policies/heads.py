@@ -7,8 +7,9 @@ Each head states its distribution twice. `choose` is a few tensor operations, fo
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch import distributions as dist
@@ -164,6 +165,62 @@ class Gaussian(Head):
     def distribution(self, *arguments: Tensor) -> dist.Distribution:
         each = dist.Normal(arguments[0], arguments[1], validate_args=False)
         return dist.Independent(each, len(self.shape), validate_args=False)
+
+
+class EpsilonGreedy(Categorical):
+    """The output is each action's value. With probability `epsilon`, a random legal action is taken."""
+
+    keys = ("action_value",)
+    epsilon: Tensor
+
+    def __init__(self, leaf: Leaf, epsilon: float) -> None:
+        if not leaf.choices or len(leaf.choices) > 1:
+            raise ValueError(f"a Q-network needs one discrete action, and {leaf.name} is not. Use PPO or SAC.")
+        super().__init__(leaf)
+        self.register_buffer("epsilon", torch.tensor(float(epsilon)))
+
+    def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """Scores for a random choice on the rows that explore, and zeros on the others."""
+        return (1 + torch.rand(shape, device=device)) * (torch.rand((*shape[:-1], 1), device=device) < self.epsilon)
+
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+        (values,) = arguments
+        scores = values if noise is None else torch.where((noise > 0) & (values != ILLEGAL), noise, values)
+        return {self.key: self.action(scores.argmax(-1, keepdim=True))}
+
+
+class SquashedGaussian(Gaussian):
+    """SAC's: a Gaussian whose spread depends on the observation, squashed into the action's bounds."""
+
+    middle: Tensor
+    radius: Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        if leaf.kind != "box" or len(leaf.shape) != 1 or not np.isfinite([leaf.low, leaf.high]).all():
+            raise ValueError(f"SAC needs a bounded vector of continuous actions, and {leaf.name} is not. Use PPO.")
+        Head.__init__(self, leaf)
+        self.size = 2 * leaf.size
+        low, high = (torch.tensor(bound).float() for bound in (leaf.low, leaf.high))
+        self.register_buffer("middle", (low + high) / 2, persistent=False)
+        self.register_buffer("radius", (high - low) / 2, persistent=False)
+
+    def arguments(self, output: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+        loc, log_scale = output.chunk(2, -1)
+        return loc, log_scale.clamp(-20, 2).exp()
+
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+        loc, scale = arguments
+        noise = torch.zeros_like(loc) if noise is None else noise
+        raw = torch.addcmul(loc, scale, noise)
+        log_slope = 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))
+        log_prob = -0.5 * noise**2 - _HALF_LOG_TAU - (scale * self.radius).log() - log_slope
+        return {self.key: torch.addcmul(self.middle, self.radius, raw.tanh()), LOG_PROB: log_prob.sum(-1)}
+
+    def distribution(self, *arguments: Tensor) -> dist.Distribution:
+        from torchrl.modules import TanhNormal  # here, since workers import this module
+
+        bounds = {"low": self.middle - self.radius, "high": self.middle + self.radius}
+        return cast(dist.Distribution, TanhNormal(*arguments, **bounds))
 
 
 def head_for(leaf: Leaf) -> Head:

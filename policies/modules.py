@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -11,12 +11,13 @@ from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
     TensorDictModuleBase,
+    TensorDictSequential,
     interaction_type,
 )
 from torch import nn
 from torchrl.data import Unbounded
 from torchrl.envs import TensorDictPrimer
-from torchrl.modules import recurrent_mode
+from torchrl.modules import QValueModule, recurrent_mode
 
 from ..specs.leaves import MASK, Key
 from .heads import LOG_PROB, Head
@@ -90,6 +91,45 @@ class ActorCritic(Policy):
         self.value = value
         # Not registered, or every tensor would be in the state dict twice.
         vars(self).update(actor=Actor(network), critic=Critic(network.body, value))
+
+
+class QPolicy(Policy):
+    """An epsilon-greedy policy whose `qvalue`, for `DQNLoss`, shares its parameters."""
+
+    qvalue: TensorDictSequential
+
+    def __init__(self, network: Network, action_space: str) -> None:
+        super().__init__(network, extra_keys=())
+        greedy = QValueModule(action_space, out_keys=[*_keys(network.head.key), "action_value", "chosen_action_value"])
+        self.action_space = action_space
+        vars(self)["qvalue"] = TensorDictSequential(_Arguments(network), greedy)
+
+    @property
+    def epsilon(self) -> torch.Tensor:
+        """The chance of a random action. Change it in place: `policy.epsilon.fill_(0.1)`."""
+        return cast(torch.Tensor, self.network.head.epsilon)
+
+
+class SoftActorCritic(Policy):
+    """A policy with an `actor` and a list of two `qvalues` for `SACLoss`, which trains its own copy of those."""
+
+    actor: Actor
+    qvalues: list[ActionCritic]
+
+    def __init__(self, network: Network, qvalues: list[ActionCritic]) -> None:
+        super().__init__(network)
+        vars(self).update(actor=Actor(network), qvalues=qvalues)
+
+
+class ActionCritic(TensorDictModuleBase):
+    def __init__(self, body: Body, value: MLP, action_key: Key) -> None:
+        super().__init__()
+        self.body, self.value = body, value
+        self.in_keys, self.out_keys = _body_keys(body) + _keys(action_key), ["state_action_value"]
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        features, _ = self.body.bound()(data)
+        return data.set("state_action_value", self.value(torch.cat([features, data[self.in_keys[-1]]], -1)))
 
 
 class _Arguments(TensorDictModuleBase):

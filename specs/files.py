@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import uuid
@@ -12,6 +13,8 @@ from typing import Any, BinaryIO
 
 MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 100
+MAX_YAML_BYTES = 64 * 1024
+MAX_YAML_DEPTH = 32
 
 
 class RefusedFileError(ValueError):
@@ -73,3 +76,26 @@ def check_format(data: Any, where: str, kind: str, version: int) -> dict[str, An
     if not isinstance(found, int) or data.get("format") != kind:
         raise ValueError(f'{where} is not in the "{kind}" format')
     return dict(data)
+
+
+def read_yaml(path: Path) -> Any:
+    """Read a small file that a person typed, as Hydra would but with nothing resolved. Raises `ValueError`."""
+    import yaml
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    with path.open("rb") as file:
+        raw = file.read(MAX_YAML_BYTES + 1)
+    if len(raw) > MAX_YAML_BYTES:
+        raise ValueError(f"{path} is past the size limit of {MAX_YAML_BYTES // 1024} KB")
+    try:
+        depth = 0
+        for event in yaml.parse(raw):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_YAML_DEPTH:
+                raise ValueError(f"{path} is past the nesting limit of {MAX_YAML_DEPTH} levels")
+            if isinstance(event, yaml.AliasEvent):  # a few of these can expand to gigabytes
+                raise ValueError(f"{path} uses the alias *{event.anchor}; write the value out")
+        return OmegaConf.to_container(OmegaConf.load(io.BytesIO(raw)), resolve=False)
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise ValueError(f"{path} is not a valid YAML mapping: {error}") from None

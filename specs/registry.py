@@ -159,7 +159,9 @@ class SpecRegistry:
             raise ValueError(f"the name {name!r} {taken}. Pass replace=True (--replace) to rebind it.")
         return False
 
-    def _resolve(self, env: EnvLike) -> EnvSource:
+    def _resolve(self, env: EnvLike | EnvSource) -> EnvSource:
+        if isinstance(env, EnvSource):
+            return env
         name = None
         if isinstance(env, str):
             env = EnvRecipe(env)

@@ -22,7 +22,7 @@ from .progress import CALL, ENV, Call, Progress
 
 
 class Operation(NamedTuple):
-    """An attribute change (`kwargs` is None, and `args` holds the value) or a method call."""
+    """A method call; or, if `kwargs` is None, a change of an attribute to `args[0]`, or with no `args` a read."""
 
     name: str
     args: tuple[Any, ...]
@@ -165,7 +165,8 @@ class Group(ABC):
                 except Exception as error:
                     call = f"setting {operation.name}" if operation.kwargs is None else f"{operation.name}()"
                     raise self.fault(error, call) from None
-                self.note(index, operation)
+                if operation.args or operation.kwargs is not None:
+                    self.note(index, operation)
         return [results[id(target)] for target in targets]
 
     def note(self, index: int, operation: Operation) -> None:  # noqa: B027
@@ -196,7 +197,7 @@ def perform(env: Any, operation: Operation) -> Any:
     if (owner := _owner(env, name)) is None:
         raise BadDataError(f"it has no attribute {name!r}")
     if kwargs is None:
-        return setattr(owner, name, args[0])
+        return setattr(owner, name, args[0]) if args else getattr(owner, name)
     member = getattr(owner, name)
     return member(*args, **kwargs) if callable(member) or args or kwargs else member
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -130,6 +131,10 @@ class Host:
         if streams is not None:
             set_globals(streams)
         return lost
+
+    def shield(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)  # not SIG_IGN, which an env's own processes would inherit
 
     def close(self) -> None:
         self.group.close()

@@ -74,7 +74,7 @@ class Pool:
         self.epochs = [0] * len(self.shares)
         self.attrs = [dict(attrs or {}) for _ in settings.sources]  # by `set_env_attr`, for replacements
         self._identities = [0] * len(self.shares)
-        self.ragged = False
+        self.ragged = self._shielded = False
         self.layout: Layout
         self.arrays: Arrays
         self._shared: Region | Arrays | None = None
@@ -160,6 +160,12 @@ class Pool:
             self.arrays |= carve(memory, numeric(layout.step), settings.num_envs)
         self.exchange(dict.fromkeys(range(len(self.shares)), ("bind", layout, self._shared)))
         self.fetch_texts()
+
+    def shield(self) -> None:
+        """Make workers ignore SIGTERM and SIGINT. Schedulers signal every process, and the caller is to save first."""
+        self._shielded = bool(self.settings.num_workers)
+        if self._shielded:
+            self.ask(lambda _: ("shield",))
 
     def fetch_texts(self, slots: Iterable[int] | None = None) -> None:
         if self._texts and isinstance(self._shared, Region):
@@ -270,6 +276,8 @@ class Pool:
                 self._processes.workers[slot].send(("bind", self.layout, self._shared))
                 reply = self._gather([slot])[slot]
         self.fetch_texts([slot])
+        if self._shielded:
+            self.ask(lambda _: ("shield",), [slot])
         return Replaced(failure.error)
 
     @property

@@ -15,8 +15,12 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+def can_fork() -> bool:
+    return hasattr(os, "fork")
+
+
 def require_workers() -> None:
-    if not hasattr(os, "fork"):
+    if not can_fork():
         raise ValueError(
             f"worker processes need Linux or macOS, not {sys.platform}. Use num_workers=0, or WSL."
         )

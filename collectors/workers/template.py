@@ -27,6 +27,7 @@ from ...specs.probe import python_command
 from .memory import Region
 from .system import kill_family
 
+_HANDLED = [getattr(signal, name) for name in ("SIGCHLD", "SIGINT", "SIGTERM") if hasattr(signal, name)]
 _REQUEST = struct.Struct("qq")
 ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
@@ -126,7 +127,8 @@ class _Nursery:
         """Return None when the caller has gone; in a new worker, return what it is to serve."""
         self._alarm_writer.setblocking(False)
         signal.set_wakeup_fd(self._alarm_writer.fileno(), warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        # It ends with the caller, which may still need its workers after a signal to every process.
+        handlers = {number: signal.signal(number, lambda *_: None) for number in _HANDLED}
         while os.getppid() == self._caller:
             poll = select.poll()
             for connection in (self._control, self._alarm, *self._lifelines.values()):
@@ -144,6 +146,8 @@ class _Nursery:
                 if not request:
                     break
                 if (channel := self._fork(*descriptors)) is not None:
+                    for number, handler in handlers.items():
+                        signal.signal(number, handler)
                     return channel, descriptors[2], Region(*_REQUEST.unpack(request))
         for pid in list(self._lifelines):
             self._end(pid)
@@ -159,7 +163,6 @@ class _Nursery:
             return None
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(lifeline)
         for connection in (self._control, self._alarm, self._alarm_writer, *self._lifelines.values()):
             connection.close()

@@ -1,0 +1,106 @@
+"""`rollspec report`: learning curves, with a band across seeds."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..specs.files import read_json
+from ..specs.leaves import Array
+
+# These differ between the seeds of one experiment, or do not change what is learned.
+_IGNORED = ("seed", "resume", "progress", "threads", "logger", "objective", "checkpoint", "collector.num_workers")
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "rollspec report",
+        description="Draw learning curves: a panel for each env and metric. Runs that differ only in their seed "
+        "share a line, their mean, inside a band from the lowest to the highest.",
+    )
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder that holds some")
+    parser.add_argument("--metric", action="append", help="a column of metrics.csv; repeatable (default: return_mean)")
+    parser.add_argument("-o", "--output", type=Path, default=Path("report.png"), help="(default: %(default)s)")
+    args = parser.parse_intermixed_args(argv)
+    runs: dict[Path, None] = {}
+    for given in args.runs:
+        if not (found := sorted(path.parent.resolve() for path in given.rglob("run.json"))):
+            raise ValueError(f"{given} is not a run folder, and holds none")
+        runs |= dict.fromkeys(found)
+    experiments: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        description = read_json(run / "run.json", "rollspec-run", 1)
+        env = " + ".join(dict.fromkeys(recipe["id"] for recipe in description["envs"] or [])) or "env"
+        settings = _flat(description["config"] or {"envs": description["envs"], "policy": description["policy"]})
+        experiments[env][json.dumps(settings, sort_keys=True)].append(run)
+    _draw(experiments, args.metric or ["return_mean"], args.output)
+    print(f"wrote {args.output}")
+
+
+def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if (name := f"{prefix}{key}") not in _IGNORED:
+            flat |= _flat(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat
+
+
+def _label(settings: Mapping[str, Any], others: Sequence[Mapping[str, Any]], runs: int) -> str:
+    """The algorithm, and a few of the settings that tell it from the other lines of that algorithm."""
+    algorithm = settings.get("algo._target_")
+    peers = [other for other in others if other.get("algo._target_") == algorithm]
+    differing = [f"{k}={v}" for k, v in settings.items() if any(other.get(k) != v for other in peers)]
+    words = [str(algorithm or "run").rpartition(".")[2], *sorted(differing, key=lambda w: not w.startswith("policy"))[:2]]
+    return f"{' '.join(words)} ({runs} {'seed' if runs == 1 else 'seeds'})"
+
+
+def read_curve(run: Path, metric: str) -> Array:
+    with (run / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.DictReader(file)
+        if not {metric, "frames"} <= set(reader.fieldnames or ()):
+            raise ValueError(f"{file.name} has no column {metric!r}; it has {', '.join(reader.fieldnames or ())}")
+        try:
+            # A row without its last column is still being written.
+            rows = [row for row in reader if row[metric] and None not in row.values()]
+            return np.array([(float(row["frames"]), float(row[metric])) for row in rows]).reshape(-1, 2).T
+        except ValueError as error:
+            raise ValueError(f"{file.name}: {error}") from None
+
+
+def band(curves: Sequence[Array]) -> tuple[Array, Array]:
+    """Every curve on one grid of frames, and NaN where it has not begun or has ended."""
+    grid = np.unique(np.concatenate([frames for frames, _ in curves]))
+    return grid, np.array([np.interp(grid, *curve, left=np.nan, right=np.nan) for curve in curves])
+
+
+def _draw(experiments: Mapping[str, Mapping[str, list[Path]]], metrics: Sequence[str], output: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    panels = [(env, metric) for env in experiments for metric in metrics]
+    columns = min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    with matplotlib.rc_context({"text.parse_math": False}):  # names are text, not formulas
+        figure = Figure(figsize=(5.5 * columns, 3.6 * rows), layout="constrained")
+        for number, (env, metric) in enumerate(panels, 1):
+            axes = figure.add_subplot(rows, columns, number, title=env, xlabel="frames", ylabel=metric)
+            settings = [json.loads(key) for key in experiments[env]]
+            for own, runs in zip(settings, experiments[env].values(), strict=True):
+                if curves := [curve for run in runs if (curve := read_curve(run, metric)).size]:
+                    frames, values = band(curves)
+                    (line,) = axes.plot(frames, np.nanmean(values, 0), label=_label(own, settings, len(curves)))
+                    low, high = np.nanmin(values, 0), np.nanmax(values, 0)
+                    axes.fill_between(frames, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            axes.grid(alpha=0.3)
+            axes.legend(fontsize="small")
+        figure.savefig(output, dpi=100)

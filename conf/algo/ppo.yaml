@@ -1,0 +1,22 @@
+# RL Baselines3 Zoo's settings for CartPole, with normalised rewards so that they suit other small envs.
+_target_: rollspec.training.PPO
+lr: 1e-3
+weight_decay: 0.0
+epochs: 20
+minibatch_size: 256
+gamma: 0.98
+lmbda: 0.8
+clip_epsilon: 0.2
+entropy_coeff: 0.0
+critic_coeff: 0.5
+max_grad_norm: 0.5
+schedules:  # constant, linear or cosine, for any of the numbers that can be tuned live
+  lr: linear
+  clip_epsilon: linear
+  entropy_coeff: constant
+normalize_advantage: true
+normalize_rewards: true
+reward_weights: null
+sequence_length: null
+accumulation: 1
+mixed_precision: false

@@ -1,0 +1,3 @@
+defaults: [base, _self_]
+
+id: Pendulum-v1

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - override /env: pendulum
+  - override /algo: sac
+
+total_frames: 20_000
+collector: {num_envs: 4, frames_per_batch: 100, init_random_frames: 100}

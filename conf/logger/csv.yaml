@@ -1,0 +1,2 @@
+# The CSV files in the run folder are always written. This adds no other logger.
+{}

@@ -1,0 +1,8 @@
+_target_: rollspec.policies.actor_critic
+hidden_sizes: null  # [64, 64], or none if the observation is one image
+activation: tanh
+recurrent: null  # lstm or gru
+recurrent_size: 64
+previous_action: false
+normalize_observations: false
+masked: true

@@ -1,0 +1,4 @@
+_target_: rollspec.policies.q_network
+hidden_sizes: null  # [256, 256], or none if the observation is one image
+activation: relu
+masked: true

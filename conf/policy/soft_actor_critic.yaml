@@ -1,0 +1,3 @@
+_target_: rollspec.policies.soft_actor_critic
+hidden_sizes: [256, 256]
+activation: relu

@@ -1,0 +1,48 @@
+defaults:
+  - _self_
+  - env: cartpole
+  - collector: local
+  - policy: actor_critic
+  - algo: ppo
+  - logger: csv
+  - experiment: ppo_cartpole
+  - override hydra/job_logging: none
+
+seed: 0  # null draws one
+total_frames: 100_000
+resume: null  # a run folder to go on with
+threads: auto  # the learner's: 1 for a small policy, else torch's default
+progress: true
+objective: eval_return_mean  # the entry of the summary that a sweep's job returns
+
+checkpoint:
+  every: null  # frames between evaluations and checkpoints; null is a tenth of the run
+  keep: 3  # besides the best
+
+eval:
+  episodes: 10  # at each checkpoint; 0 makes the last checkpoint the best
+  final_episodes: 100  # for the summary: the best checkpoint, on seeds that did not choose it
+  key: null  # a final-info key to choose the best by, in place of the return
+  greedy: true
+  num_envs: 16
+  max_steps: 30_000
+  env_attrs: {}
+
+trackers:  # statistic: mean, min, max, p90 and the like, best, or ratio (with `per`)
+  return_mean: {key: return, statistic: mean, window: 100}
+  length_mean: {key: length, statistic: mean, window: 100}
+  return_best: {key: return, statistic: best}
+
+episode_keys: []  # final-info keys to record for each episode
+callbacks: {}  # by any name, each with a _target_
+
+hydra:
+  job:
+    name: rollspec train
+  run:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  help:
+    app_name: rollspec train
+    header: "Train a policy. For example: rollspec train env.id=Acrobot-v1 algo.lr=3e-4 seed=1\n"

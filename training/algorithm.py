@@ -1,0 +1,111 @@
+"""What the algorithms share: the optimiser, and settings that follow a schedule or a live edit."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from ..collectors.weights import load_weights, weights_of
+
+_SHAPES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+_FRACTIONS = {"gamma", "lmbda", "tau", "clip_epsilon", "final_epsilon", "exploration_fraction"}
+
+
+def check_setting(name: str, value: Any) -> float:
+    high = 1 if name in _FRACTIONS else math.inf
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= high or math.isinf(value):
+        raise ValueError(f"{name} must be a number {'from 0 to 1' if high == 1 else 'of at least 0'}, not {value!r}")
+    return float(value)
+
+
+def part_of(policy: Any, name: str, algorithm: str, factory: str) -> Any:
+    if not hasattr(policy, name):
+        raise ValueError(f"{algorithm} needs a policy with `.{name}`, such as {factory} builds")
+    return getattr(policy, name)
+
+
+def build_loss(loss: Callable[..., Any], *networks: Any, **defaults: Any) -> Any:
+    """Pass those of our defaults that the loss takes, and that a partial has not set."""
+    parameters = inspect.signature(loss).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    given = getattr(loss, "keywords", {})
+    return loss(*networks, **{k: v for k, v in defaults.items() if k not in given and (takes_any or k in parameters)})
+
+
+class Algorithm(ABC):
+    """`settings` holds the numbers that can change during a run."""
+
+    def __init__(
+        self,
+        loss: torch.nn.Module,
+        settings: Mapping[str, Any],
+        schedules: Mapping[str, str] | None,
+        max_grad_norm: float | None,
+        eps: float = 1e-8,
+    ) -> None:
+        self.loss = loss
+        self.settings = {name: check_setting(name, value) for name, value in settings.items()}
+        self._schedules = dict(schedules or {})
+        for name, shape in self._schedules.items():
+            if name not in self.settings or shape not in _SHAPES:
+                raise ValueError(
+                    f"schedules maps one of {list(self.settings)} to one of {list(_SHAPES)}, not {name!r} to {shape!r}"
+                )
+        self._max_grad_norm = None if max_grad_norm is None else check_setting("max_grad_norm", max_grad_norm)
+        self._parameters = [parameter for parameter in loss.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(self._parameters, eps=eps, fused=True)
+
+    def tune(self, name: str, value: float) -> None:
+        """Hold a setting at this value from now on, in place of its schedule."""
+        self.settings[name] = check_setting(name, value)
+        self._schedules.pop(name, None)
+
+    def update(self, batch: TensorDictBase, done: float) -> dict[str, float]:
+        """Learn from a batch, and return metrics. `done` is the share of the run that came before it."""
+        now = {name: value * _SHAPES[self._schedules.get(name, "constant")](done) for name, value in self.settings.items()}
+        self.optimizer.param_groups[0].update(lr=now["lr"], weight_decay=now["weight_decay"])
+        self._records: list[dict[str, torch.Tensor]] = []
+        extra = self._learn(batch, now, done)
+        metrics = {}
+        for name in self._records[0] if self._records else ():
+            metrics[name] = torch.stack([record[name] for record in self._records]).detach().float().mean().item()
+            if name.startswith("loss") and not math.isfinite(metrics[name]):
+                raise FloatingPointError(f"training has diverged: {name} is {metrics[name]}. Try a lower lr.")
+        return metrics | extra | now
+
+    @abstractmethod
+    def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
+        """Call `_backward` and `_step`, and return any metrics besides the loss's."""
+
+    def _backward(self, losses: TensorDictBase, share: float = 1.0) -> None:
+        outputs = dict(losses.items())
+        total, *others = (value for name, value in outputs.items() if name.startswith("loss"))
+        total = sum(others, total)
+        (total if share == 1 else total * share).backward()
+        self._records.append({name: value.detach() for name, value in outputs.items() if torch.is_tensor(value)})
+
+    def _step(self) -> None:
+        if self._max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm, foreach=True)
+        self.optimizer.step()
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Schedules have no state: they follow from the frame count."""
+        loss = {name: tensor.detach() for name, tensor in weights_of(self.loss).items()}
+        return {"loss": loss, "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_weights(self.loss, state["loss"])
+        self.optimizer.load_state_dict(state["optimizer"])

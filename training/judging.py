@@ -1,0 +1,95 @@
+"""Evaluating a policy during its run, and remembering which checkpoint was best."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..collectors import Evaluation, MultiSyncCollector, evaluate
+from ..collectors.seeds import Use, derive
+from ..collectors.settings import whole_number
+from ..collectors.workers.system import can_fork
+
+
+@dataclass(frozen=True)
+class EvalOptions:
+    episodes: int = 10  # at each checkpoint; 0 makes the last checkpoint the best
+    final_episodes: int = 100  # for the summary: the best checkpoint, on seeds that did not choose it
+    key: str | None = None  # a final-info key to choose the best by, in place of the return
+    greedy: bool = True
+    num_envs: int = 16
+    max_steps: int | None = 30_000
+    env_attrs: Mapping[str, Any] | None = None  # over those in force in training
+
+
+def options_from(kind: Any, given: Mapping[str, Any] | None, name: str) -> Any:
+    known = list(inspect.signature(kind).parameters)
+    if unknown := [key for key in given or {} if key not in known]:
+        raise ValueError(f"{name} has no option {unknown[0]!r}; it has {', '.join(known)}")
+    return kind(**(given or {}))
+
+
+class Judge:
+    def __init__(self, collector: MultiSyncCollector, options: EvalOptions) -> None:
+        self._collector = collector
+        counts = {name: whole_number(name, getattr(options, name), 0) for name in ("episodes", "final_episodes")}
+        self.options = replace(options, **counts)  # type: ignore[arg-type]
+        self.best: float | None = None
+        self.best_frames: int | None = None
+
+    @property
+    def env_attrs(self) -> dict[str, Any]:
+        return {**self._collector._engine.attrs, **(self.options.env_attrs or {})}
+
+    @property
+    def envs(self) -> Any:
+        """One env, or a list of the distinct ones."""
+        distinct = list({id(source): source for source in self._collector._settings.sources}.values())
+        return distinct if any(source != distinct[0] for source in distinct) else distinct[0]
+
+    def _play(self, policy: Any, episodes: int, purpose: int) -> Evaluation:
+        options, collector, envs = self.options, self._collector, self.envs
+        return evaluate(
+            envs,
+            policy,
+            episodes=episodes,
+            seed=derive(collector.seed, Use.EVALUATION, 0, purpose),
+            num_envs=None if isinstance(envs, list) else options.num_envs,
+            # In another process, so that these envs cannot disturb the ones that are training.
+            num_workers=int(can_fork()),
+            greedy=options.greedy,
+            max_steps=options.max_steps,
+            env_attrs=self.env_attrs,
+        )
+
+    def _metrics(self, result: Evaluation, keys: Sequence[str | None]) -> dict[str, float]:
+        metrics = {"eval_length_mean": float(result.lengths.mean())}
+        for key in keys:
+            summary = result.summary(key)
+            metrics[f"eval_{key or 'return'}_mean"] = summary["mean"]
+            if len(result.seeds) > 1:
+                metrics[f"eval_{key or 'return'}_standard_error"] = summary["standard_error"]
+        return metrics
+
+    def during(self, frames: int) -> dict[str, float]:
+        """Always on the same seeds. Of equal scores the later wins, having trained longer."""
+        if not self.options.episodes:
+            return {}
+        metrics = self._metrics(self._play(self._collector.policy, self.options.episodes, 0), [None, self.options.key])
+        score = metrics[f"eval_{self.options.key or 'return'}_mean"]
+        if self.best is None or score >= self.best:
+            self.best, self.best_frames = score, frames
+        return metrics
+
+    def final(self, policy: Any) -> dict[str, float]:
+        if not self.options.final_episodes:
+            return {}
+        result = self._play(policy, self.options.final_episodes, 1)
+        return {"eval_episodes": len(result.seeds)} | self._metrics(result, [None, self.options.key])
+
+    def recipes(self) -> list[dict[str, Any]] | None:
+        """The envs as plain data, unless one is a callable."""
+        sources = envs if isinstance(envs := self.envs, list) else [envs]
+        return None if any(s.factory for s in sources) else [s.recipe.to_dict() for s in sources]

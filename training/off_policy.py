@@ -1,0 +1,64 @@
+"""What DQN and SAC share: a replay buffer, and so many updates for each frame."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+
+from ..collectors.layout import Layout, size_in_bytes
+from ..collectors.settings import whole_number
+from ..collectors.workers.system import usable_memory
+from ..specs import EnvSpecs
+from .algorithm import check_setting
+
+
+class Replay:
+    """Transitions stay in main memory, and each minibatch is moved to the device."""
+
+    def __init__(
+        self, specs: EnvSpecs, buffer_size: int, minibatch_size: int, learning_starts: int, updates_per_frame: float
+    ) -> None:
+        layout = Layout(specs)
+        if sum(leaf.size for leaf in layout.reward) != 1:
+            raise ValueError("this env's reward is a vector. Use PPO, or add a wrapper that sums it.")
+        buffer_size = whole_number("buffer_size", buffer_size, 1)
+        if (needed := size_in_bytes(layout.row.values(), buffer_size)) > usable_memory():
+            raise MemoryError(f"a replay buffer of {buffer_size:,} frames takes {needed / 1e9:,.1f} GB. Lower buffer_size.")
+        leaves = [leaf for leaf in layout.observation if leaf.kind != "text"]
+        self._keys = [leaf.key for leaf in (*leaves, *layout.action)]
+        self._keys += [("next", *leaf.key) for leaf in (*leaves, *layout.reward)]
+        self._keys += [("next", "done"), ("next", "terminated")]
+        size = whole_number("minibatch_size", minibatch_size, 1)
+        self._buffer = ReplayBuffer(storage=LazyTensorStorage(buffer_size), batch_size=size)
+        self._starts = whole_number("learning_starts", learning_starts, 0)
+        self._rate = check_setting("updates_per_frame", updates_per_frame)
+        self._frames = 0
+
+    def minibatches(self, batch: TensorDictBase, device: torch.device) -> Iterator[TensorDictBase]:
+        """Store the batch, and yield as many samples as it has earned."""
+        self._buffer.extend(batch.select(*self._keys).reshape(-1).cpu())
+        before, self._frames = self._frames, self._frames + batch.numel()
+        if self._frames >= self._starts:
+            for _ in range(int(before * self._rate), int(self._frames * self._rate)):
+                yield self._buffer.sample() if device.type == "cpu" else self._buffer.sample().to(device)
+
+    def state_dict(self) -> dict[str, Any]:
+        stored = self._buffer[:] if len(self._buffer) else TensorDict()
+        # Cloned, or torch.save would write the buffer's unused part too.
+        return {"frames": self._frames, "transitions": stored.clone().to_dict(), "count": len(self._buffer)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._frames, count, capacity = state["frames"], state["count"], self._buffer.storage.max_size
+        if count:
+            stored = TensorDict(state["transitions"], [count])
+            if count == capacity:  # the oldest row is the next to be written over
+                self._buffer.extend(stored)
+                stored = stored[: self._frames % capacity]
+            else:
+                stored = stored[torch.arange(count).roll(-(self._frames % count))][-capacity:]
+            if len(stored):
+                self._buffer.extend(stored)

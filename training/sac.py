@@ -1,0 +1,72 @@
+"""Soft actor-critic, on TorchRL's `SACLoss`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.objectives import SACLoss, SoftUpdate
+
+from ..specs import EnvSpecs
+from .algorithm import Algorithm, build_loss, check_setting, part_of
+from .off_policy import Replay
+
+
+class SAC(Algorithm):
+    """SAC, with a learned entropy weight, for a policy with an `.actor` and a list of `.qvalues`.
+
+    Args:
+        policy: Such as `soft_actor_critic` builds.
+        specs: The env's.
+        lr, weight_decay: AdamW's, for the actor, the critics and the entropy weight.
+        gamma: The discount.
+        tau: How far the target networks move at each update.
+        buffer_size, minibatch_size: In frames.
+        learning_starts: Frames to collect before the first update.
+        updates_per_frame: Steps of the optimiser for each frame collected.
+        max_grad_norm: None does not clip.
+        schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}`.
+        loss: Called with the actor, the critics, and those of `SACLoss`'s keywords that it takes.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        specs: EnvSpecs,
+        *,
+        lr: float = 3e-4,
+        weight_decay: float = 0.0,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        buffer_size: int = 1_000_000,
+        minibatch_size: int = 256,
+        learning_starts: int = 100,
+        updates_per_frame: float = 1.0,
+        max_grad_norm: float | None = None,
+        schedules: Mapping[str, str] | None = None,
+        loss: Callable[..., Any] = SACLoss,
+    ) -> None:
+        actor, qvalues = (part_of(policy, name, "SAC", "soft_actor_critic") for name in ("actor", "qvalues"))
+        self._device = next(actor.parameters()).device
+        options = {"num_qvalue_nets": len(qvalues), "loss_function": "l2", "action_spec": specs.action_spec}
+        module = build_loss(loss, actor, [qvalue.to(self._device) for qvalue in qvalues], **options)
+        super().__init__(module, {"lr": lr, "weight_decay": weight_decay, "gamma": gamma}, schedules, max_grad_norm)
+        self._targets = SoftUpdate(self.loss, tau=check_setting("tau", tau))
+        self._replay = Replay(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
+        self.loss.target_entropy  # noqa: B018 (it becomes a buffer when first read, and checkpoints hold buffers)
+
+    def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
+        self.loss.value_estimator.gamma.fill_(settings["gamma"])
+        for minibatch in self._replay.minibatches(batch, self._device):
+            self._backward(self.loss(minibatch))
+            self._step()
+            self._targets.step()
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"replay": self._replay.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._replay.load_state_dict(state["replay"])

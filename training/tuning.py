@@ -1,0 +1,115 @@
+"""Live tuning: a small YAML file in the run folder, read before each batch."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+import time
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..collectors import EnvError, MultiSyncCollector
+from ..specs.files import MAX_YAML_BYTES, read_yaml
+from .algorithm import check_setting
+
+_SETTLE = 0.05  # seconds that a changed file must stay the same, in case it is still being written
+_HEADER = """\
+# Uncomment a line, change it and save: it holds from the next batch on, in place of any schedule.
+# Each change is logged in tuning.csv. Removing a line leaves its value as it is.
+"""
+
+
+class Tuning:
+    def __init__(self, path: Path, algorithm: Any, collector: MultiSyncCollector) -> None:
+        self._path, self._algorithm, self._collector = path, algorithm, collector
+        self._settings: Mapping[str, float] = getattr(algorithm, "settings", {})
+        self.applied: dict[str, Any] = {}  # an env's attributes as "env.name"
+        self._seen: bytes | None = None
+        if not path.exists():
+            lines = [f"# {name}: {value}\n" for name, value in self._settings.items()]
+            path.write_text("".join([_HEADER, *lines, "# env:\n#   any_attribute: 1.0\n"]), encoding="utf-8")
+
+    def restore(self, applied: Mapping[str, Any]) -> None:
+        """The collector restores the envs' attributes itself."""
+        self.applied = dict(applied)
+        for name in applied.keys() & self._settings.keys():
+            self._algorithm.tune(name, applied[name])
+
+    def _content(self) -> bytes | None:
+        try:
+            with self._path.open("rb") as file:
+                return file.read(MAX_YAML_BYTES + 1)
+        except OSError:
+            return None
+
+    def poll(self) -> dict[str, Any]:
+        """Apply what has changed and return that. A file with any mistake changes nothing."""
+        if (content := self._content()) in (None, self._seen):
+            return {}
+        time.sleep(_SETTLE)
+        if self._content() != content:
+            return {}
+        self._seen = content
+        try:
+            wanted = self._parse(read_yaml(self._path))
+            changes = {name: value for name, value in wanted.items() if self.applied.get(name, ...) != value}
+            self._set_attributes({name[4:]: value for name, value in changes.items() if name.startswith("env.")})
+        except (AttributeError, EnvError, OSError, ValueError) as error:
+            if self._collector._engine.closed:
+                raise
+            warnings.warn(f"{self._path} was ignored, and nothing changed: {error}", stacklevel=1)
+            return {}
+        for name in changes.keys() & self._settings.keys():
+            self._algorithm.tune(name, changes[name])
+        self.applied |= changes
+        return changes
+
+    def _parse(self, data: Any) -> dict[str, Any]:
+        if not isinstance(data, dict):
+            raise ValueError("it should hold lines such as `lr: 0.001`")
+        wanted = {}
+        for key, value in data.items():
+            name = str(key).removeprefix("algo.")
+            if name in ("env", "algo") and (value is None or isinstance(value, dict)):
+                wanted |= self._parse({f"{name}.{inner}": item for inner, item in (value or {}).items()})
+            elif name.startswith("env."):
+                wanted[name] = value
+            elif name in self._settings:
+                wanted[name] = check_setting(name, value)
+            else:
+                close = difflib.get_close_matches(name, self._settings, 1)
+                known = f"Did you mean {close[0]}?" if close else f"These can: {', '.join(self._settings)} and env."
+                raise ValueError(f"{name!r} cannot be tuned. {known}")
+        return wanted
+
+    def _set_attributes(self, values: Mapping[str, Any]) -> None:
+        before = {name: self._collector._read_env_attr(name) for name in values}
+        fitted = {name: _like(before[name][0], value, name) for name, value in values.items()}
+        done = []
+        try:
+            for name, value in fitted.items():
+                self._collector.set_env_attr(name, value)
+                done.append(name)
+        except EnvError:  # a property refused its value
+            for name in done:
+                for index, value in enumerate(before[name]):
+                    self._collector.set_env_attr(name, value, indices=[index])
+            raise
+
+
+def _like(current: Any, value: Any, name: str) -> Any:
+    """Refuse a value of another kind than the attribute's: the env would fail on it later, and end the run."""
+    if isinstance(current, np.ndarray) and np.shape(value) == current.shape and np.array(value).dtype.kind in "biuf":
+        return np.array(value)
+    if isinstance(current, tuple) and isinstance(value, list):
+        return tuple(value)
+    kinds = next(
+        (kinds for kinds in (bool | np.bool_, numbers.Real, str, list, dict) if isinstance(current, kinds)), None
+    )
+    if value is None or value != value or not (current is None or (kinds and isinstance(value, kinds))):
+        raise ValueError(f"env.{name} is {current!r} now, so it cannot be {value!r}")
+    return value
