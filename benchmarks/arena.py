@@ -99,7 +99,9 @@ def serve(entry):
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     workload = WORKLOADS[entry.workload]
     workload = dataclasses.replace(workload, num_envs=entry.num_envs or workload.num_envs)
-    with contextlib.closing(getattr(contestants, entry.function)(workload, entry.workers, **entry.options)) as batches:
+    with contextlib.closing(
+        getattr(contestants, entry.function)(workload, entry.workers, **entry.options)
+    ) as batches:
         print(next(batches), file=replies, flush=True)
         for seconds in sys.stdin:
             print(contestants.rate(batches, float(seconds)), file=replies, flush=True)

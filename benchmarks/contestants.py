@@ -20,8 +20,16 @@ def rollspec(workload, workers, policy="built-in", native=False, steps=STEPS, **
     from rollspec.specs import EnvRecipe
 
     env = EnvRecipe("CartPole-v1", batched=True) if native else workload.make
-    given = {"policy_factory": actor_critic} if policy == "built-in" else {"policy": probabilistic_actor(workload)}
-    size = {"num_envs": workload.num_envs, "num_workers": workers, "frames_per_batch": workload.num_envs * steps}
+    given = (
+        {"policy_factory": actor_critic}
+        if policy == "built-in"
+        else {"policy": probabilistic_actor(workload)}
+    )
+    size = {
+        "num_envs": workload.num_envs,
+        "num_workers": workers,
+        "frames_per_batch": workload.num_envs * steps,
+    }
     with MultiSyncCollector(env, seed=0, **given, **size, **options) as collector:
         for batch in collector:
             yield batch.numel()
@@ -43,7 +51,12 @@ def torchrl(workload, workers, native=False, **options):
     makers = [functools.partial(_torchrl_env, workload, workload.num_envs // workers, native)] * workers
     policy = probabilistic_actor(workload).to(options.get("policy_device", "cpu"))
     collector = MultiSyncCollector(
-        makers, policy, frames_per_batch=workload.num_envs * STEPS, cat_results=0, trust_policy=True, **options
+        makers,
+        policy,
+        frames_per_batch=workload.num_envs * STEPS,
+        cat_results=0,
+        trust_policy=True,
+        **options,
     )
     try:
         for batch in collector:
@@ -85,7 +98,9 @@ def _loop(env, workload, threads):
                     action, log_prob = network.sample(torch.from_numpy(observation))
                     sent = action.numpy().clip(-1, 1) if workload.continuous else action.numpy()
                     following, reward, terminated, truncated, _ = env.step(sent)
-                    rows.append((observation, action.numpy(), log_prob.numpy(), reward, terminated, truncated))
+                    rows.append(
+                        (observation, action.numpy(), log_prob.numpy(), reward, terminated, truncated)
+                    )
                     observation = following
             yield [np.stack(column, 1) for column in zip(*rows, strict=True)][-1].size
     finally:
@@ -119,7 +134,7 @@ def _bare(workload, num_envs, pipe, with_network):
     inputs = {("observation",): torch.from_numpy(observations)}
     while pipe.recv():
         with torch.inference_mode():
-            body, mlp = network.body.bound(), network.mlp.bound()
+            body, mlp = network.body.frozen(), network.mlp.frozen()
             for noise in network.head.noise((STEPS, num_envs, workload.outputs), "cpu"):
                 output = mlp(body(inputs)[0]) + noise if with_network else noise
                 actions = (output.clamp(-1, 1) if workload.continuous else output.argmax(-1)).numpy()
@@ -134,7 +149,9 @@ def limit(workload, workers, with_network=True):
     context, pipes = multiprocessing.get_context("spawn"), []
     for _ in range(workers):
         ours, theirs = context.Pipe()
-        context.Process(target=_bare, args=(workload, workload.num_envs // workers, theirs, with_network)).start()
+        context.Process(
+            target=_bare, args=(workload, workload.num_envs // workers, theirs, with_network)
+        ).start()
         pipes.append(ours)
     try:
         while True:

@@ -12,9 +12,13 @@ from .env_argument import ENV_HELP, env_from
 
 def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoint files")
-    parser.add_argument("--checkpoint", default=checkpoint, help="best, latest or a frame count (default: %(default)s)")
+    parser.add_argument(
+        "--checkpoint", default=checkpoint, help="best, latest or a frame count (default: %(default)s)"
+    )
     parser.add_argument("--env", help=f"in place of the run's: {ENV_HELP}")
-    parser.add_argument("--sample", action="store_true", help="sample actions, in place of taking the likeliest")
+    parser.add_argument(
+        "--sample", action="store_true", help="sample actions, in place of taking the likeliest"
+    )
     parser.add_argument("--seed", type=int, default=0, help="fixes the episodes (default: %(default)s)")
 
 
@@ -43,4 +47,10 @@ def open_run(args: argparse.Namespace) -> Stored:
     if description["envs"] is None:
         raise ValueError("this run's env was built by a function, which is not stored. Name it with --env.")
     attrs = from_plain(state["env_attrs"]) | (evaluation["env_attrs"] or {})
-    return Stored(list(map(EnvRecipe.from_dict, description["envs"])), policy, state["frames"], attrs, evaluation["max_steps"])
+    return Stored(
+        list(map(EnvRecipe.from_dict, description["envs"])),
+        policy,
+        state["frames"],
+        attrs,
+        evaluation["max_steps"],
+    )

@@ -31,7 +31,9 @@ _SMALL_POLICY = 500_000  # parameters, below which a second thread only slows th
 
 def main(argv: Sequence[str]) -> None:
     arguments, name = list(argv), "train"
-    resumed = [argument.partition("=")[2] for argument in arguments if re.match(r"\+*resume=(?!null$)", argument)]
+    resumed = [
+        argument.partition("=")[2] for argument in arguments if re.match(r"\+*resume=(?!null$)", argument)
+    ]
     if resumed:
         name = "rollspec_resume"
         others = [argument for argument in arguments if not re.match(r"\+*resume=", argument)]
@@ -54,7 +56,11 @@ def _resumed_config(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
     keys = [override.partition("=")[0].lstrip("+") for override in overrides]
     if fixed := [key for key in keys if key in (*_GROUPS, "seed", "hydra.run.dir", "-m", "--multirun")]:
         raise ValueError(f"a resumed run keeps its {fixed[0]}. Override single values, such as algo.lr=1e-4.")
-    defaults: list[Any] = ["_self_", {"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
+    defaults: list[Any] = [
+        "_self_",
+        {"override hydra/job_logging": "none"},
+        {"override hydra/hydra_logging": "none"},
+    ]
     if "logger" in keys:
         del config["logger"]
         defaults.insert(1, {"logger": "csv"})
@@ -93,10 +99,14 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
     make_collector, algorithm, factory = (target(config[key], key) for key in ("collector", "algo", "policy"))
     callbacks = [target(item, f"callbacks.{name}")() for name, item in config["callbacks"].items() if item]
     loggers = [target(config["logger"], "logger")] if config["logger"] else []
-    with make_collector(envs, policy_factory=factory, total_frames=config["total_frames"], seed=config["seed"]) as collector:
+    with make_collector(
+        envs, policy_factory=factory, total_frames=config["total_frames"], seed=config["seed"]
+    ) as collector:
         small = sum(parameter.numel() for parameter in collector.policy.parameters()) < _SMALL_POLICY
         if config["threads"] != "auto" or small:
-            torch.set_num_threads(1 if config["threads"] == "auto" else whole_number("threads", config["threads"], 1))
+            torch.set_num_threads(
+                1 if config["threads"] == "auto" else whole_number("threads", config["threads"], 1)
+            )
         print(f"Writing to {folder}", file=sys.stderr)
         try:
             summary = train(
@@ -117,7 +127,9 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
         except (KeyboardInterrupt, SystemExit):
             print(f"Stopped. To go on: rollspec train {shlex.quote(f'resume={folder}')}", file=sys.stderr)
             raise
-    print_table([(name, f"{value:,.6g}" if isinstance(value, float) else value) for name, value in summary.items()])
+    print_table(
+        [(name, f"{value:,.6g}" if isinstance(value, float) else value) for name, value in summary.items()]
+    )
     if (objective := config["objective"]) not in summary and HydraConfig.get().mode.name == "MULTIRUN":  # type: ignore[union-attr]
         raise ValueError(f"the objective {objective!r} is not in the summary, which has {', '.join(summary)}")
     return summary.get(objective)
@@ -128,12 +140,17 @@ def target(config: Any, where: str) -> Callable[..., Any]:
     if not isinstance(config, Mapping) or "_target_" not in config:
         raise ValueError(f"{where} needs a `_target_`")
     try:
-        partial: functools.partial[Any] = hydra.utils.instantiate(_literal(config), _partial_=True, _convert_="all")
+        partial: functools.partial[Any] = hydra.utils.instantiate(
+            _literal(config), _partial_=True, _convert_="all"
+        )
     except InstantiationException as error:
         raise ValueError(f"{where}: {str(error).splitlines()[0]} {error.__cause__ or ''}") from None
     parameters = inspect.signature(partial.func).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in partial.keywords.keys() - parameters.keys():
             close = difflib.get_close_matches(key, parameters, 1)
-            raise ValueError(f"{config['_target_']} takes no {where}.{key}." + "".join(f" Did you mean {c}?" for c in close))
+            raise ValueError(
+                f"{config['_target_']} takes no {where}.{key}."
+                + "".join(f" Did you mean {c}?" for c in close)
+            )
     return partial

@@ -27,6 +27,7 @@ class Actor(NamedTuple):
     module: Any
     plain: bool
     exploration: str | None  # the name of an ExplorationType
+    is_copy: bool = False
 
 
 def as_actor(policy: Any, exploration: Any) -> Actor:
@@ -39,17 +40,20 @@ def acting(actor: Actor, layout: Layout, size: int) -> Iterator[Callable[[Values
     """Give a function from inputs to outputs. It leaves its inputs alone, and its outputs are new."""
     if actor.plain:
         with torch.inference_mode():
-            yield actor.module.bound(greedy=actor.exploration not in ("RANDOM", None))
+            yield actor.module.frozen(greedy=actor.exploration not in ("RANDOM", None))
         return
     from tensordict.nn import InteractionType, set_interaction_type
 
+    from .direct import direct_call
+
     with contextlib.ExitStack() as stack:
-        # Not inference mode: a tensor that the policy made there and kept could not be trained.
-        stack.enter_context(torch.no_grad())
+        # Inference mode is quicker, but a tensor that the policy made there and kept could not be trained.
+        stack.enter_context(torch.inference_mode() if actor.is_copy else torch.no_grad())
         stack.enter_context(set_interaction_type(actor.exploration and InteractionType[actor.exploration]))
         if modules := sys.modules.get("torchrl.modules"):
             stack.enter_context(modules.set_recurrent_mode(False))
-        yield _TensorDictCall(actor.module, layout, size)
+        direct = direct_call(actor.module, layout) if actor.exploration == "RANDOM" else None
+        yield direct or _TensorDictCall(actor.module, layout, size)
 
 
 class _TensorDictCall:

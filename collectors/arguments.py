@@ -63,4 +63,8 @@ def preload(policy_or_factory: Any) -> tuple[str, ...]:
     while isinstance(policy_or_factory, functools.partial):
         policy_or_factory = policy_or_factory.func
     built_in = str(getattr(policy_or_factory, "__module__", "")).startswith("rollspec.policies.")
-    return (f"{__package__}.rollout", f"{__package__}.weights", *(() if built_in else ("torchrl.modules",)))
+    return (
+        f"{__package__}.rollout",
+        f"{__package__}.weights",
+        *(() if built_in else (f"{__package__}.direct",)),
+    )

@@ -15,7 +15,7 @@ from .layout import IS_INIT, TERMINATED, TRUNCATED
 from .rollout import Piece
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Episode:
     """A finished episode.
 
@@ -61,4 +61,4 @@ def assemble(piece: Piece, begun: Array, device: torch.device) -> tuple[TensorDi
 
 
 def _order(item: tuple[int, Any]) -> tuple[bool, int, int]:
-    return item[0] < 0, item[0], item[1].env
+    return item[0] < 0, item[0], item[1][0]

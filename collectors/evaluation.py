@@ -172,7 +172,7 @@ def _play(
                 inputs = {key: value[rows] for key, value in arrays.items()}
                 parts.append(outputs := act(inputs | zero_state(states[number], inputs[IS_INIT])))
                 if actor.plain:
-                    actor.module.check(outputs)
+                    actor.module.finish(outputs)
                 states[number] = {key: outputs.get(key, value) for key, value in states[number].items()}
                 states[number] |= {key[1:]: value for key, value in outputs.items() if key[0] == "next"}
             return {

@@ -17,6 +17,7 @@ from .feed import Feed
 from .layout import FILLER, IS_INIT, TERMINATED, TRUNCATED, Arrays, Ended, Layout
 
 LOG_PROB: Key = ("action_log_prob",)
+_NUMPY_DTYPES = {torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool}
 
 
 class Envs(Protocol):
@@ -45,8 +46,27 @@ class Piece:
 
     rows: int
     values: Values = field(default_factory=dict)
-    ended: list[tuple[int, Ended]] = field(default_factory=list)  # each with its last row, or -1
+    ended: list[tuple[int, Any]] = field(default_factory=list)  # each with its last row, or -1
     state: Values = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Arrays and plain tuples pickle several times more quickly, and the caller unpickles while workers idle."""
+        values = {
+            k: v.numpy() if getattr(v, "dtype", None) in _NUMPY_DTYPES else v for k, v in self.values.items()
+        }
+        return _unpickled_piece, (
+            self.rows,
+            values,
+            [(row, tuple(episode)) for row, episode in self.ended],
+            self.state,
+        )
+
+
+def _unpickled_piece(rows: int, values: Values, ended: list[tuple[int, Any]], state: Values) -> Piece:
+    tensors = {
+        k: torch.from_numpy(v) for k, v in values.items() if isinstance(v, np.ndarray) and v.dtype != object
+    }
+    return Piece(rows, values | tensors, ended, state)
 
 
 class Rollout:
@@ -167,8 +187,8 @@ class Rollout:
             values[key] = action
         if LOG_PROB in values and values[LOG_PROB].numel() == len(log_prob):
             values[LOG_PROB] = torch.from_numpy(log_prob).to(values[LOG_PROB]).view_as(values[LOG_PROB])
-        if self._actor is not None and self._actor.plain:
-            self._actor.module.amend(values)
+        elif self._actor is not None and self._actor.plain:
+            self._actor.module.overruled(values, torch.from_numpy(log_prob).to(device, torch.float32))
 
     def _carry_state(self, values: Values) -> None:
         """What the policy wrote under `next` is its state; TorchRL's noise modules rewrite theirs at the root."""
@@ -192,7 +212,7 @@ class Rollout:
             )
         values = {key: join([row[key] for row in self._rows], "stack", 1) for key in keys}
         if self._actor is not None and self._actor.plain:
-            self._actor.module.check(values)
+            self._actor.module.finish(values)
         return Piece(
             len(self._rows), values, self._ended, {key: value.clone() for key, value in self._state.items()}
         )

@@ -112,7 +112,7 @@ class Mirror:
     def update(self, shipment: Shipment) -> Actor:
         if shipment.pickled is not None:
             self._actor = self._load(shipment.pickled, shipment.region)
-        with torch.no_grad():
+        with torch.inference_mode():
             for tensor, view in self._pairs:
                 tensor.copy_(view)
         return self._actor
@@ -132,7 +132,7 @@ class Mirror:
                 return tensor if (module, name) == (__name__, "_tensor") else super().find_class(module, name)
 
         actor: Actor = Unpickler(io.BytesIO(pickled)).load()
-        return actor
+        return actor._replace(is_copy=True)
 
 
 def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:

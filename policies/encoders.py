@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -124,18 +125,53 @@ class Image(nn.Module):
         # The quicker layout for convolutions, on both CPUs and GPUs.
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def pixels(self, value: Tensor) -> Tensor:
-        """Return `[images, channels, height, width]`, with channels last in memory."""
+    def _pixels(self, value: Tensor) -> Tensor:
+        """Return `[images, channels, height, width]`, scaled, with channels last in memory."""
         value = value.reshape(-1, *self.shape).movedim((self.axes[0] + 1, self.axes[1] + 1), (1, 2))
-        return value.reshape(*value.shape[:3], -1).contiguous().permute(0, 3, 1, 2)
+        value = value.reshape(*value.shape[:3], -1)
+        if value.stride(-1) != 1:
+            value = torch.stack(value.unbind(-1), -1)  # twice as quick as `contiguous` for a few channels
+        return value.permute(0, 3, 1, 2).to(torch.float32, copy=True).mul_(self.scale)
 
     def forward(self, value: Tensor) -> Tensor:
-        leading = value.shape[: value.ndim - len(self.shape)]
-        hidden = self.pixels(value).float() * self.scale
+        hidden = self._pixels(value)
         for convolution in self.convolutions:
             hidden = convolution(hidden).relu_()
         features: Tensor = self.output(hidden.permute(0, 2, 3, 1).flatten(1)).relu_()
-        return features.reshape(*leading, self.size)
+        return features.reshape(*value.shape[: value.ndim - len(self.shape)], self.size)
+
+    def frozen(self) -> Callable[[Tensor], Tensor]:
+        """`forward` for today's weights and a row of images, with no gradients.
+
+        On x86 it calls the fused oneDNN kernels that `torch.compile` would, on weights laid out for them once.
+        """
+        weight = self.output.weight
+        if not (
+            torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+        ):
+            return self.forward
+        if not weight.is_cpu or weight.dtype is not torch.float32:
+            return self.forward
+        ops: Any = torch.ops.mkldnn
+        packed: dict[nn.Module, Tensor] = {}
+
+        def run(value: Tensor) -> Tensor:
+            hidden = self._pixels(value)
+            for layer in self.convolutions:
+                geometry = (layer.padding, layer.stride, (1, 1), 1)
+                if layer not in packed:
+                    packed[layer] = ops._reorder_convolution_weight(layer.weight, *geometry, hidden.shape)
+                hidden = ops._convolution_pointwise(
+                    hidden, packed[layer], layer.bias, *geometry, "relu", [], ""
+                )
+            if self.output not in packed:
+                packed[self.output] = ops._reorder_linear_weight(weight, len(hidden))
+            hidden = hidden.permute(0, 2, 3, 1).flatten(1)
+            return cast(
+                Tensor, ops._linear_pointwise(hidden, packed[self.output], self.output.bias, "relu", [], "")
+            )
+
+        return run
 
 
 Encoder = Vector | OneHot | Image

@@ -80,7 +80,10 @@ def q_network(
 
 
 def soft_actor_critic(
-    specs: EnvSpecs, *, hidden_sizes: Sequence[int] = (256, 256), activation: Literal["tanh", "relu", "elu"] = "relu"
+    specs: EnvSpecs,
+    *,
+    hidden_sizes: Sequence[int] = (256, 256),
+    activation: Literal["tanh", "relu", "elu"] = "relu",
 ) -> SoftActorCritic:
     """Build a policy with an `.actor` and two `.qvalues` for `SACLoss`, over the encoders of `actor_critic`.
 
@@ -93,7 +96,9 @@ def soft_actor_critic(
     hidden = _hidden(hidden_sizes, body, (256, 256))
     network = Network(body, MLP([body.size, *hidden, head.size], activation, None), head, masked=False)
     sizes = [body.size + head.encoded_size, *hidden, 1]
-    return SoftActorCritic(network, [ActionCritic(Body(specs), MLP(sizes, activation, None), head.key) for _ in range(2)])
+    return SoftActorCritic(
+        network, [ActionCritic(Body(specs), MLP(sizes, activation, None), head.key) for _ in range(2)]
+    )
 
 
 def _hidden(given: Sequence[int] | None, body: Body, default: Sequence[int]) -> Sequence[int]:

@@ -1,12 +1,11 @@
 """Heads: from a network's output to actions.
 
-Each head states its distribution twice. `choose` is a few tensor operations, for collecting;
-`distribution` is a torch distribution, for losses. The tests hold the two equal.
+`choose` picks an action in a few tensor operations, from noise that can be drawn many steps ahead.
+`distribution` is the same law as a torch distribution, for log-probabilities and losses.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +19,6 @@ from .encoders import flat, one_hot
 # Finite, so that a final observation with no legal action still gives numbers.
 ILLEGAL = -1e9
 LOG_PROB: Key = ("action_log_prob",)
-_HALF_LOG_TAU = math.log(math.tau) / 2
 
 
 class Head(nn.Module):
@@ -29,6 +27,7 @@ class Head(nn.Module):
     size: int
     keys: tuple[str, ...]
     maskable = False
+    has_log_prob = True
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
@@ -43,8 +42,8 @@ class Head(nn.Module):
         """All that `choose` needs of chance, in the shape of the first argument."""
         raise NotImplementedError
 
-    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
-        """Return the action and what goes with it; the greedy one if there is no noise."""
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> Tensor:
+        """Return the action; the greedy one if there is no noise."""
         raise NotImplementedError
 
     def distribution(self, *arguments: Tensor) -> dist.Distribution:
@@ -55,9 +54,6 @@ class Head(nn.Module):
 
     def _shaped(self, output: Tensor) -> Tensor:
         return output if len(self.shape) == 1 else output.reshape((*output.shape[:-1], *self.shape))
-
-    def _total(self, log_prob: Tensor) -> Tensor:
-        return flat(log_prob, len(self.shape)).sum(-1) if self.shape else log_prob
 
 
 class Categorical(Head):
@@ -90,14 +86,12 @@ class Categorical(Head):
         # Gumbel noise, kept finite so that it never outweighs ILLEGAL.
         return torch.rand(shape, device=device).clamp_(min=1e-30).log_().neg_().log_().neg_()
 
-    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> Tensor:
         (logits,) = arguments
-        index = (logits if noise is None else logits + noise).argmax(-1, keepdim=True)
-        log_prob = logits.log_softmax(-1).gather(-1, index).squeeze(-1)
-        return {self.key: self.action(index), LOG_PROB: self._total(log_prob) if self.grid else log_prob}
+        return self.best(logits if noise is None else logits + noise)
 
-    def action(self, index: Tensor) -> Tensor:
-        action = one_hot(index, self.choices) if self.one_hot else index.squeeze(-1)
+    def best(self, scores: Tensor) -> Tensor:
+        action = one_hot(scores.argmax(-1, keepdim=True), self.choices) if self.one_hot else scores.argmax(-1)
         return action if action.dtype is self.dtype else action.to(self.dtype)
 
     def distribution(self, *arguments: Tensor) -> dist.Distribution:
@@ -128,11 +122,9 @@ class Bernoulli(Head):
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         return torch.rand(shape, device=device).logit_()
 
-    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> Tensor:
         (logits,) = arguments
-        on = logits > (0 if noise is None else noise)
-        log_prob = nn.functional.logsigmoid(torch.where(on, logits, -logits))
-        return {self.key: on.to(self.dtype), LOG_PROB: self._total(log_prob)}
+        return (logits > (0 if noise is None else noise)).to(self.dtype)
 
     def distribution(self, *arguments: Tensor) -> dist.Distribution:
         each = _AnyDtypeBernoulli(logits=arguments[0], validate_args=False)
@@ -156,11 +148,9 @@ class Gaussian(Head):
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         return torch.randn(shape, device=device)
 
-    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> Tensor:
         loc, scale = arguments
-        noise = torch.zeros_like(loc) if noise is None else noise
-        log_prob = torch.addcmul(-_HALF_LOG_TAU - self.log_scale, noise, noise, value=-0.5)
-        return {self.key: torch.addcmul(loc, scale, noise), LOG_PROB: self._total(log_prob)}
+        return loc if noise is None else torch.addcmul(loc, scale, noise)
 
     def distribution(self, *arguments: Tensor) -> dist.Distribution:
         each = dist.Normal(arguments[0], arguments[1], validate_args=False)
@@ -171,33 +161,42 @@ class EpsilonGreedy(Categorical):
     """The output is each action's value. With probability `epsilon`, a random legal action is taken."""
 
     keys = ("action_value",)
+    has_log_prob = False
     epsilon: Tensor
 
     def __init__(self, leaf: Leaf, epsilon: float) -> None:
         if not leaf.choices or len(leaf.choices) > 1:
-            raise ValueError(f"a Q-network needs one discrete action, and {leaf.name} is not. Use PPO or SAC.")
+            raise ValueError(
+                f"a Q-network needs one discrete action, and {leaf.name} is not. Use PPO or SAC."
+            )
         super().__init__(leaf)
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
 
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         """Scores for a random choice on the rows that explore, and zeros on the others."""
-        return (1 + torch.rand(shape, device=device)) * (torch.rand((*shape[:-1], 1), device=device) < self.epsilon)
+        return (1 + torch.rand(shape, device=device)) * (
+            torch.rand((*shape[:-1], 1), device=device) < self.epsilon
+        )
 
-    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> Tensor:
         (values,) = arguments
-        scores = values if noise is None else torch.where((noise > 0) & (values != ILLEGAL), noise, values)
-        return {self.key: self.action(scores.argmax(-1, keepdim=True))}
+        return self.best(
+            values if noise is None else torch.where((noise > 0) & (values != ILLEGAL), noise, values)
+        )
 
 
 class SquashedGaussian(Gaussian):
     """SAC's: a Gaussian whose spread depends on the observation, squashed into the action's bounds."""
 
+    has_log_prob = False
     middle: Tensor
     radius: Tensor
 
     def __init__(self, leaf: Leaf) -> None:
         if leaf.kind != "box" or len(leaf.shape) != 1 or not np.isfinite([leaf.low, leaf.high]).all():
-            raise ValueError(f"SAC needs a bounded vector of continuous actions, and {leaf.name} is not. Use PPO.")
+            raise ValueError(
+                f"SAC needs a bounded vector of continuous actions, and {leaf.name} is not. Use PPO."
+            )
         Head.__init__(self, leaf)
         self.size = 2 * leaf.size
         low, high = (torch.tensor(bound).float() for bound in (leaf.low, leaf.high))
@@ -208,13 +207,8 @@ class SquashedGaussian(Gaussian):
         loc, log_scale = output.chunk(2, -1)
         return loc, log_scale.clamp(-20, 2).exp()
 
-    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> dict[Key, Tensor]:
-        loc, scale = arguments
-        noise = torch.zeros_like(loc) if noise is None else noise
-        raw = torch.addcmul(loc, scale, noise)
-        log_slope = 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))
-        log_prob = -0.5 * noise**2 - _HALF_LOG_TAU - (scale * self.radius).log() - log_slope
-        return {self.key: torch.addcmul(self.middle, self.radius, raw.tanh()), LOG_PROB: log_prob.sum(-1)}
+    def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> Tensor:
+        return torch.addcmul(self.middle, self.radius, super().choose(arguments, noise).tanh())
 
     def distribution(self, *arguments: Tensor) -> dist.Distribution:
         from torchrl.modules import TanhNormal  # here, since workers import this module

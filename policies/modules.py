@@ -42,7 +42,7 @@ def _state_keys(network: Network) -> list[Any]:
 
 def _act(network: Network, data: TensorDictBase) -> TensorDictBase:
     greedy = interaction_type() not in (InteractionType.RANDOM, None)
-    for key, value in network.bound(greedy, bool(recurrent_mode()), steps=1)(data).items():
+    for key, value in network(data, greedy, bool(recurrent_mode())).items():
         data.set(key, value.contiguous())
     return data
 
@@ -57,11 +57,15 @@ def _primer(body: Body) -> TensorDictPrimer:
 class Policy(TensorDictModuleBase):
     """Writes an action: a sample, or the likeliest under any exploration type but RANDOM."""
 
-    def __init__(self, network: Network, extra_keys: tuple[Key, ...] = (LOG_PROB,)) -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
         self.in_keys = _network_keys(network)
-        self.out_keys = [*network.head.keys, *_keys(network.head.key, *extra_keys), *_state_keys(network)]
+        self.out_keys = [
+            *network.head.keys,
+            *_keys(network.head.key, *[LOG_PROB] * network.head.has_log_prob),
+            *_state_keys(network),
+        ]
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         return _act(self.network, data)
@@ -99,8 +103,10 @@ class QPolicy(Policy):
     qvalue: TensorDictSequential
 
     def __init__(self, network: Network, action_space: str) -> None:
-        super().__init__(network, extra_keys=())
-        greedy = QValueModule(action_space, out_keys=[*_keys(network.head.key), "action_value", "chosen_action_value"])
+        super().__init__(network)
+        greedy = QValueModule(
+            action_space, out_keys=[*_keys(network.head.key), "action_value", "chosen_action_value"]
+        )
         self.action_space = action_space
         vars(self)["qvalue"] = TensorDictSequential(_Arguments(network), greedy)
 
@@ -128,7 +134,7 @@ class ActionCritic(TensorDictModuleBase):
         self.in_keys, self.out_keys = _body_keys(body) + _keys(action_key), ["state_action_value"]
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        features, _ = self.body.bound()(data)
+        features, _ = self.body(data)
         return data.set("state_action_value", self.value(torch.cat([features, data[self.in_keys[-1]]], -1)))
 
 
@@ -161,7 +167,7 @@ class Actor(ProbabilisticTensorDictSequential):
             out_keys=_keys(network.head.key),
             distribution_class=_Distribution(network.head),
             default_interaction_type=InteractionType.RANDOM,
-            return_log_prob=True,
+            return_log_prob=network.head.has_log_prob,
             log_prob_key=LOG_PROB[0],
         )
         super().__init__(_Arguments(network), sampler)
@@ -195,5 +201,5 @@ class Critic(TensorDictModuleBase):
         self.in_keys, self.out_keys = _body_keys(body), ["state_value"]
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        features, _ = self.body.bound(bool(recurrent_mode()))(data)
+        features, _ = self.body(data, bool(recurrent_mode()))
         return data.set("state_value", self.value(features).float())

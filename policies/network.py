@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..specs import EnvSpecs
-from ..specs.leaves import MASK, Key, Leaf
+from ..specs.leaves import MASK, Array, Key, Leaf
 from .encoders import Image, Vector, encoder_for, flat, initialized
-from .heads import Head
+from .heads import LOG_PROB, Head
 from .memory import Memory
 
 Values = dict[Key, Tensor]
 PREVIOUS_ACTION: Key = ("previous_action",)
-_ACTIVATIONS = {"tanh": torch.tanh_, "relu": torch.relu_, "elu": nn.functional.elu_}
+_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
+_NUMPY_ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
+    "tanh": lambda values: np.tanh(values, values),
+    "relu": lambda values: np.maximum(values, 0, out=values),
+}
+_SMALL = 128 * 128  # weights in a layer; past this NumPy would start threads of its own
 _NOISE_STEPS = 32
 
 
@@ -35,20 +41,34 @@ class MLP(nn.Module):
                 initialized(layer, *([gain] if layer is layers[-1] else []))
         self.layers = nn.ModuleList(layers)
 
-    def bound(self) -> Callable[[Tensor], Tensor]:
-        """The function with its weights looked up once: for small layers, that lookup costs as much as the maths."""
-        *hidden, last = ((layer.weight, layer.bias) for layer in self.layers)
-        activation, linear = _ACTIVATIONS[self.activation], nn.functional.linear
+    def forward(self, features: Tensor) -> Tensor:
+        *hidden, last = self.layers
+        for layer in hidden:
+            features = _ACTIVATIONS[self.activation](layer(features))  # type: ignore[operator]
+        output: Tensor = last(features)
+        return output
+
+    def frozen(self) -> Callable[[Tensor], Tensor]:
+        """`forward` for today's weights, without gradients. On small layers NumPy takes half of torch's time."""
+        if self.activation not in _NUMPY_ACTIVATIONS or not all(
+            weight.is_cpu and weight.dtype is torch.float32 and weight.numel() <= _SMALL
+            for weight in self.parameters()
+        ):
+            return self.forward
+        *hidden, last = (
+            (layer.weight.numpy(force=True).T.copy(), layer.bias.numpy(force=True)) for layer in self.layers
+        )  # type: ignore[operator]
+        activation = _NUMPY_ACTIVATIONS[self.activation]
 
         def run(features: Tensor) -> Tensor:
-            for weights in hidden:
-                features = activation(linear(features, *weights))  # type: ignore[arg-type]
-            return linear(features, *last)  # type: ignore[arg-type]
+            values = features.numpy()
+            for weight, bias in hidden:
+                values = values.dot(weight)
+                values += bias
+                activation(values)
+            return torch.from_numpy(values.dot(last[0]) + last[1])
 
         return run
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.bound()(features)
 
 
 class Body(nn.Module):
@@ -78,9 +98,17 @@ class Body(nn.Module):
             self.size = recurrent_size
             self.state_sizes |= dict.fromkeys(self.memory.keys, recurrent_size)
 
-    def bound(self, sequences: bool = False) -> Callable[[Any], tuple[Tensor, Values]]:
-        """A function from a dict or TensorDict to the features and the memory's next state."""
-        encoders = [(key, encoder.forward) for key, encoder in zip(self.keys, self.encoders, strict=True)]
+    def forward(self, inputs: Any, sequences: bool = False) -> tuple[Tensor, Values]:
+        """From a dict or a TensorDict to the features and the memory's next state."""
+        return self._function(self.encoders, sequences)(inputs)
+
+    def frozen(self) -> Callable[[Any], tuple[Tensor, Values]]:
+        return self._function(
+            [e.frozen() if isinstance(e, Image) else e.forward for e in self.encoders], False
+        )
+
+    def _function(self, encode: Iterable[Any], sequences: bool) -> Callable[[Any], tuple[Tensor, Values]]:
+        encoders = list(zip(self.keys, encode, strict=True))
         memory, sizes = self.memory, self.state_sizes
 
         def run(inputs: Any) -> tuple[Tensor, Values]:
@@ -116,15 +144,20 @@ class Network(nn.Module):
 
     def arguments(self, inputs: Any, sequences: bool = False) -> tuple[Tensor, ...]:
         """The arguments of the action's distribution."""
-        features, _ = self.body.bound(sequences)(inputs)
+        features, _ = self.body(inputs, sequences)
         return self.head.arguments(self.mlp(features).float(), inputs[MASK] if self.masked else None)
 
-    def bound(
-        self, greedy: bool, sequences: bool = False, steps: int = _NOISE_STEPS
-    ) -> Callable[[Any], Values]:
-        """A function that acts, valid while the modules stay as they are. It draws noise `steps` ahead."""
-        body, mlp, head, masked = self.body.bound(sequences), self.mlp.bound(), self.head, self.masked
-        keys = [(key,) for key in head.keys]
+    def forward(self, inputs: Any, greedy: bool, sequences: bool = False) -> Values:
+        outputs = self._function(lambda data: self.body(data, sequences), self.mlp, greedy, 1)(inputs)
+        self._add_log_prob(outputs)
+        return outputs
+
+    def frozen(self, greedy: bool) -> Callable[[Any], Values]:
+        """For a collector: a function that acts with today's weights, and leaves the rest to `finish`."""
+        return self._function(self.body.frozen(), self.mlp.frozen(), greedy, _NOISE_STEPS)
+
+    def _function(self, body: Any, mlp: Any, greedy: bool, noise_steps: int) -> Callable[[Any], Values]:
+        head, masked, keys = self.head, self.masked, [(key,) for key in self.head.keys]
         remembers = PREVIOUS_ACTION in self.body.state_sizes
         ahead: Iterator[Tensor] = iter(())
 
@@ -134,27 +167,39 @@ class Network(nn.Module):
             arguments = head.arguments(mlp(features), inputs[MASK] if masked else None)
             noise = None
             if not greedy and (noise := next(ahead, None)) is None:
-                ahead = iter(head.noise((steps, *arguments[0].shape), features.device))
+                ahead = iter(head.noise((noise_steps, *arguments[0].shape), features.device))
                 noise = next(ahead)
             outputs.update(zip(keys, arguments, strict=True))
-            outputs.update(head.choose(arguments, noise))
+            outputs[head.key] = head.choose(arguments, noise)
             if remembers:
-                self.amend(outputs)
-            return outputs
+                self._remember(outputs)
+            return outputs  # type: ignore[no-any-return]
 
         return act
 
-    def amend(self, outputs: Values) -> None:
-        """Remember the action. A collector calls this again if it replaces that with a random one."""
-        if PREVIOUS_ACTION in self.body.state_sizes:
-            outputs["next", *PREVIOUS_ACTION] = self.head.encode(outputs[self.head.key])
+    def _remember(self, outputs: Values) -> None:
+        outputs["next", *PREVIOUS_ACTION] = self.head.encode(outputs[self.head.key])
 
-    def check(self, outputs: Values) -> None:
-        """`argmax` turns NaN into a valid action, so a collector asks this of each batch."""
-        if outputs[self.head.keys[0],].isnan().any():
+    def _add_log_prob(self, outputs: Values) -> None:
+        if self.head.has_log_prob and LOG_PROB not in outputs:
+            distribution = self.head.distribution(*(outputs[key,] for key in self.head.keys))
+            outputs[LOG_PROB] = distribution.log_prob(outputs[self.head.key].detach())
+
+    def overruled(self, outputs: Values, log_prob: Tensor) -> None:
+        """A collector has replaced the action with a random one, of this log-probability."""
+        if self.head.has_log_prob:
+            outputs[LOG_PROB] = log_prob
+        if PREVIOUS_ACTION in self.body.state_sizes:
+            self._remember(outputs)
+
+    @torch.no_grad()
+    def finish(self, outputs: Values) -> None:
+        """Complete the outputs of many steps at once, which is much quicker than at each step."""
+        if outputs[self.head.keys[0],].isnan().any():  # argmax would have turned it into a valid action
             raise ValueError(
                 f"the policy's {self.head.keys[0]}, and so its action, hold NaN. Has training diverged?"
             )
+        self._add_log_prob(outputs)
 
 
 def only_action(specs: EnvSpecs) -> Leaf:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
-from torchrl.objectives import DQNLoss, SoftUpdate
+from torchrl.objectives import DQNLoss, HardUpdate
 
 from ..collectors.settings import whole_number
 from ..specs import EnvSpecs
@@ -54,10 +54,15 @@ class DQN(Algorithm):
         loss: Callable[..., Any] = DQNLoss,
     ) -> None:
         qvalue, self._epsilon = (part_of(policy, name, "DQN", "q_network") for name in ("qvalue", "epsilon"))
-        options = {"action_space": getattr(policy, "action_space", "categorical"), "loss_function": "smooth_l1"}
+        options = {
+            "action_space": getattr(policy, "action_space", "categorical"),
+            "loss_function": "smooth_l1",
+        }
         settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "final_epsilon": final_epsilon}
-        super().__init__(build_loss(loss, qvalue, double_dqn=double, **options), settings, schedules, max_grad_norm)
-        self._targets = SoftUpdate(self.loss, tau=1.0)
+        super().__init__(
+            build_loss(loss, qvalue, double_dqn=double, **options), settings, schedules, max_grad_norm
+        )
+        self._targets = HardUpdate(self.loss, value_network_update_interval=0)  # at each of our calls
         self._target_every = whole_number("target_update_every", target_update_every, 1)
         self._exploration = check_setting("exploration_fraction", exploration_fraction)
         self._replay = Replay(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)

@@ -45,7 +45,9 @@ class Loggers:
                         'or "rollspec[mlflow]"'
                     ) from None
                 is_mlflow = isinstance(logger, MLFlowLogger)
-                self._sinks.append(_MLflowSink(logger, state.get("mlflow_run")) if is_mlflow else _Sink(logger))
+                self._sinks.append(
+                    _MLflowSink(logger, state.get("mlflow_run")) if is_mlflow else _Sink(logger)
+                )
 
     @contextlib.contextmanager
     def _guard(self, logger: Any) -> Iterator[None]:
@@ -69,7 +71,9 @@ class Loggers:
 
     def row(self, metrics: Mapping[str, Any]) -> None:
         if self._sinks:
-            self._rows.append({k: v for k, v in metrics.items() if isinstance(v, int | float) and math.isfinite(v)})
+            self._rows.append(
+                {k: v for k, v in metrics.items() if isinstance(v, int | float) and math.isfinite(v)}
+            )
             if time.monotonic() - self._flushed > _FLUSH_SECONDS:
                 self.flush()
 
@@ -118,8 +122,12 @@ class _Sink:
             # A GIF is what TensorBoard shows; its own way of making one needs an old moviepy.
             from tensorboard.compat.proto.summary_pb2 import Summary
 
-            image = Summary.Image(height=frames.shape[1], width=frames.shape[2], encoded_image_string=path.read_bytes())
-            self.logger.experiment.file_writer.add_summary(Summary(value=[Summary.Value(tag="replay", image=image)]), step)
+            image = Summary.Image(
+                height=frames.shape[1], width=frames.shape[2], encoded_image_string=path.read_bytes()
+            )
+            self.logger.experiment.file_writer.add_summary(
+                Summary(value=[Summary.Value(tag="replay", image=image)]), step
+            )
         else:
             self.logger.log_video("replay", torch.from_numpy(frames).permute(0, 3, 1, 2)[None], step=step)
 
@@ -150,7 +158,9 @@ class _MLflowSink(_Sink):
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = [Metric(k, float(v), now, row["frames"]) for row in rows for k, v in row.items() if k != "frames"]
+        metrics = [
+            Metric(k, float(v), now, row["frames"]) for row in rows for k, v in row.items() if k != "frames"
+        ]
         for start in range(0, len(metrics), _MLFLOW_BATCH):
             self._client.log_batch(self.run, metrics[start : start + _MLFLOW_BATCH])
 

@@ -80,7 +80,9 @@ def train(
         ValueError: An option is wrong, or the folder holds a run and `resume` is False.
     """
     if collector.total_frames <= 0 or collector.policy is None:
-        raise ValueError("training needs a collector with a policy or a policy_factory, and positive total_frames")
+        raise ValueError(
+            "training needs a collector with a policy or a policy_factory, and positive total_frames"
+        )
     run = RunFolder(folder)
     if run.started and not resume:
         raise ValueError(f"{run.path} already holds a run. Resume it, or choose another folder.")
@@ -96,7 +98,10 @@ def train(
             with progress_bar(state.frames, collector.total_frames, progress) as show:
                 while state.frames < collector.total_frames and not stop:
                     metrics = session.advance()
-                    due = state.frames % every < collector.frames_per_batch or state.frames == collector.total_frames
+                    due = (
+                        state.frames % every < collector.frames_per_batch
+                        or state.frames == collector.total_frames
+                    )
                     if due:
                         metrics |= judge.during(state.frames)
                     session.record(metrics)
@@ -154,9 +159,15 @@ class _Session:
                 }
             )
             (run.path / "summary.json").unlink(missing_ok=True)
-            columns = {"metrics": ["frames", "seconds"], "episodes": ["frames"], "tuning": ["frames", "name", "value"]}
+            columns = {
+                "metrics": ["frames", "seconds"],
+                "episodes": ["frames"],
+                "tuning": ["frames", "name", "value"],
+            }
             rows = saved.get("rows", {})
-            self._tables = {k: Table(run.path / f"{k}.csv", names, rows.get(k, 0)) for k, names in columns.items()}
+            self._tables = {
+                k: Table(run.path / f"{k}.csv", names, rows.get(k, 0)) for k, names in columns.items()
+            }
             self._loggers.parameters(config or {})
             self._notify("before_training")
             if saved:
@@ -175,7 +186,9 @@ class _Session:
         """Collect a batch and learn from it."""
         progress, collector = self._progress, self._collector
         changes = self._tuning.poll()
-        self._tables["tuning"].append([{"frames": progress.frames, "name": k, "value": v} for k, v in changes.items()])
+        self._tables["tuning"].append(
+            [{"frames": progress.frames, "name": k, "value": v} for k, v in changes.items()]
+        )
         began = time.perf_counter()
         progress.batch = next(self._batches)
         collected = time.perf_counter()
@@ -184,11 +197,15 @@ class _Session:
         progress.frames += collector.frames_per_batch
         self.unsaved = True
         keys = [*self._episode_keys, *self._trackers.keys]
-        episodes = [{"frames": progress.frames, **episode_row(episode, keys)} for episode in collector.episodes]
+        episodes = [
+            {"frames": progress.frames, **episode_row(episode, keys)} for episode in collector.episodes
+        ]
         self._tables["episodes"].append(episodes)
         self._trackers.add(episodes)
         for row in episodes if self._episode_keys else ():
-            self._loggers.row({"frames": row["frames"]} | {f"episode/{k}": row.get(k) for k in self._episode_keys})
+            self._loggers.row(
+                {"frames": row["frames"]} | {f"episode/{k}": row.get(k) for k in self._episode_keys}
+            )
         metrics = {"frames": progress.frames, "episodes": self._tables["episodes"].rows}
         metrics |= self._trackers.values() | {name: float(value) for name, value in learned.items()} | times
         self._notify("after_update", metrics)
@@ -212,7 +229,9 @@ class _Session:
             "tuning": self._tuning.applied,
             "rows": {name: table.sync() for name, table in self._tables.items()},
             "loggers": self._loggers.state_dict(),
-            "callbacks": {name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()},
+            "callbacks": {
+                name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()
+            },
             "streams": to_plain(get_globals()),
         }
         path = self._run.save(frames, state, best=judge.best_frames == frames, keep=self._keep)
@@ -223,7 +242,9 @@ class _Session:
             self._notify("after_checkpoint", path)
 
     def _stateful(self) -> dict[str, Any]:
-        return {f"{n} {type(c).__name__}": c for n, c in enumerate(self._callbacks) if hasattr(c, "state_dict")}
+        return {
+            f"{n} {type(c).__name__}": c for n, c in enumerate(self._callbacks) if hasattr(c, "state_dict")
+        }
 
     def _load(self, saved: Mapping[str, Any]) -> None:
         saved = copy.deepcopy(saved)  # out of the mapped file, which will be deleted
@@ -239,10 +260,15 @@ class _Session:
 
     def summarize(self) -> dict[str, Any]:
         summary = {"frames": self._progress.frames, "seconds": time.monotonic() - self._started}
-        summary |= {"seed": self._collector.seed, "episodes": self._tables["episodes"].rows} | self._trackers.values()
+        summary |= {
+            "seed": self._collector.seed,
+            "episodes": self._tables["episodes"].rows,
+        } | self._trackers.values()
         best, policy = read_checkpoint(self._run.find("best")), copy.deepcopy(self._collector.policy)
         load_weights(policy, best["policy"])
         final = self._judge.final(policy)
         self._run.summarize(summary := summary | {"best_frames": best["frames"]} | final)
-        self._loggers.row({"frames": summary["frames"]} | {f"final_{name}": value for name, value in final.items()})
+        self._loggers.row(
+            {"frames": summary["frames"]} | {f"final_{name}": value for name, value in final.items()}
+        )
         return summary

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torchrl import logger
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from ..collectors.layout import Layout, size_in_bytes
@@ -20,14 +21,21 @@ class Replay:
     """Transitions stay in main memory, and each minibatch is moved to the device."""
 
     def __init__(
-        self, specs: EnvSpecs, buffer_size: int, minibatch_size: int, learning_starts: int, updates_per_frame: float
+        self,
+        specs: EnvSpecs,
+        buffer_size: int,
+        minibatch_size: int,
+        learning_starts: int,
+        updates_per_frame: float,
     ) -> None:
         layout = Layout(specs)
         if sum(leaf.size for leaf in layout.reward) != 1:
             raise ValueError("this env's reward is a vector. Use PPO, or add a wrapper that sums it.")
         buffer_size = whole_number("buffer_size", buffer_size, 1)
         if (needed := size_in_bytes(layout.row.values(), buffer_size)) > usable_memory():
-            raise MemoryError(f"a replay buffer of {buffer_size:,} frames takes {needed / 1e9:,.1f} GB. Lower buffer_size.")
+            raise MemoryError(
+                f"a replay buffer of {buffer_size:,} frames takes {needed / 1e9:,.1f} GB. Lower buffer_size."
+            )
         leaves = [leaf for leaf in layout.observation if leaf.kind != "text"]
         self._keys = [leaf.key for leaf in (*leaves, *layout.action)]
         self._keys += [("next", *leaf.key) for leaf in (*leaves, *layout.reward)]
@@ -40,11 +48,19 @@ class Replay:
 
     def minibatches(self, batch: TensorDictBase, device: torch.device) -> Iterator[TensorDictBase]:
         """Store the batch, and yield as many samples as it has earned."""
-        self._buffer.extend(batch.select(*self._keys).reshape(-1).cpu())
+        self._extend(batch.select(*self._keys).reshape(-1).cpu())
         before, self._frames = self._frames, self._frames + batch.numel()
         if self._frames >= self._starts:
             for _ in range(int(before * self._rate), int(self._frames * self._rate)):
                 yield self._buffer.sample() if device.type == "cpu" else self._buffer.sample().to(device)
+
+    def _extend(self, transitions: TensorDictBase) -> None:
+        # The storage announces itself on stdout, in the middle of the progress bar.
+        disabled, logger.disabled = logger.disabled, True
+        try:
+            self._buffer.extend(transitions)
+        finally:
+            logger.disabled = disabled
 
     def state_dict(self) -> dict[str, Any]:
         stored = self._buffer[:] if len(self._buffer) else TensorDict()
@@ -56,9 +72,9 @@ class Replay:
         if count:
             stored = TensorDict(state["transitions"], [count])
             if count == capacity:  # the oldest row is the next to be written over
-                self._buffer.extend(stored)
+                self._extend(stored)
                 stored = stored[: self._frames % capacity]
             else:
                 stored = stored[torch.arange(count).roll(-(self._frames % count))][-capacity:]
             if len(stored):
-                self._buffer.extend(stored)
+                self._extend(stored)

@@ -72,14 +72,22 @@ class PPO(Algorithm):
         self._policy = policy
         actor, self._critic = (part_of(policy, name, "PPO", "actor_critic") for name in ("actor", "critic"))
         self._device = next(self._critic.parameters()).device
-        coefficients = {"clip_epsilon": clip_epsilon, "entropy_coeff": entropy_coeff, "critic_coeff": critic_coeff}
+        coefficients = {
+            "clip_epsilon": clip_epsilon,
+            "entropy_coeff": entropy_coeff,
+            "critic_coeff": critic_coeff,
+        }
         settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda, **coefficients}
         # TorchRL's default critic loss is not the literature's. Not functional, since nothing is swapped.
         options = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
-        super().__init__(build_loss(loss, actor, self._critic, **options), settings, schedules, max_grad_norm, 1e-5)
+        super().__init__(
+            build_loss(loss, actor, self._critic, **options), settings, schedules, max_grad_norm, 1e-5
+        )
         self._coefficients = [name for name in coefficients if name not in getattr(loss, "keywords", {})]
-        self._own_keys = loss is not ClipPPOLoss  # a loss of the user's may read anything
-        self._keys = {as_key(key) for module in (actor, self._critic) for key in (*module.in_keys, *actor.out_keys)}
+        self._own_loss = loss is not ClipPPOLoss  # a loss of the user's may read anything
+        self._keys = {
+            as_key(key) for module in (actor, self._critic) for key in (*module.in_keys, *actor.out_keys)
+        }
         self._gae = GAE(gamma=1.0, lmbda=1.0, value_network=None, vectorized=False, device=self._device)
         self._epochs = whole_number("epochs", epochs, 1)
         self._minibatch_size = whole_number("minibatch_size", minibatch_size, 2)
@@ -91,7 +99,9 @@ class PPO(Algorithm):
         components = specs._leaves["reward"][0].size
         weights = np.ones(components) if reward_weights is None else np.asarray(reward_weights, float)
         if weights.shape != (components,):
-            raise ValueError(f"reward_weights is {reward_weights}, but the reward has {components} components")
+            raise ValueError(
+                f"reward_weights is {reward_weights}, but the reward has {components} components"
+            )
         self._weights = torch.tensor(weights, dtype=torch.float32, device=self._device)
         self._scaler = RewardScaler() if normalize_rewards else None
 
@@ -102,7 +112,9 @@ class PPO(Algorithm):
         batch = batch.to(self._device) if self._device.type != "cpu" else batch.copy()
         value = self._add_advantages(batch, settings)
         with set_recurrent_mode(self._recurrent):
-            for minibatch in self._minibatches(batch):
+            for number, minibatch in enumerate(self._minibatches(batch)):
+                if not self._own_loss:  # an entropy with no weight is computed once, for the metrics
+                    self.loss.entropy_bonus = number == 0 or settings["entropy_coeff"] > 0
                 parts = minibatch.chunk(self._accumulation) if self._accumulation > 1 else [minibatch]
                 for part in parts:
                     if self._mixed_precision:
@@ -128,9 +140,13 @@ class PPO(Algorithm):
         following = {"state_value": self._values(batch["next"]), "reward": reward, **ends}
         self._gae.gamma.fill_(settings["gamma"])
         self._gae.lmbda.fill_(settings["lmbda"])
-        estimates = self._gae(TensorDict({"state_value": value, "next": following}, batch.shape, names=batch.names))
+        estimates = self._gae(
+            TensorDict({"state_value": value, "next": following}, batch.shape, names=batch.names)
+        )
         advantage = (estimates["advantage"] * self._weights).sum(-1, keepdim=True)
-        batch.update({"advantage": advantage, "value_target": estimates["value_target"], "state_value": value})
+        batch.update(
+            {"advantage": advantage, "value_target": estimates["value_target"], "state_value": value}
+        )
         return value
 
     def _values(self, data: TensorDictBase) -> Tensor:
@@ -146,11 +162,13 @@ class PPO(Algorithm):
             shape = [self._sequence_length or steps]
             if steps % shape[0]:
                 raise ValueError(f"sequence_length={shape[0]} does not divide the {steps} steps of a batch")
-        if not self._own_keys:
+        if not self._own_loss:
             keys = [key for key in self._keys if key[0] != "next"]
             batch = batch.select(*keys, "advantage", "value_target", strict=False)
         # Indexing plain tensors is several times quicker than indexing a TensorDict.
-        columns = {as_key(key): value.reshape(-1, *shape, *value.shape[2:]) for key, value in batch.items(True, True)}
+        columns = {
+            as_key(key): value.reshape(-1, *shape, *value.shape[2:]) for key, value in batch.items(True, True)
+        }
         count = len(columns["advantage",])
         size = max(1, self._minibatch_size * count // batch.numel())
         for _ in range(self._epochs):

@@ -134,7 +134,9 @@ def policy_from(
 ) -> Any:
     if factory is None:
         if (stored := description["policy"]) is None:
-            raise ValueError("this run's policy did not come from an importable factory. Pass factory= to build it.")
+            raise ValueError(
+                "this run's policy did not come from an importable factory. Pass factory= to build it."
+            )
         try:
             factory = functools.partial(pkgutil.resolve_name(stored["id"]), **thaw(stored["kwargs"]))
         except (ImportError, AttributeError) as error:

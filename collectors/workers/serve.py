@@ -23,6 +23,7 @@ from ..settings import Settings
 from .channel import Channel
 from .host import Host
 from .memory import Region
+from .system import yield_on_waking
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def serve(connection: socket.socket, arena: int, where: Region) -> None:
     os.environ.update(orders.environ)
     progress = Progress(memoryview(orders.board.map(arena))[orders.slot * SIZE :][:SIZE])
     progress.slots[PID] = os.getpid()
+    yield_on_waking()
     channel, host = Channel(connection), None
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -56,6 +56,12 @@ def anonymous_file() -> int:
     return descriptor
 
 
+def yield_on_waking() -> None:
+    """A worker that is woken must not take the caller's core before the caller has woken the others."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def kill_family(pid: int) -> None:
     """Kill a worker, which leads a process group, and whatever its envs started."""
     children = []
