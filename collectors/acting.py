@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,9 +59,10 @@ def acting(actor: Actor, layout: Layout, size: int) -> Iterator[Callable[[Values
 class _TensorDictCall:
     def __init__(self, policy: Any, layout: Layout, size: int) -> None:
         from tensordict import TensorDict, TensorDictBase
+        from tensordict.utils import is_non_tensor
 
         self._policy, self._size = policy, torch.Size([size])
-        self._class, self._base = TensorDict, TensorDictBase
+        self._class, self._base, self._is_non_tensor = TensorDict, TensorDictBase, is_non_tensor
         self._ours = {*layout.before, *_FLAGS}  # the batch keeps the env's values of these
         in_keys = getattr(policy, "in_keys", None)
         self._flags = [flag for flag in _FLAGS if in_keys is None or flag[0] in in_keys]
@@ -98,7 +99,7 @@ class _TensorDictCall:
                 continue
             if isinstance(value, torch.Tensor):
                 outputs[key] = value.clone()  # it may be a buffer that the policy writes again
-            elif hasattr(value, "data") and not isinstance(data[name], self._base):
+            elif self._is_non_tensor(value):
                 outputs[key] = objects(value.tolist())
             else:
                 self._gather(value, key, given, outputs)
@@ -125,6 +126,30 @@ def _non_tensor(values: Array) -> Any:
     if values.ndim > 1:
         return NonTensorStack(*map(_non_tensor, values))
     return NonTensorStack(*(NonTensorData(value) for value in values))
+
+
+def state_keys(written: Iterable[Key]) -> dict[Key, Key]:
+    """Map each part of a policy's state to the output that it comes from.
+
+    State is what a policy writes under `next`, or under a name with a leading underscore, as TorchRL's
+    Ornstein-Uhlenbeck noise does.
+    """
+    keys = sorted(written)
+    return {k: k for k in keys if k[-1].startswith("_") and k[0] not in ("next", "observation")} | {
+        k[1:]: k for k in keys if k[0] == "next"
+    }
+
+
+def next_state(state: Values, keys: Mapping[Key, Key], row: Values) -> Values:
+    return {key: row.get(key, value) for key, value in state.items()} | {
+        key: row[source] for key, source in keys.items()
+    }
+
+
+def zero_state(state: Values, is_init: torch.Tensor) -> Values:
+    return {
+        key: value.masked_fill(is_init.view(-1, *[1] * (value.ndim - 1)), 0) for key, value in state.items()
+    }
 
 
 def initial_state(policy: Any, size: int, device: torch.device) -> Values:

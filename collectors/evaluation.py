@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,22 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torchrl.envs import ExplorationType
 
 from ..specs import SpecRegistry
 from ..specs.leaves import Array
 from ..specs.registry import EnvLike
-from .acting import Values, acting, as_actor, in_eval_mode, initial_state
+from .acting import Values, acting, as_actor, in_eval_mode, initial_state, next_state, state_keys, zero_state
 from .actions import RandomActions, action_writer
 from .engine import Engine
 from .groups.planned import CAPPED
 from .layout import IS_INIT, Ended, Layout
-from .rollout import zero_state
+from .rollout import join
 from .seeds import Use, distinct_seeds, sequence
 from .settings import Settings, arrange, whole_number
 from .workers.pool import check_agreement
 
-# The policy always sees this many rows at once. A matrix product rounds differently for another
-# number of rows, and a chaotic env would turn that into another return.
 _ROWS = 16
 
 
@@ -145,38 +145,55 @@ def _play(
     pool, feed, size = engine.pool, engine.feed, engine.settings.num_envs
     layout, played = pool.layout, dict[int | None, Ended]()
     writers = {leaf.key: action_writer(leaf, pool.arrays[leaf.key], 0) for leaf in layout.action}
-
-    def run(decide: Callable[[], Values]) -> dict[int | None, Ended]:
-        while len(played) < episodes:
-            actions = decide()
-            for key, write in writers.items():
-                if key not in actions:
-                    raise ValueError(f"the policy did not write {'.'.join(key)!r}, which the env needs")
-                write(feed.fetch(actions[key]))
-            played.update((episode.seed, episode) for episode in pool.step()[0])
-        return played
-
-    if policy is None:
+    current = np.arange(size)  # each env's episode
+    exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
+    actor = None if policy is None else as_actor(policy, exploration)
+    with contextlib.nullcontext() if actor is None else acting(actor, layout, _ROWS) as act:
         draw = RandomActions(layout, sequence(pool.seed, Use.ACTIONS), slice(0, size), size)
-        return run(lambda: draw(pool.arrays)[0])
-    from torchrl.envs import ExplorationType
+        player = act and _FixedRows(act, initial_state(policy, size, device), current)
+        while len(played) < episodes:
+            outputs = (
+                player({key: feed.read(key) for key in layout.before}) if player else draw(pool.arrays)[0]
+            )
+            if actor is not None and actor.plain:
+                actor.module.check(outputs)
+            for key, write in writers.items():
+                if key not in outputs:
+                    raise ValueError(f"the policy did not write {'.'.join(key)!r}, which the env needs")
+                write(feed.fetch(outputs[key]))
+            for episode in (ended := pool.step()[0]):
+                played[episode.seed] = episode
+                current[episode.env] += size
+            if ended and player:
+                player.seat(current)
+    return played
 
-    actor = as_actor(policy, ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM)
-    chunks = [np.arange(start, start + _ROWS).clip(max=size - 1) for start in range(0, size, _ROWS)]
-    states = [initial_state(policy, _ROWS, device) for _ in chunks]
-    with acting(actor, layout, _ROWS) as act:
 
-        def decide() -> Values:
-            arrays, parts = {key: feed.read(key) for key in layout.before}, []
-            for number, rows in enumerate(chunks):
-                inputs = {key: value[rows] for key, value in arrays.items()}
-                parts.append(outputs := act(inputs | zero_state(states[number], inputs[IS_INIT])))
-                if actor.plain:
-                    actor.module.finish(outputs)
-                states[number] = {key: outputs.get(key, value) for key, value in states[number].items()}
-                states[number] |= {key[1:]: value for key, value in outputs.items() if key[0] == "next"}
-            return {
-                k: np.concatenate([feed.fetch(p[k]) for p in parts])[:size] for k in writers if k in parts[0]
-            }
+class _FixedRows:
+    """Calls the policy on `_ROWS` rows at a time, with episode k always in row `k % _ROWS`.
 
-        return run(decide)
+    A matrix product rounds differently for another number of rows, or in another row, and a chaotic env
+    would turn that into another return.
+    """
+
+    def __init__(self, act: Callable[[Values], Values], state: Values, episodes: Array) -> None:
+        self._act, self._state = act, state
+        self.seat(episodes)
+
+    def seat(self, episodes: Array) -> None:
+        rows = episodes % _ROWS
+        calls = np.array([np.count_nonzero(rows[:env] == row) for env, row in enumerate(rows)])
+        self._envs = np.zeros((calls.max() + 1, _ROWS), np.int64)  # spare rows repeat the first env
+        self._envs[calls, rows] = np.arange(len(episodes))
+        self._seats = calls * _ROWS + rows
+
+    def __call__(self, inputs: Values) -> Values:
+        state = zero_state(self._state, inputs[IS_INIT])
+        parts = [
+            self._act({key: value[envs] for key, value in (inputs | state).items()}) for envs in self._envs
+        ]
+        outputs = {
+            key: join([part[key] for part in parts], "concatenate", 0)[self._seats] for key in parts[0]
+        }
+        self._state = next_state(state, state_keys(outputs), outputs)
+        return outputs

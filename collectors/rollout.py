@@ -11,13 +11,22 @@ import numpy as np
 import torch
 
 from ..specs.leaves import MASK, Array, Key
-from .acting import Actor, Values, acting
+from .acting import Actor, Values, acting, next_state, state_keys, zero_state
 from .actions import RandomActions, action_writer, mask_segments
 from .feed import Feed
 from .layout import FILLER, IS_INIT, TERMINATED, TRUNCATED, Arrays, Ended, Layout
 
 LOG_PROB: Key = ("action_log_prob",)
-_NUMPY_DTYPES = {torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool}
+_NUMPY_DTYPES = {
+    torch.float32,
+    torch.float64,
+    torch.int64,
+    torch.uint8,
+    torch.uint16,
+    torch.uint32,
+    torch.uint64,
+    torch.bool,
+}
 
 
 class Envs(Protocol):
@@ -191,18 +200,15 @@ class Rollout:
             self._actor.module.overruled(values, torch.from_numpy(log_prob).to(device, torch.float32))
 
     def _carry_state(self, values: Values) -> None:
-        """What the policy wrote under `next` is its state; TorchRL's noise modules rewrite theirs at the root."""
         if not self._rows:
             env_keys = {*self._kept_after} - {("next", *key) for key in self._state}
-            self._state_keys = [key for key in values if key[0] == "next" and key not in env_keys]
-            for key in self._state_keys:
+            self._state_keys = state_keys(values.keys() - env_keys)
+            for key, source in self._state_keys.items():
                 values.setdefault(
-                    key[1:], torch.zeros_like(values[key])
+                    key, torch.zeros_like(values[source])
                 )  # at its very first step there is none
         if self._state or self._state_keys:
-            self._state = {key: values[key] for key in self._state} | {
-                k[1:]: values[k] for k in self._state_keys
-            }
+            self._state = next_state(self._state, self._state_keys, values)
 
     def _piece(self) -> Piece:
         keys = self._rows[0].keys()
@@ -237,12 +243,6 @@ class Rollout:
         return Piece(
             steps, {key: _take(value, envs, rows) for key, value in piece.values.items()}, ended, piece.state
         )
-
-
-def zero_state(state: Values, is_init: torch.Tensor) -> Values:
-    return {
-        key: value.masked_fill(is_init.view(-1, *[1] * (value.ndim - 1)), 0) for key, value in state.items()
-    }
 
 
 def interrupt(out: Arrays, envs: Sequence[int], row: int) -> None:

@@ -195,11 +195,14 @@ class Network(nn.Module):
     @torch.no_grad()
     def finish(self, outputs: Values) -> None:
         """Complete the outputs of many steps at once, which is much quicker than at each step."""
+        self.check(outputs)
+        self._add_log_prob(outputs)
+
+    def check(self, outputs: Values) -> None:
         if outputs[self.head.keys[0],].isnan().any():  # argmax would have turned it into a valid action
             raise ValueError(
                 f"the policy's {self.head.keys[0]}, and so its action, hold NaN. Has training diverged?"
             )
-        self._add_log_prob(outputs)
 
 
 def only_action(specs: EnvSpecs) -> Leaf:

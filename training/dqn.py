@@ -62,6 +62,7 @@ class DQN(Algorithm):
         super().__init__(
             build_loss(loss, qvalue, double_dqn=double, **options), settings, schedules, max_grad_norm
         )
+        self._estimator = self.loss.value_estimator
         self._targets = HardUpdate(self.loss, value_network_update_interval=0)  # at each of our calls
         self._target_every = whole_number("target_update_every", target_update_every, 1)
         self._exploration = check_setting("exploration_fraction", exploration_fraction)
@@ -70,7 +71,7 @@ class DQN(Algorithm):
         self._epsilon.fill_(1.0)
 
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
-        self.loss.value_estimator.gamma.fill_(settings["gamma"])
+        self._estimator.gamma.fill_(settings["gamma"])
         for minibatch in self._replay.minibatches(batch, self._epsilon.device):
             self._backward(self.loss(minibatch))
             self._step()

@@ -160,7 +160,7 @@ class _Session:
             )
             (run.path / "summary.json").unlink(missing_ok=True)
             columns = {
-                "metrics": ["frames", "seconds"],
+                "metrics": ["frames", "seconds", "episodes", *self._trackers.names],
                 "episodes": ["frames"],
                 "tuning": ["frames", "name", "value"],
             }

@@ -54,12 +54,13 @@ class SAC(Algorithm):
         super().__init__(
             module, {"lr": lr, "weight_decay": weight_decay, "gamma": gamma}, schedules, max_grad_norm
         )
+        self._estimator = self.loss.value_estimator
         self._targets = SoftUpdate(self.loss, tau=check_setting("tau", tau))
         self._replay = Replay(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
         self.loss.target_entropy  # noqa: B018 (it becomes a buffer when first read, and checkpoints hold buffers)
 
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
-        self.loss.value_estimator.gamma.fill_(settings["gamma"])
+        self._estimator.gamma.fill_(settings["gamma"])
         for minibatch in self._replay.minibatches(batch, self._device):
             self._backward(self.loss(minibatch))
             self._step()

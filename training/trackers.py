@@ -80,6 +80,7 @@ class Trackers:
                     self._trackers[name] = Tracker(**given)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"tracker {name}: {error}") from None
+        self.names = list(self._trackers)
         self.keys = [key for tracker in self._trackers.values() for key in tracker.keys]
 
     def add(self, rows: Sequence[Mapping[str, Any]]) -> None:

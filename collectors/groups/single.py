@@ -42,7 +42,7 @@ class SingleEnvs(Group):
                 self.progress.begin(Call.CONSTRUCTOR, index)
                 self.envs.append(env := self.build(source, seeds[index]))
                 self.players.append(self.adapt(env))
-                self._cores.append(next((e for e in [*layers(env)][::-1] if hasattr(e, "np_random")), None))
+                self._cores.append([*layers(env)][-1])
                 set_attrs(env, attrs[index])
             # No env is reset before all are built, since constructors can disturb shared state too.
             for index, (source, env) in enumerate(zip(self.sources, self.envs, strict=True)):
@@ -172,11 +172,12 @@ class SingleEnvs(Group):
         if self.has_mask:
             self.arrays[MASK][index] = read_mask(self.layout, observation, info, final=False)
 
-    def _generator(self, index: int) -> Any:
-        return getattr(getattr(self._cores[index], "np_random", None), "bit_generator", None)
-
     def _generator_state(self, index: int) -> Any:
-        return getattr(self._generator(index), "state", None)
+        # Not through gymnasium's property, which would make an unseeded generator for an env that has none.
+        own = getattr(self._cores[index], "__dict__", {})
+        return getattr(
+            getattr(own.get("_np_random") or own.get("np_random"), "bit_generator", None), "state", None
+        )
 
     def reseed(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
         try:
@@ -262,7 +263,7 @@ class SingleEnvs(Group):
         for operation in operations[-1]:
             perform(env, operation)
         if isinstance(origin, dict):
-            self._generator(index).state = origin
+            self._cores[index].np_random.bit_generator.state = origin
         if state["episodes"] or operations[-1]:
             self.reset(index, origin if isinstance(origin, int) else None)
         actions = split_actions(self.layout, state["actions"], steps)

@@ -1,0 +1,60 @@
+"""The path for a GPU. Its logic runs on the CPU too; the tests marked `cuda` need a card."""
+
+from functools import partial
+
+import pytest
+import torch
+import toy_envs
+from support import acts, assert_same, collect, make, take
+
+from rollspec.collectors.feed import StagedFeed
+from rollspec.policies import actor_critic
+from rollspec.specs import EnvRecipe
+from rollspec.training import PPO
+
+needs_card = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+ENVS = [
+    partial(toy_envs.Pictures, 40),
+    toy_envs.Masked,
+    "MiniGrid-Empty-5x5-v0",
+    EnvRecipe("toy_envs:counters", kwargs={"opaque": True}, batched=True),
+    [toy_envs.Counter, partial(toy_envs.Faulty, at=9)],
+]
+
+
+@pytest.mark.filterwarnings("ignore:replacing a worker")
+@pytest.mark.parametrize("env", ENVS)
+def test_staging_gives_the_batch_that_the_cpu_path_does(env):
+    options = {
+        "policy_factory": partial(actor_critic, recurrent="gru"),
+        "num_workers": 2,
+        "inference": "central",
+        "max_restarts": 9,
+    }
+    with make(env, **options) as collector:
+        collector._wait_for_envs()
+        collector._engine.feed = StagedFeed(collector._engine.pool.arrays, torch.device("cpu"))
+        assert_same(take(collector, 2), collect(env, batches=2, **options))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_card)])
+class TestOnACard:
+    def test_the_batch_is_built_there_with_images_as_bytes(self, device):
+        policy = acts(lambda x: x[:, 0, 0, 0].long() % 2)
+        batch = collect(ENVS[0], policy, batches=2, num_workers=2, device=device)
+        assert (
+            all(value.is_cuda for value in batch.values(True, True))
+            and batch["observation"].dtype == torch.uint8
+        )
+        assert_same(batch.cpu(), collect(ENVS[0], policy, batches=2, num_workers=0))
+
+    def test_ppo_updates_and_the_collector_resumes(self, device):
+        factory = partial(actor_critic, recurrent="lstm")
+        with make("CartPole-v1", policy_factory=factory, num_workers=2, device=device) as collector:
+            ppo = PPO(
+                collector.policy, collector.specs, epochs=1, mixed_precision=True, normalize_rewards=True
+            )
+            assert abs(ppo.update(take(collector), 0)["kl_approx"]) < 0.01
+            state, expected = collector.state_dict(), take(collector)
+            collector.load_state_dict(state)
+            assert_same(take(collector), expected)

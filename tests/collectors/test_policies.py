@@ -1,0 +1,160 @@
+"""Any TensorDict module as the policy, and its weights in every worker."""
+
+import threading
+from functools import partial
+
+import pytest
+import torch
+from support import acts, assert_same, collect, counting_policy, make, take
+from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl import modules
+from torchrl.envs import ExplorationType
+from toy_envs import Counter
+
+from rollspec.collectors.direct import direct_call
+from rollspec.collectors.layout import Layout
+from rollspec.policies import actor_critic
+from rollspec.specs import SpecRegistry
+
+
+def categorical(network):
+    logits = TensorDictModule(network, ["observation"], ["logits"])
+    return modules.ProbabilisticActor(
+        logits, ["logits"], distribution_class=torch.distributions.Categorical, return_log_prob=True
+    )
+
+
+def gaussian(distribution):
+    network = TensorDictModule(
+        nn.Sequential(nn.Linear(3, 2), NormalParamExtractor()), ["observation"], ["loc", "scale"]
+    )
+    return modules.ProbabilisticActor(
+        network, ["loc", "scale"], distribution_class=distribution, return_log_prob=True
+    )
+
+
+@pytest.mark.parametrize("factory", [actor_critic, lambda specs: categorical(nn.LazyLinear(2))])
+def test_every_env_acts_with_the_callers_weights_as_they_are_now(mode, factory):
+    with make("CartPole-v1", policy_factory=factory, **mode) as collector:
+        for _ in range(2):
+            batch = take(collector)
+            torch.testing.assert_close(
+                batch["logits"], collector.policy(batch.select("observation"))["logits"]
+            )
+            for parameter in collector.policy.parameters():
+                parameter.data = torch.randn_like(parameter)
+        for parameter in collector.policy.parameters():
+            parameter.data.zero_()
+        assert not take(collector)["logits"].any()
+
+
+def test_buffers_attributes_and_eval_mode_reach_the_workers_too(mode):
+    class Reporter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("buffer", torch.zeros(()))
+            self.number = 0
+
+        def forward(self, x):
+            report = torch.tensor([self.buffer, self.number, self.training])
+            return x[:, 0].long() * 0, report.expand(len(x), 3)
+
+    with make(Counter, acts(network := Reporter(), out_keys=["action", "report"]), **mode) as collector:
+        assert take(collector)["report"][2, 0].tolist() == [0, 0, 1]
+        network.buffer += 4
+        network.eval().number = 5
+        assert take(collector)["report"][2, 0].tolist() == [4, 5, 0]
+
+
+def test_a_policy_can_be_attached_late_and_replaced_in_mid_episode(mode):
+    with make(partial(Counter, 99), **mode) as collector:
+        assert collector.policy is None and take(collector)["action"].float().std() > 0
+        for action in (0, 1):
+            collector.set_policy(acts(lambda x, action=action: torch.full((len(x),), action)))
+            batch = take(collector)
+            assert (batch["action"] == action).all() and not batch["is_init"].any()
+
+
+def test_weights_from_elsewhere_can_be_copied_in():
+    with make("CartPole-v1", policy_factory=actor_critic, num_workers=0) as collector:
+        for form in (lambda m: m, TensorDict.from_module, nn.Module.state_dict):
+            other = actor_critic(collector.specs)
+            collector.update_policy_weights_(form(other))
+            torch.testing.assert_close(collector.policy.state_dict(), other.state_dict())
+        with pytest.raises(ValueError, match="do not fit"):
+            collector.update_policy_weights_(actor_critic(collector.specs, hidden_sizes=[8]))
+
+
+def test_an_undeclared_state_is_carried_and_zeroed(mode):
+    batch = collect([partial(Counter, length) for length in (2, 5, 30)], counting_policy, batches=3, **mode)
+    assert torch.equal(batch["count"], batch["observation"][..., 0] % 100)
+    assert torch.equal(batch["next", "count"], batch["count"] + 1)
+
+
+@pytest.mark.parametrize("kind", [modules.LSTMModule, modules.GRUModule])
+def test_torchrls_recurrent_modules_agree_with_their_own_unrolling(mode, kind):
+    core = kind(input_size=4, hidden_size=8, in_key="observation", out_key="features")
+    policy = TensorDictSequential(core, acts(lambda x: (x[..., 0] > 0).long(), in_keys=["features"]))
+    batch = collect("CartPole-v1", policy, batches=3, **mode)
+    assert batch["is_init"][:, 1:].any() and not batch[core.in_keys[1]][batch["is_init"][..., 0]].any()
+    with modules.set_recurrent_mode(True):
+        torch.testing.assert_close(
+            core(batch.select("observation", "is_init"))["features"], batch["features"]
+        )
+
+
+def test_a_q_value_actor_explores_as_its_epsilon_says(mode):
+    spec = SpecRegistry().get("CartPole-v1").action_spec
+    explorer = modules.EGreedyModule(spec, eps_init=1.0, eps_end=0.0, annealing_num_steps=1)
+    policy = TensorDictSequential(modules.QValueActor(nn.Linear(4, 2), spec=spec), explorer)
+
+    def is_greedy(batch):
+        return torch.equal(batch["action"], batch["action_value"].argmax(-1))
+
+    assert is_greedy(collect("CartPole-v1", policy, exploration_type=ExplorationType.DETERMINISTIC, **mode))
+    with make("CartPole-v1", policy, **mode) as collector:
+        assert not is_greedy(take(collector))
+        explorer.step(1)
+        assert is_greedy(take(collector))
+
+
+def test_ornstein_uhlenbeck_noise_keeps_its_state(mode):
+    noise = modules.OrnsteinUhlenbeckProcessModule(SpecRegistry().get("Pendulum-v1").action_spec)
+    batch = collect(
+        "Pendulum-v1", TensorDictSequential(acts(lambda x: x[:, :1] * 0), noise), batches=2, **mode
+    )
+    assert batch["_ou_steps"][0].flatten().tolist() == list(range(1, 25))
+
+
+@pytest.mark.parametrize(
+    ("env", "build", "direct"),
+    [
+        ("CartPole-v1", lambda: categorical(nn.Linear(4, 2)), True),
+        ("Pendulum-v1", lambda: gaussian(modules.IndependentNormal), True),
+        ("Pendulum-v1", lambda: gaussian(torch.distributions.Normal), True),
+        ("Pendulum-v1", lambda: gaussian(modules.TanhNormal), False),
+    ],
+)
+def test_a_probabilistic_actor_gives_the_same_bits_by_either_route(mode, env, build, direct):
+    policy = build()
+    batch = collect(env, policy, **mode)
+    layout = Layout(SpecRegistry().get(env))
+    assert (direct_call(policy, layout) is not None) == direct
+    policy.register_forward_hook(lambda *_: None)
+    assert direct_call(policy, layout) is None
+    assert_same(batch, collect(env, policy, **mode))
+
+
+def test_a_hook_on_a_built_in_policy_is_not_skipped(mode):
+    with make(Counter, policy_factory=actor_critic, **mode) as collector:
+        collector.policy.register_forward_hook(lambda _, __, data: data.set("action", data["action"] * 0))
+        assert not take(collector)["action"].any()
+
+
+def test_a_policy_that_cannot_travel_names_the_mend():
+    policy = acts(lambda x, lock=threading.Lock(): x[:, 0].long() * 0)  # noqa: B008
+    with pytest.raises(TypeError, match='inference="central"'):
+        collect(Counter, policy, num_workers=2)
+    assert not collect(Counter, policy, num_workers=2, inference="central")["action"].any()

@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from rollspec.collectors.arguments import preload
+from rollspec.collectors.workers.template import Template
+from rollspec.policies import actor_critic
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+os.environ.update(OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0", SDL_AUDIODRIVER="dummy")
+
+MODES = {
+    "local": {"num_workers": 0},
+    "central": {"num_workers": 2, "inference": "central"},
+    "workers": {"num_workers": 2, "inference": "workers"},
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_templates():
+    """Collectors that are open together share a template; holding them spares each test the import of torch."""
+    templates = [Template.acquire(modules, {}) for modules in ((), preload(None), preload(actor_critic))]
+    yield
+    for template in templates:
+        template.release()
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLSPEC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return MODES[request.param]
+
+
+@pytest.fixture(params=["central", "workers"])
+def process_mode(request):
+    return MODES[request.param]

@@ -1,0 +1,67 @@
+import dataclasses
+import json
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from rollspec.specs import EnvRecipe, SpecRegistry
+
+plain = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.dictionaries(st.text(max_size=3), plain, max_size=3))
+def test_round_trip_through_json_and_pickle(kwargs):
+    recipe = EnvRecipe("X-v0", kwargs=kwargs, wrappers=[("a.B", kwargs)], imports=["m"], environ={"A": "1"})
+    assert EnvRecipe.from_dict(json.loads(json.dumps(recipe.to_dict()))) == recipe
+    assert hash(pickle.loads(pickle.dumps(recipe))) == hash(recipe)
+
+
+def test_a_recipe_is_frozen_all_the_way_down():
+    recipe = EnvRecipe("X-v0", kwargs=(kwargs := {"sizes": [1]}))
+    kwargs["sizes"].append(2)
+    assert recipe.kwargs == {"sizes": (1,)}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        recipe.id = "Y-v0"
+    with pytest.raises(TypeError):
+        recipe.kwargs["more"] = 1
+
+
+def test_python_and_yaml_share_an_entry_and_lists_reach_wrappers_as_tuples():
+    typed = """
+    id: Pendulum-v1
+    wrappers: [{_target_: "gymnasium.wrappers:ReshapeObservation", shape: [3, 1]}]
+    kwargs: {max_episode_steps: 7, g: 1e1}
+    """
+    wrappers = [(gym.wrappers.ReshapeObservation, {"shape": (3, 1)})]
+    recipe = EnvRecipe("Pendulum-v1", kwargs={"g": 10.0, "max_episode_steps": np.int64(7)}, wrappers=wrappers)
+    registry = SpecRegistry()
+    assert registry.get(EnvRecipe.from_dict(OmegaConf.create(typed))).observation_space.shape == (3, 1)
+    assert registry.lookup(recipe) is not None
+    assert registry.lookup(dataclasses.replace(recipe, wrappers=())) is None
+    assert registry.lookup(dataclasses.replace(recipe, kwargs={"g": 9.0, "max_episode_steps": 7})) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kwargs": {"a": [object()]}}, r"kwargs.a\[0\]"),
+        ({"kwargs": {"a": {1: 2}}}, "string keys"),
+        ({"kwargs": json.loads('{"a":' * 50 + "1" + "}" * 50)}, "nesting limit"),
+        ({"wrappers": [lambda env: env]}, "closure"),
+        ({"wrappers": [{"id": "a.B", "size": 1}]}, '"id" and "kwargs"'),
+        ({"batched": "no"}, "true or false"),
+        ({"batched": True, "seed_each_episode": True}, "batched=False"),
+    ],
+)
+def test_what_is_not_plain_data_is_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        EnvRecipe("X-v0", **options)

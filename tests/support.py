@@ -1,0 +1,141 @@
+"""What several test modules need."""
+
+import csv
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from tensordict.nn import TensorDictModule
+
+from rollspec.collectors import MultiSyncCollector
+from rollspec.policies import actor_critic
+from rollspec.training import PPO, train
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "tests" / "samples"
+
+
+def make(env, policy=None, *, steps=12, num_envs=3, seed=0, **options):
+    """Three envs over two workers is an uneven split."""
+    num_envs = len(env) if isinstance(env, list) else num_envs
+    return MultiSyncCollector(
+        env, policy, num_envs=num_envs, frames_per_batch=num_envs * steps, seed=seed, **options
+    )
+
+
+def take(collector, count=1):
+    """Some batches, joined in time."""
+    batches = iter(collector)
+    return torch.cat([next(batches) for _ in range(count)], 1) if count > 1 else next(batches)
+
+
+def collect(env, policy=None, *, batches=1, **options):
+    with make(env, policy, **options) as collector:
+        return take(collector, batches)
+
+
+def acts(function, in_keys=("observation",), out_keys=("action",)):
+    return TensorDictModule(function, list(in_keys), list(out_keys))
+
+
+def counting_policy(data):
+    """Counts its episode's steps in a recurrent state that it does not declare."""
+    count = data.get("count", torch.zeros(data.shape))
+    return data.update({"action": torch.ones(data.shape, dtype=torch.long), ("next", "count"): count + 1})
+
+
+def assert_same(one, other):
+    assert set(one.keys(True, True)) == set(other.keys(True, True))
+    for key, value in one.items(True, True):
+        torch.testing.assert_close(value, other[key], rtol=0, atol=0, equal_nan=True, msg=f"{key} differs")
+
+
+def assert_counts(batch):
+    """Of a counter env: every row is one real step, and rows of one trajectory follow each other."""
+    seen, following = batch["observation"][..., 0], batch["next", "observation"][..., 0]
+    assert (following - seen == 1).all()
+    ids, begins = batch["collector", "traj_ids"], batch["is_init"][..., 0]
+    same = ids[:, 1:] == ids[:, :-1]
+    assert (same == ~begins[:, 1:]).all()
+    assert (seen[:, 1:] == following[:, :-1])[same].all()
+    assert not (batch["next", "done"][:, :-1, 0] & same).any()
+
+
+def _environ():
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]),
+    }
+
+
+def start(*arguments, **options):
+    pipe = subprocess.PIPE
+    return psutil.Popen(
+        [sys.executable, *map(str, arguments)], stdout=pipe, stderr=pipe, text=True, env=_environ(), **options
+    )
+
+
+def python(*arguments, code=0, **options):
+    process = start(*arguments, **options)
+    out, err = process.communicate()
+    assert process.returncode == code, err
+    return subprocess.CompletedProcess(arguments, code, out, err)
+
+
+def script(source, name="script.py"):
+    Path(name).write_text(textwrap.dedent(source))
+    return name
+
+
+def rollspec(*arguments, code=0):
+    return python("-P", "-m", "rollspec.cli", *arguments, code=code)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def rows(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def run(
+    folder="run", env="toy_envs:Walk", factory=actor_critic, algorithm=None, batches=6, workers=0, **options
+):
+    """Train briefly, in batches of 32 frames."""
+    options = {
+        "checkpoint_every": 64,
+        "evaluation": {"episodes": 2, "final_episodes": 3},
+        "progress": False,
+    } | options
+    size = {"num_envs": 4, "steps": 8, "total_frames": 32 * batches, "num_workers": workers}
+    with make(env, policy_factory=factory, **size) as collector:
+        return train(collector, algorithm or partial(PPO, epochs=2, minibatch_size=16), folder, **options)
+
+
+class At:
+    """A callback that acts once, after the batch that ends at these frames."""
+
+    def __init__(self, frames, action):
+        self.frames, self.action = frames, action
+
+    def after_update(self, progress, metrics):
+        if progress.frames == self.frames:
+            self.action()

@@ -1,0 +1,145 @@
+from functools import partial
+
+import pytest
+import torch
+import toy_envs
+from gymnasium import spaces
+from support import make, take
+from torchrl.objectives import A2CLoss
+
+from rollspec.collectors import evaluate
+from rollspec.policies import actor_critic, q_network, soft_actor_critic
+from rollspec.training import DQN, PPO, SAC
+from rollspec.training.ppo import RewardScaler
+
+
+def trained(env, factory, algorithm, batches, steps=16):
+    torch.manual_seed(0)
+    with make(env, policy_factory=factory, num_envs=8, steps=steps, num_workers=0) as collector:
+        learner = algorithm(collector.policy, collector.specs)
+        for number in range(batches):
+            metrics = learner.update(batch := take(collector), number / batches)
+    return collector.policy, metrics, batch
+
+
+def test_ppo_learns_cartpole():
+    policy, metrics, _ = trained(
+        "CartPole-v1", actor_critic, partial(PPO, lr=2e-3, minibatch_size=256, gamma=0.98, lmbda=0.8, normalize_rewards=True), 50, 32
+    )
+    assert evaluate("CartPole-v1", policy, episodes=16).returns.mean() > 150
+    assert (
+        0 <= metrics["clip_fraction"] < 0.5 and abs(metrics["kl_approx"]) < 0.1 and metrics["entropy"] < 0.69
+    )
+
+
+class Patience(toy_envs.Counter):
+    """A low action pays 0.3 and ends it; two high ones pay 1. Only a bootstrapped value finds that."""
+
+    def __init__(self, continuous=False):
+        super().__init__()
+        self.action_space = spaces.Box(0, 1, (1,)) if continuous else spaces.Discrete(2)
+
+    def step(self, action):
+        self.t, self.episode = self.t + 1, 0
+        high = bool(action > 0.5)
+        return self.observe(), float(self.t == 2) if high else 0.3, self.t == 2 or not high, False, {}
+
+    def observe(self):
+        return super().observe() % 100
+
+
+@pytest.mark.parametrize(
+    ("env", "factory", "algorithm"),
+    [
+        (
+            Patience,
+            q_network,
+            partial(
+                DQN, lr=3e-3, learning_starts=0, updates_per_frame=0.2, target_update_every=20, double=True
+            ),
+        ),
+        (
+            partial(Patience, True),
+            soft_actor_critic,
+            partial(SAC, lr=1e-2, tau=0.1, updates_per_frame=0.25, minibatch_size=64),
+        ),
+    ],
+)
+def test_dqn_and_sac_learn_to_wait_for_the_larger_reward(env, factory, algorithm):
+    policy, _, _ = trained(env, partial(factory, hidden_sizes=[32]), algorithm, 12)
+    assert evaluate(env, policy, episodes=2).returns.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("weights", "action"), [((1, 0), 0), ((1, 1), 1), ((4, 1), 0)])
+def test_each_head_learns_its_component_and_the_weights_drive_the_policy(weights, action):
+    policy, _, batch = trained(
+        toy_envs.TwoGoals, actor_critic, partial(PPO, lr=3e-3, epochs=4, reward_weights=weights), 20
+    )
+    assert (batch["action"] == action).float().mean() > 0.95
+    expected = torch.tensor([[1.0, 0], [0, 3]])[action]
+    torch.testing.assert_close(policy.critic(batch)["state_value"][0, 0], expected, atol=0.2, rtol=0)
+
+
+def test_advantages_against_numbers_worked_on_paper():
+    with make(
+        partial(toy_envs.Counter, 2, True), policy_factory=actor_critic, steps=3, num_workers=0
+    ) as collector:
+        batch, last = take(collector), collector.policy.value.layers[-1]
+    last.weight.data.zero_(), last.bias.data.fill_(4)
+    PPO(collector.policy, collector.specs)._add_advantages(batch, {"gamma": 0.5, "lmbda": 0.5})
+    assert batch["advantage"][0, :, 0].tolist() == [-1.25, -1, -1]  # each error is 1 + 0.5 * 4 - 4
+
+
+def weights_after(**options):
+    return trained("Pendulum-v1", actor_critic, partial(PPO, epochs=2, **options), 1)[0].state_dict()
+
+
+def test_accumulation_changes_nothing_and_mixed_precision_little():
+    whole = weights_after()
+    torch.testing.assert_close(weights_after(accumulation=3), whole, atol=1e-5, rtol=0)
+    torch.testing.assert_close(mixed := weights_after(mixed_precision=True), whole, atol=3e-3, rtol=0)
+    assert any((mixed[name] - whole[name]).abs().max() > 1e-5 for name in whole)
+
+
+def test_gradients_are_clipped_as_torch_clips_them():
+    with make("Pendulum-v1", policy_factory=actor_critic, num_workers=0) as collector:
+        ppo = PPO(collector.policy, collector.specs, epochs=1, max_grad_norm=0.01)
+        ppo.update(take(collector), 0)
+    first_moments = torch.cat([state["exp_avg"].flatten() for state in ppo.optimizer.state.values()])
+    assert first_moments.norm() == pytest.approx(0.1 * 0.01, rel=1e-3)
+
+
+def test_schedules_decay_with_the_run():
+    _, metrics, _ = trained(
+        "CartPole-v1",
+        actor_critic,
+        partial(PPO, lr=1.0e-3, epochs=1, schedules={"lr": "linear", "clip_epsilon": "cosine"}),
+        4,
+    )
+    assert (metrics["lr"], metrics["clip_epsilon"]) == pytest.approx((2.5e-4, 0.0292893))
+
+
+def test_rewards_are_scaled_by_the_spread_of_discounted_returns():
+    is_init = torch.tensor([[[True], [False], [True], [False]]])
+    scaled = RewardScaler().scale(torch.full((1, 4, 1), 8.0), torch.ones(1), is_init, 0.5)
+    assert scaled.flatten().tolist() == pytest.approx([4] * 4)  # the returns are 8, 12, 8, 12
+
+
+def test_another_loss_plugs_in():
+    _, metrics, _ = trained("CartPole-v1", actor_critic, partial(PPO, loss=A2CLoss, epochs=1), 1)
+    assert "loss_objective" in metrics and "clip_fraction" not in metrics
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "message"),
+    [
+        (partial(PPO, gamma=1.5), "from 0 to 1"),
+        (partial(PPO, lr="fast"), "lr must be a number"),
+        (partial(PPO, schedules={"lr": "step"}), "linear"),
+        (partial(PPO, reward_weights=[1, 2]), "1 components"),
+        (DQN, "q_network"),
+    ],
+)
+def test_a_wrong_setting_is_named(algorithm, message):
+    with pytest.raises(ValueError, match=message):
+        trained("CartPole-v1", actor_critic, algorithm, 1)

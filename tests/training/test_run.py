@@ -1,0 +1,176 @@
+"""The run folder, checkpoints and resuming."""
+
+import json
+import os
+import shutil
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import toy_envs
+from support import SAMPLES, At, python, rows, run, script
+
+from rollspec.collectors import evaluate
+from rollspec.policies import actor_critic, q_network, soft_actor_critic
+from rollspec.training import DQN, PPO, SAC, load_policy
+
+RUNS = {
+    "ppo": {
+        "factory": partial(actor_critic, recurrent="gru", normalize_observations=True),
+        "algorithm": partial(
+            PPO, epochs=2, minibatch_size=16, normalize_rewards=True, schedules={"lr": "linear"}
+        ),
+        "workers": 2,
+    },
+    "dqn": {
+        "factory": q_network,
+        "algorithm": partial(
+            DQN, buffer_size=50, learning_starts=0, updates_per_frame=0.2, target_update_every=5
+        ),
+    },
+    "sac": {
+        "env": "Pendulum-v1",
+        "factory": partial(soft_actor_critic, hidden_sizes=[8]),
+        "algorithm": partial(SAC, learning_starts=0, updates_per_frame=0.1),
+    },
+}
+
+
+def untimed(path):
+    return [{key: value for key, value in row.items() if "seconds" not in key} for row in rows(path)]
+
+
+def crash():
+    raise ZeroDivisionError
+
+
+def test_what_a_run_leaves():
+    summary = run(batches=10, keep_checkpoints=2)
+    assert json.loads(Path("run/summary.json").read_text()).items() >= summary.items()
+    assert summary["frames"] == 320 and summary["seconds"] > 0 and summary["eval_episodes"] == 3
+    assert sorted(os.listdir("run/checkpoints")) == ["000000000256.pt", "000000000320.pt", "best.pt"]
+    metrics = rows("run/metrics.csv")
+    assert [int(row["frames"]) for row in metrics] == list(range(32, 321, 32))
+    assert all(
+        float(row[key]) > 0 for row in metrics for key in ("collect_seconds", "learn_seconds", "loss_critic")
+    )
+    scores = {
+        int(row["frames"]): float(row["eval_return_mean"]) for row in metrics if row["eval_return_mean"]
+    }
+    assert len(scores) == 5 and scores[summary["best_frames"]] == max(scores.values())
+    assert torch.load("run/checkpoints/best.pt", weights_only=True)["frames"] == summary["best_frames"]
+    with pytest.raises(ValueError, match="already holds a run"):
+        run()
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_crashed_run_resumes_to_the_same_weights_and_metrics(name):
+    run("whole", **RUNS[name])
+    with pytest.raises(ZeroDivisionError):
+        run("parts", callbacks=[At(192, crash)], **RUNS[name])
+    with open("parts/metrics.csv", "a") as file:
+        file.write("19")  # killed in mid-row
+    run("parts", resume=True, **RUNS[name])
+    torch.testing.assert_close(
+        *(load_policy(f, "latest").state_dict() for f in ("whole", "parts")), rtol=0, atol=0
+    )
+    for table in ("metrics.csv", "episodes.csv"):
+        assert untimed(f"parts/{table}") == untimed(f"whole/{table}")
+
+
+@pytest.mark.parametrize(
+    ("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_after_the_batch(number, kind):
+    handler = signal.getsignal(number)
+    with pytest.raises(kind):
+        run(callbacks=[At(96, partial(signal.raise_signal, number))])
+    assert Path("run/checkpoints/000000000096.pt").exists() and not Path("run/summary.json").exists()
+    assert signal.getsignal(number) == handler
+
+
+@pytest.mark.parametrize("fault", ["full disk", "kill"])
+def test_a_fault_in_mid_write_leaves_the_previous_checkpoint(fault):
+    source = f"""
+    import resource, signal, support
+    def limit():
+        signal.signal(signal.SIGXFSZ, signal.{"SIG_DFL" if fault == "kill" else "SIG_IGN"})
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    support.run(callbacks=[support.At(128, limit)], evaluation={{"episodes": 0}})
+    """
+    result = python(script(source), code=-signal.SIGXFSZ if fault == "kill" else 1)
+    assert fault == "kill" or "File too large. The earlier checkpoints are intact" in result.stderr
+    assert torch.load("run/checkpoints/000000000064.pt", weights_only=True)["frames"] == 64
+    assert run(resume=True)["frames"] == 192 and not list(Path("run/checkpoints").glob(".*"))
+
+
+def test_two_processes_cannot_write_one_run():
+    with pytest.raises(ValueError, match="another process is training"):
+        run(callbacks=[At(64, partial(run, resume=True))])
+
+
+def test_a_callback_adds_metrics_and_keeps_its_state():
+    class Count:
+        count = 0
+
+        def after_update(self, progress, metrics):
+            self.count = metrics["=count"] = self.count + 1
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    run(batches=2, callbacks=[Count()])
+    run(batches=4, callbacks=[Count()], resume=True)
+    assert [row["'=count"] for row in rows("run/metrics.csv")] == ["1", "2", "3", "4"]
+
+
+def test_a_policy_loads_from_its_stored_specs_with_no_env(monkeypatch):
+    summary = run(factory=partial(actor_critic, hidden_sizes=[7]), env=toy_envs.Walk)
+    shutil.rmtree("cache", ignore_errors=True)
+    monkeypatch.setattr(toy_envs.Walk, "__init__", None)
+    saved = torch.load(f"run/checkpoints/{summary['best_frames']:012d}.pt", weights_only=True)["policy"]
+    torch.testing.assert_close(load_policy("run").state_dict(), saved)
+    assert load_policy("run", 128) and load_policy("run/checkpoints/best.pt")
+    with pytest.raises(ValueError, match="It has: best, latest, 64, 128, 192"):
+        load_policy("run", 5)
+
+
+def test_a_closures_policy_needs_its_factory():
+    run(factory=lambda specs: actor_critic(specs), batches=1)
+    with pytest.raises(ValueError, match="Pass factory="):
+        load_policy("run")
+    assert load_policy("run", factory=actor_critic).actor
+
+
+class Bomb:
+    def __reduce__(self):
+        return Path("exploded").touch, ()
+
+
+def test_a_checkpoint_is_never_unpickled_blindly():
+    run(batches=1)
+    state = torch.load(path := "run/checkpoints/best.pt")
+    for content, message in [
+        (state | {"extra": Bomb()}, "more than plain data"),
+        (state | {"version": 2}, "newer"),
+    ]:
+        torch.save(content, path)
+        with pytest.raises(ValueError, match=message):
+            load_policy("run")
+    Path(path).write_bytes(Path(path).read_bytes()[:1000])
+    with pytest.raises(ValueError, match="damaged"):
+        load_policy("run")
+    assert not Path("exploded").exists()
+
+
+def test_a_version_1_run_loads_and_resumes():
+    shutil.copytree(SAMPLES / "run-v1", "run")
+    assert evaluate("CartPole-v1", load_policy("run"), episodes=3).lengths.min() > 5
+    python("-m", "rollspec.cli", "train", "resume=run", "total_frames=96")
+    assert [row["frames"] for row in rows("run/metrics.csv")] == ["32", "64", "96"]
