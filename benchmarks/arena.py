@@ -56,8 +56,11 @@ class Runner:
         self._log.close()
 
 
-def race(entries, rounds, seconds):
-    """Return each entry's rate in every round, or why it could not run."""
+def race(entries, rounds, seconds, trials=0):
+    """Return each entry's rate in every round, or why it could not run.
+
+    Of entries with one name, only the best in some trial rounds races; the others get no rates.
+    """
     runners, results = {}, {}
     with contextlib.ExitStack() as stack:
         for number, entry in enumerate(entries):
@@ -66,6 +69,15 @@ def race(entries, rounds, seconds):
                 results[number] = []
             except RuntimeError as error:
                 results[number] = str(error)
+        for name in {entry.name for entry in entries} if trials else ():
+            if len(rivals := [number for number in runners if entries[number].name == name]) > 1:
+                tried = [[runners[number].rate(seconds) for number in rivals] for _ in range(trials)]
+                best = max(zip(map(sum, zip(*tried, strict=True)), rivals, strict=True))[1]
+                runners = {
+                    number: runner
+                    for number, runner in runners.items()
+                    if number == best or number not in rivals
+                }
         for turn in range(rounds):
             for number in list(runners)[:: -1 if turn % 2 else 1]:
                 time.sleep(0.05)  # for the last one's threads to stop spinning

@@ -18,6 +18,8 @@ _COMMANDS = {
     "specs": "show an env's specs, and manage the cache",
     "check": "test whether an env can be trusted in a collector",
     "eval": "evaluate a run's policy",
+    "replay": "verify a replay, or render it",
+    "watch": "play a run's policy in a window",
     "report": "draw learning curves",
 }
 

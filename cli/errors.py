@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import traceback
 
+from gymnasium.error import DependencyNotInstalled
+
 from ..specs.errors import EnvError, SpecMismatchError
 
 
@@ -12,7 +14,7 @@ def is_mistake(error: BaseException) -> bool:
     """Whether the message says it all. An error from the user's own code needs its trace."""
     if os.environ.get("HYDRA_FULL_ERROR") == "1":
         return False
-    if isinstance(error, EnvError | SpecMismatchError | OSError):
+    if isinstance(error, EnvError | SpecMismatchError | OSError | DependencyNotInstalled):
         return True
     frames = list(traceback.walk_tb(error.__traceback__))
     ours = bool(frames) and str(frames[-1][0].f_globals.get("__name__")).startswith("rollspec.")

@@ -6,6 +6,7 @@ import argparse
 import json
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 from .stored import add_run_arguments, open_run
 from .text import print_table
@@ -34,25 +35,46 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--num-workers", type=int, help="processes for the envs (default: none)")
     parser.add_argument("--max-steps", type=int, help="cut episodes off here (default: as in the run)")
     parser.add_argument(
+        "--replays", type=Path, metavar="FOLDER", help="also record the first 5 episodes there"
+    )
+    parser.add_argument(
         "--json", action="store_true", help="print JSON, with every episode, in place of a table"
     )
     args = parser.parse_args(argv)
     if not all(0 <= percent <= 100 for percent in args.percentiles):
         parser.error("--percentiles go from 0 to 100")
     from ..collectors import evaluate
+    from ..training.replays import record_replays
 
     stored = open_run(args)
-    result = evaluate(
+    envs, policy = (
         stored.envs if len(stored.envs) > 1 else stored.envs[0],
         None if args.random else stored.policy,
+    )
+    max_steps = stored.max_steps if args.max_steps is None else args.max_steps
+    result = evaluate(
+        envs,
+        policy,
         episodes=args.episodes,
         seed=args.seed,
         num_envs=args.num_envs,
         num_workers=args.num_workers,
         greedy=not args.sample,
-        max_steps=stored.max_steps if args.max_steps is None else args.max_steps,
+        max_steps=max_steps,
         env_attrs=stored.env_attrs,
     )
+    if args.replays:
+        record_replays(
+            envs,
+            policy,
+            args.replays,
+            stored.frames,
+            count=min(5, args.episodes),
+            seed=args.seed,
+            greedy=not args.sample,
+            max_steps=max_steps,
+            attrs=stored.env_attrs,
+        )
     summaries = {
         key: result.summary(
             None if key == "return" else key, percentiles=args.percentiles, thresholds=args.thresholds

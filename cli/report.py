@@ -25,6 +25,7 @@ _IGNORED = (
     "logger",
     "objective",
     "checkpoint",
+    "replays",
     "collector.num_workers",
 )
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import json
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..specs import EnvRecipe
@@ -16,6 +19,17 @@ def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str) -> None:
         "--checkpoint", default=checkpoint, help="best, latest or a frame count (default: %(default)s)"
     )
     parser.add_argument("--env", help=f"in place of the run's: {ENV_HELP}")
+    parser.add_argument(
+        "--opponent",
+        help="in a two-player game: random, self, a checkpoint of this run (best, latest or a frame count), another run or checkpoint file, or a function's import path",
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an attribute of the env, as JSON; repeatable",
+    )
     parser.add_argument(
         "--sample", action="store_true", help="sample actions, in place of taking the likeliest"
     )
@@ -33,6 +47,7 @@ class Stored:
 
 def open_run(args: argparse.Namespace) -> Stored:
     from ..collectors.plain import from_plain
+    from ..training.replays import SELF
     from ..training.run import locate, policy_from, read_checkpoint
     from .train import target
 
@@ -43,14 +58,32 @@ def open_run(args: argparse.Namespace) -> Stored:
         factory = target(config["policy"], "policy")
     policy = policy_from(description, state, factory)
     if args.env:
-        return Stored([env_from(args.env)], policy, state["frames"], {}, evaluation["max_steps"])
-    if description["envs"] is None:
+        envs, attrs = [env_from(args.env)], {}
+    elif description["envs"] is None:
         raise ValueError("this run's env was built by a function, which is not stored. Name it with --env.")
-    attrs = from_plain(state["env_attrs"]) | (evaluation["env_attrs"] or {})
-    return Stored(
-        list(map(EnvRecipe.from_dict, description["envs"])),
-        policy,
-        state["frames"],
-        attrs,
-        evaluation["max_steps"],
-    )
+    else:
+        envs = list(map(EnvRecipe.from_dict, description["envs"]))
+        attrs = from_plain(state.get("env_attrs", {})) | (evaluation["env_attrs"] or {})
+    attrs |= dict(map(_assignment, args.set))
+    if (opponent := args.opponent) == SELF:
+        opponent = path.resolve()
+    elif opponent and (opponent in ("best", "latest") or opponent.isdecimal()):
+        opponent = folder.find(opponent).resolve()
+    elif (
+        opponent
+        and opponent != "random"
+        and (Path(opponent).exists() or not re.fullmatch(r"\w+([.:]\w+)+(?<!\.pt)", opponent))
+    ):
+        opponent = locate(opponent, "best")[1].resolve()
+    attrs |= {"opponents": [str(opponent)]} if opponent else {}
+    return Stored(envs, policy, state["frames"], attrs, evaluation["max_steps"])
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise ValueError(
+            f"--set takes NAME=VALUE with a JSON value, such as side=1 or 'mode=\"hard\"', not {text!r}"
+        ) from None

@@ -117,6 +117,7 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
                 checkpoint_every=config["checkpoint"]["every"],
                 keep_checkpoints=config["checkpoint"]["keep"],
                 evaluation=config["eval"],
+                replays=config["replays"],
                 trackers=config["trackers"],
                 episode_keys=config["episode_keys"],
                 loggers=loggers,

@@ -28,11 +28,15 @@ class Engine:
     """Indices count from this engine's first env, except in `Ended` and in errors."""
 
     def __init__(
-        self, settings: Settings, device: torch.device, attrs: Mapping[str, Any] | None = None
+        self,
+        settings: Settings,
+        device: torch.device,
+        attrs: Sequence[Mapping[str, Any]] = (),
+        epoch: int = 0,
     ) -> None:
         self.settings, self._device = settings, device
-        self.pool = Pool(settings, attrs)
-        self._streams = Streams(global_seed(settings, settings.seed, settings.first, 0))
+        self.pool = Pool(settings, attrs, epoch)
+        self._streams = Streams(global_seed(settings, settings.seed, settings.first, epoch))
         self._slabs: Slabs | None = None
         self._publisher: Publisher | None = None
 
@@ -131,7 +135,7 @@ class Engine:
         whole.values = self._slabs.hand_over(region, out) | whole.values
         return whole
 
-    def operate(self, indices: Sequence[int], operation: Operation) -> list[Any]:
+    def operate(self, indices: Sequence[int], operation: Operation, verify_only: bool = False) -> list[Any]:
         """Set an attribute or call a method. If any of the envs lacks the name, none is touched."""
         pool = self.pool
         local = {
@@ -140,6 +144,8 @@ class Engine:
         slots = [slot for slot in local if local[slot]]
         with self.context():
             pool.ask(lambda slot: ("verify", local[slot], operation), slots)
+            if verify_only:
+                return []
             answers = pool.ask(lambda slot: ("operate", local[slot], operation), slots)
         results = {}
         for slot, answer in answers.items():

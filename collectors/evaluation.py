@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,32 +111,68 @@ def evaluate(
     Raises:
         EnvError: An env raised, died, hung or returned bad data.
     """
+    settings = plan_episodes(env, episodes, seed, num_envs, num_workers, max_steps, registry)
+    played, _ = play_episodes(settings, policy, greedy, env_attrs or {})
+    if capped := sum(bool(episode.info.pop(CAPPED, False)) for episode in played):
+        warnings.warn(
+            f"{capped} of {len(played)} episodes were cut off at max_steps={max_steps}", stacklevel=2
+        )
+    returns, lengths = np.array([e.return_ for e in played]), np.array([e.length for e in played])
+    return Evaluation(
+        returns, lengths, list(settings.episode_seeds or ()), [episode.info for episode in played]
+    )
+
+
+def plan_episodes(
+    env: Any,
+    episodes: int,
+    seed: int,
+    num_envs: int | None,
+    num_workers: int | None,
+    max_steps: int | None,
+    registry: SpecRegistry | None,
+) -> Settings:
     episodes, seed = whole_number("episodes", episodes, 1), whole_number("seed", seed, 0)
-    registry = registry or SpecRegistry()
-    listed = isinstance(env, Sequence) and not isinstance(env, str)
-    if not listed:
+    if isinstance(env, str) or not isinstance(env, Sequence):
         num_envs = min(whole_number("num_envs", _ROWS if num_envs is None else num_envs, 1), episodes)
-    sources, workers = arrange(env, registry, num_envs, num_workers, workers_by_default=False)
-    sources, seeds = sources[:episodes], distinct_seeds(seed, episodes)
-    limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
-    settings = Settings(sources, min(workers, len(sources)), seed, episode_seeds=seeds, max_steps=limit)
+    sources, workers = arrange(
+        env, registry or SpecRegistry(), num_envs, num_workers, workers_by_default=False
+    )
+    sources, limit = (
+        sources[:episodes],
+        None if max_steps is None else whole_number("max_steps", max_steps, 1),
+    )
+    return Settings(
+        sources,
+        min(workers, len(sources)),
+        seed,
+        episode_seeds=distinct_seeds(seed, episodes),
+        max_steps=limit,
+    )
+
+
+def play_episodes(
+    settings: Settings, policy: Any, greedy: bool, attrs: Mapping[str, Any]
+) -> tuple[list[Ended], set[str]]:
+    """Return the episodes in order, and the modules that the envs come from."""
+    assert settings.episode_seeds is not None
     tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, torch.nn.Module) else []
-    engine = Engine(settings, device := tensors[0].device if tensors else torch.device("cpu"), env_attrs)
+    engine = Engine(
+        settings, device := tensors[0].device if tensors else torch.device("cpu"), [attrs] * settings.num_envs
+    )
     try:
         descriptions = engine.describe()
         check_agreement(descriptions[0].specs, "env 0", descriptions, 0)
         engine.bind(Layout(descriptions[0].specs))
         with engine.context(), in_eval_mode(policy):
-            played = _play(engine, policy, greedy, device, episodes)
+            played = _play(engine, policy, greedy, device, len(settings.episode_seeds))
     except BaseException:
         engine.close(hasty=True)
         raise
     engine.close()
-    ordered = [played[seed] for seed in seeds]
-    if capped := sum(bool(episode.info.pop(CAPPED, False)) for episode in ordered):
-        warnings.warn(f"{capped} of {episodes} episodes were cut off at max_steps={limit}", stacklevel=2)
-    returns, lengths = np.array([e.return_ for e in ordered]), np.array([e.length for e in ordered])
-    return Evaluation(returns, lengths, list(seeds), [episode.info for episode in ordered])
+    return [played[seed] for seed in settings.episode_seeds], {
+        name for d in descriptions for name in d.modules
+    }
 
 
 def _play(

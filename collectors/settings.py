@@ -28,6 +28,7 @@ class Settings:
     global_seed: int | None = None  # for `random`, `numpy.random` and torch; by default `seed`
     episode_seeds: tuple[int, ...] | None = None  # play just these episodes, env i taking every nth
     max_steps: int | None = None  # of each of those episodes
+    record: bool = False  # put a record of each in its final info
 
     @property
     def num_envs(self) -> int:
@@ -86,11 +87,9 @@ def arrange(
 def _check_together(sources: Sequence[EnvSource]) -> None:
     environ: dict[str, str] = {}
     for index, source in enumerate(sources):
-        if (
-            source.recipe.batched
-            and source != sources[0]
-            or sources[0].recipe.batched != source.recipe.batched
-        ):
+        if (source.recipe.batched and source != sources[0]) or sources[
+            0
+        ].recipe.batched != source.recipe.batched:
             raise ValueError(
                 "a batched recipe builds all of a worker's envs, so it cannot be listed with others"
             )

@@ -28,6 +28,12 @@ eval:
   max_steps: 30_000
   env_attrs: {}
 
+replays:  # for each checkpoint
+  count: 5
+  seed: 0
+  video: false  # also render the first as a GIF, and give that to the logger
+  opponent: null  # in a two-player game: self, random, a checkpoint or a function; null is as in eval
+
 trackers:  # statistic: mean, min, max, p90 and the like, best, or ratio (with `per`)
   return_mean: {key: return, statistic: mean, window: 100}
   length_mean: {key: length, statistic: mean, window: 100}

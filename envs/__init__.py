@@ -1,5 +1,8 @@
-"""Wrappers and adapters for particular games. Imports no torch."""
+"""Wrappers and adapters for particular games. Imports no torch, and a game only when it is built."""
 
+from .builders import lux, mario, procgen
+from .tetris import Tetris
+from .two_player import TwoPlayer
 from .wrappers import KeepEntries
 
-__all__ = ["KeepEntries"]
+__all__ = ["KeepEntries", "Tetris", "TwoPlayer", "lux", "mario", "procgen"]

@@ -8,7 +8,7 @@ from typing import Literal
 from ..specs import EnvSpecs
 from .heads import EpsilonGreedy, SquashedGaussian, head_for
 from .modules import ActionCritic, ActorCritic, QPolicy, SoftActorCritic
-from .network import MLP, Body, Network, obeys_mask, only_action
+from .network import MLP, Body, Network, RowScorer, obeys_mask, only_action
 
 
 def actor_critic(
@@ -21,6 +21,7 @@ def actor_critic(
     previous_action: bool = False,
     normalize_observations: bool = False,
     masked: bool = True,
+    score_rows: bool = False,
 ) -> ActorCritic:
     """Build a policy with an `.actor` and a `.critic` for TorchRL's on-policy losses.
 
@@ -39,6 +40,8 @@ def actor_critic(
         normalize_observations: Standardise vectors by statistics that `update_normalization(batch)`
             keeps, and that are saved with the weights.
         masked: Obey the env's action mask, if it has one.
+        score_rows: The observation has a row for each discrete action, such as the board that a move
+            would leave. The actor scores each row with one shared MLP.
 
     Raises:
         ValueError: The action has several parts or is text, or the mask does not fit it.
@@ -52,7 +55,13 @@ def actor_critic(
         recurrent_size=recurrent_size,
     )
     sizes = [body.size, *_hidden(hidden_sizes, body, (64, 64))]
-    network = Network(body, MLP([*sizes, head.size], activation, 0.01), head, obeys_mask(specs, head, masked))
+    shapes = [leaf.shape for leaf in specs._leaves["observation"] if leaf.key in body.keys]
+    if score_rows and not (head.maskable and shapes == [(head.size, body.size / head.size)]):
+        raise ValueError(
+            f"score_rows needs discrete actions, no memory, and one observation of {head.size} rows, not {shapes}"
+        )
+    mlp = (RowScorer if score_rows else MLP)([*sizes, head.size], activation, 0.01)
+    network = Network(body, mlp, head, obeys_mask(specs, head, masked))
     return ActorCritic(network, MLP([*sizes, specs._leaves["reward"][0].size], activation, 1.0))
 
 

@@ -71,6 +71,20 @@ class MLP(nn.Module):
         return run
 
 
+class RowScorer(MLP):
+    """Gives each action a score from its own row of the features, by one MLP that all rows share."""
+
+    def __init__(self, sizes: Sequence[int], activation: str, gain: float | None) -> None:
+        super().__init__([sizes[0] // sizes[-1], *sizes[1:-1], 1], activation, gain)
+        self.rows = sizes[-1]
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features.unflatten(-1, (self.rows, -1))).squeeze(-1)
+
+    def frozen(self) -> Callable[[Tensor], Tensor]:
+        return self.forward
+
+
 class Body(nn.Module):
     """From an observation to features: an encoder for each leaf, joined, and then the memory if any."""
 

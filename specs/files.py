@@ -36,8 +36,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, kind: str, version: int, body: dict[str, Any]) -> None:
-    data = json.dumps({"format": kind, "version": version, **body}, indent=1).encode() + b"\n"
+def write_json(path: Path, kind: str, version: int, body: dict[str, Any], indent: int | None = 1) -> None:
+    data = json.dumps({"format": kind, "version": version, **body}, indent=indent).encode() + b"\n"
     if len(data) > MAX_BYTES:
         raise RefusedFileError(f"{path} would pass the size limit of {MAX_BYTES // 2**20} MB")
     with atomic_write(path) as file:

@@ -13,7 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
-os.environ.update(OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0", SDL_AUDIODRIVER="dummy")
+os.environ.update(
+    OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0", SDL_AUDIODRIVER="dummy"
+)
 
 MODES = {
     "local": {"num_workers": 0},

@@ -124,6 +124,7 @@ def run(
         "checkpoint_every": 64,
         "evaluation": {"episodes": 2, "final_episodes": 3},
         "progress": False,
+        "replays": {"count": 0},
     } | options
     size = {"num_envs": 4, "steps": 8, "total_frames": 32 * batches, "num_workers": workers}
     with make(env, policy_factory=factory, **size) as collector:

@@ -1,9 +1,11 @@
 """Algorithms on TorchRL's losses, the loop that they share, and the run folder."""
 
 from .dqn import DQN
-from .loop import Progress, train
+from .loop import train
 from .ppo import PPO
 from .run import load_policy
 from .sac import SAC
+from .self_play import SelfPlay
+from .session import Progress
 
-__all__ = ["DQN", "PPO", "SAC", "Progress", "load_policy", "train"]
+__all__ = ["DQN", "PPO", "SAC", "Progress", "SelfPlay", "load_policy", "train"]

@@ -2,40 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensordict import TensorDictBase
-
 from ..collectors import MultiSyncCollector
-from ..collectors.plain import from_plain, to_plain
-from ..collectors.seeds import Streams, Use, derive, get_globals, set_globals
+from ..collectors.seeds import Streams, Use, derive
 from ..collectors.settings import whole_number
-from ..collectors.weights import load_weights
 from .display import progress_bar
 from .judging import EvalOptions, Judge, options_from
-from .loggers import Loggers
-from .run import Folder, RunFolder, describe_factory, read_checkpoint
+from .replays import ReplayOptions, Replays
+from .run import Folder, RunFolder
+from .session import Progress, Session
 from .stopping import deferred_signals, sole_writer
-from .tables import Table
-from .trackers import Trackers, episode_row
-from .tuning import Tuning
-
-
-@dataclass
-class Progress:
-    """What a callback is shown. `batch` is the last one collected."""
-
-    folder: Path
-    collector: MultiSyncCollector
-    algorithm: Any
-    frames: int = 0
-    batch: TensorDictBase | None = None
+from .trackers import Trackers
 
 
 def train(
@@ -47,6 +26,7 @@ def train(
     checkpoint_every: int | None = None,
     keep_checkpoints: int = 3,
     evaluation: Mapping[str, Any] | None = None,
+    replays: Mapping[str, Any] | None = None,
     trackers: Mapping[str, Mapping[str, Any] | None] | None = None,
     episode_keys: Sequence[str] = (),
     loggers: Sequence[Any] = (),
@@ -68,6 +48,7 @@ def train(
         checkpoint_every: Frames between evaluations and checkpoints. By default a tenth of the run.
         keep_checkpoints: How many to keep besides the best.
         evaluation: `episodes`, `final_episodes`, `key`, `greedy`, `num_envs`, `max_steps`, `env_attrs`.
+        replays: For each checkpoint: `count` (5), `seed`, `video`, `opponent`.
         trackers: By name, each with `key`, `statistic`, `window` and `per`.
         episode_keys: Final-info keys to record for each episode.
         loggers: TorchRL loggers, or functions that build one.
@@ -93,7 +74,10 @@ def train(
     judge = Judge(collector, options_from(EvalOptions, evaluation, "evaluation"))
     with sole_writer(run.path), Streams(derive(collector.seed, Use.LEARNER)):
         state = Progress(run.path, collector, algorithm(collector.policy, collector.specs))
-        session = _Session(run, state, judge, Trackers(trackers or {}), episode_keys, callbacks, keep)
+        session = Session(run, state, judge, Trackers(trackers or {}), episode_keys, callbacks, keep)
+        session.callbacks.append(
+            Replays(run, judge, options_from(ReplayOptions, replays, "replays"), session.log_file)
+        )
         with session.opened(loggers, config), deferred_signals() as stop:
             with progress_bar(state.frames, collector.total_frames, progress) as show:
                 while state.frames < collector.total_frames and not stop:
@@ -111,164 +95,3 @@ def train(
             if stop and session.unsaved:
                 session.save()
             return {} if stop else session.summarize()
-
-
-class _Session:
-    """One process's part of a run: everything that a checkpoint holds or a batch is reported to."""
-
-    def __init__(
-        self,
-        run: RunFolder,
-        progress: Progress,
-        judge: Judge,
-        trackers: Trackers,
-        episode_keys: Sequence[str],
-        callbacks: Sequence[Any],
-        keep: int,
-    ) -> None:
-        self._run, self._progress, self._judge, self._trackers = run, progress, judge, trackers
-        self._collector, self._algorithm = progress.collector, progress.algorithm
-        self._episode_keys = [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
-        self._callbacks, self._keep = callbacks, keep
-        self._started = time.monotonic()
-        self._batches = iter(self._collector)
-        self.unsaved = False
-
-    @contextlib.contextmanager
-    def opened(self, loggers: Sequence[Any], config: Mapping[str, Any] | None) -> Iterator[None]:
-        """Nothing in the folder changes until the envs have started and the checkpoint has loaded."""
-        run, collector = self._run, self._collector
-        collector._wait_for_envs()
-        collector._engine.shield()
-        saved = read_checkpoint(run.find("latest")) if run.checkpoints() else {}
-        if saved:
-            self._load(saved)
-        self._loggers = Loggers(loggers, saved.get("loggers", {}))
-        finished = False
-        try:
-            self._tuning = Tuning(run.path / "tuning.yaml", self._algorithm, collector)
-            self._tuning.restore(saved.get("tuning", {}))
-            run.describe(
-                {
-                    "envs": self._judge.recipes(),
-                    "specs": collector.specs.to_dict(),
-                    "policy": describe_factory(collector._factory),
-                    "seed": collector.seed,
-                    "evaluation": asdict(self._judge.options),
-                    "config": config,
-                }
-            )
-            (run.path / "summary.json").unlink(missing_ok=True)
-            columns = {
-                "metrics": ["frames", "seconds", "episodes", *self._trackers.names],
-                "episodes": ["frames"],
-                "tuning": ["frames", "name", "value"],
-            }
-            rows = saved.get("rows", {})
-            self._tables = {
-                k: Table(run.path / f"{k}.csv", names, rows.get(k, 0)) for k, names in columns.items()
-            }
-            self._loggers.parameters(config or {})
-            self._notify("before_training")
-            if saved:
-                set_globals(from_plain(saved["streams"]))
-            yield
-            finished = True
-        finally:
-            self._loggers.close(finished)
-
-    def _notify(self, event: str, *args: Any) -> None:
-        for callback in self._callbacks:
-            if hasattr(callback, event):
-                getattr(callback, event)(self._progress, *args)
-
-    def advance(self) -> dict[str, Any]:
-        """Collect a batch and learn from it."""
-        progress, collector = self._progress, self._collector
-        changes = self._tuning.poll()
-        self._tables["tuning"].append(
-            [{"frames": progress.frames, "name": k, "value": v} for k, v in changes.items()]
-        )
-        began = time.perf_counter()
-        progress.batch = next(self._batches)
-        collected = time.perf_counter()
-        learned = self._algorithm.update(progress.batch, progress.frames / collector.total_frames)
-        times = {"collect_seconds": collected - began, "learn_seconds": time.perf_counter() - collected}
-        progress.frames += collector.frames_per_batch
-        self.unsaved = True
-        keys = [*self._episode_keys, *self._trackers.keys]
-        episodes = [
-            {"frames": progress.frames, **episode_row(episode, keys)} for episode in collector.episodes
-        ]
-        self._tables["episodes"].append(episodes)
-        self._trackers.add(episodes)
-        for row in episodes if self._episode_keys else ():
-            self._loggers.row(
-                {"frames": row["frames"]} | {f"episode/{k}": row.get(k) for k in self._episode_keys}
-            )
-        metrics = {"frames": progress.frames, "episodes": self._tables["episodes"].rows}
-        metrics |= self._trackers.values() | {name: float(value) for name, value in learned.items()} | times
-        self._notify("after_update", metrics)
-        return metrics
-
-    def record(self, metrics: dict[str, Any]) -> None:
-        metrics["seconds"] = time.monotonic() - self._started
-        self._tables["metrics"].append([metrics])
-        self._loggers.row(metrics)
-
-    def save(self) -> None:
-        frames, judge, collector = self._progress.frames, self._judge, self._collector.state_dict()
-        state = {
-            "policy": collector.pop("policy"),
-            "collector": collector,
-            "algorithm": self._algorithm.state_dict(),
-            "seconds": time.monotonic() - self._started,
-            "best": [judge.best, judge.best_frames],
-            "env_attrs": collector["envs"][0]["attrs"],
-            "trackers": self._trackers.state_dict(),
-            "tuning": self._tuning.applied,
-            "rows": {name: table.sync() for name, table in self._tables.items()},
-            "loggers": self._loggers.state_dict(),
-            "callbacks": {
-                name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()
-            },
-            "streams": to_plain(get_globals()),
-        }
-        path = self._run.save(frames, state, best=judge.best_frames == frames, keep=self._keep)
-        self.unsaved = False
-        # What follows a checkpoint is not repeated on resuming, so it must not move the learner's streams.
-        with Streams(derive(self._collector.seed, Use.LEARNER, frames)):
-            self._loggers.file(path)
-            self._notify("after_checkpoint", path)
-
-    def _stateful(self) -> dict[str, Any]:
-        return {
-            f"{n} {type(c).__name__}": c for n, c in enumerate(self._callbacks) if hasattr(c, "state_dict")
-        }
-
-    def _load(self, saved: Mapping[str, Any]) -> None:
-        saved = copy.deepcopy(saved)  # out of the mapped file, which will be deleted
-        self._collector.load_state_dict({**saved["collector"], "policy": saved["policy"]})
-        self._algorithm.load_state_dict(saved["algorithm"])
-        self._trackers.load_state_dict(saved["trackers"])
-        self._judge.best, self._judge.best_frames = saved["best"]
-        self._progress.frames = saved["frames"]
-        self._started -= saved["seconds"]
-        for name, callback in self._stateful().items():
-            if name in saved["callbacks"]:
-                callback.load_state_dict(from_plain(saved["callbacks"][name]))
-
-    def summarize(self) -> dict[str, Any]:
-        summary = {"frames": self._progress.frames, "seconds": time.monotonic() - self._started}
-        summary |= {
-            "seed": self._collector.seed,
-            "episodes": self._tables["episodes"].rows,
-        } | self._trackers.values()
-        best, policy = read_checkpoint(self._run.find("best")), copy.deepcopy(self._collector.policy)
-        load_weights(policy, best["policy"])
-        final = self._judge.final(policy)
-        self._run.summarize(summary := summary | {"best_frames": best["frames"]} | final)
-        self._loggers.row(
-            {"frames": summary["frames"]} | {f"final_{name}": value for name, value in final.items()}
-        )
-        return summary

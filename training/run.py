@@ -49,21 +49,25 @@ class RunFolder:
 
     def save(self, frames: int, state: dict[str, Any], best: bool, keep: int) -> Path:
         """Earlier checkpoints are touched only once this one is whole on disk."""
-        state = {"format": "rollspec-checkpoint", "version": VERSION, "frames": frames, **state}
         folder = self.path / "checkpoints"
         for leftover in folder.glob(".*.partial"):  # of a process that was killed
             leftover.unlink()
-        # The best first: a run that is killed between the two resumes from earlier, and writes it again.
-        for name in [*(["best"] if best else []), f"{frames:012d}"]:
-            try:
-                with atomic_write(path := folder / f"{name}.pt") as file:
-                    torch.save(state, file)
-            except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
-                cause = error if isinstance(error, OSError) else error.__context__ or error
-                raise OSError(f"cannot write {path}: {cause}. The earlier checkpoints are intact.") from None
+        if best:  # first: a run that is killed between the two resumes from earlier, and writes it again
+            self.write(folder / "best.pt", frames, state)
+        self.write(path := folder / f"{frames:012d}.pt", frames, state)
         for old in self.checkpoints()[:-keep]:
             old.unlink()
         return path
+
+    def write(self, path: Path, frames: int, state: dict[str, Any]) -> None:
+        try:
+            with atomic_write(path) as file:
+                torch.save(
+                    {"format": "rollspec-checkpoint", "version": VERSION, "frames": frames, **state}, file
+                )
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
+            cause = error if isinstance(error, OSError) else error.__context__ or error
+            raise OSError(f"cannot write {path}: {cause}. The earlier checkpoints are intact.") from None
 
     def find(self, checkpoint: str | int) -> Path:
         numbered, best = self.checkpoints(), self.path / "checkpoints" / "best.pt"

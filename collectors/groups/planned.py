@@ -12,8 +12,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from ...specs.describe import check_kind, unbatch
 from ...specs.source import EnvSource
+from ..layout import Ended
 from .group import Description
 from .progress import Progress
+from .recording import RECORD, Recorder
 from .single import SingleEnvs
 from .vector import autoreset_mode, final_of, is_envpool, seeded_reset
 
@@ -28,19 +30,28 @@ class PlannedEnvs(SingleEnvs):
         progress: Progress,
         plans: Sequence[Sequence[int]],
         max_steps: int | None,
+        record: bool,
     ) -> None:
         super().__init__(sources, first, progress)
+        self._recorders: list[Recorder] | None = [] if record else None
         self._plans, self._max_steps = [list(plan) for plan in plans], max_steps
 
     def start(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> list[Description]:
         return super().start([plan.pop(0) for plan in self._plans], attrs)
 
     def build(self, source: EnvSource, seed: int) -> Any:
-        return OneOfVector(source, seed) if source.recipe.batched else super().build(source, seed)
+        return build_single(source, seed)
 
     def adapt(self, env: Any) -> Any:
         player = super().adapt(env)
+        if self._recorders is not None:
+            self._recorders.append(player := Recorder(player, env))
         return player if self._max_steps is None else _Capped(player, self._max_steps)
+
+    def end_episode(self, index: int, info: dict[str, Any], seed: int | None = None) -> Ended:
+        if self._recorders is not None:
+            info[RECORD] = self._recorders[index].finish()
+        return super().end_episode(index, info, seed)
 
     def next_episode(self, index: int) -> None:
         if self._plans[index]:
@@ -49,6 +60,14 @@ class PlannedEnvs(SingleEnvs):
             self.playing.remove(index)
             if self.has_mask:
                 self.arrays["action_mask",][index] = self.arrays["next", "action_mask"][index] = True
+
+
+def build_single(source: EnvSource, seed: int) -> Any:
+    """One env, even from a batched recipe."""
+    if source.recipe.batched:
+        return OneOfVector(source, seed)
+    check_kind(env := source.build(), batched=False)
+    return env
 
 
 class _Capped:

@@ -21,11 +21,20 @@ from .journal import Journal
 from .progress import ENV, Call, Progress
 
 
+def player_of(env: Any) -> Any:
+    """The env behind gymnasium's `reset` and `step`."""
+    if is_torchrl(env):
+        from .torchrl_env import TorchRLEnv
+
+        return TorchRLEnv(env)
+    return env
+
+
 class SingleEnvs(Group):
     def __init__(self, sources: Sequence[EnvSource], first: int, progress: Progress) -> None:
         super().__init__(sources, first, progress)
         self.playing = list(range(self.size))
-        self.players: list[Any] = []  # the envs, each behind gymnasium's `reset` and `step`
+        self.players: list[Any] = []
 
     def start(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> list[Description]:
         self.close()
@@ -64,11 +73,7 @@ class SingleEnvs(Group):
         return env
 
     def adapt(self, env: Any) -> Any:
-        if is_torchrl(env):
-            from .torchrl_env import TorchRLEnv
-
-            return TorchRLEnv(env)
-        return env
+        return player_of(env)
 
     def bind(self, layout: Layout, arrays: Arrays) -> None:
         super().bind(layout, arrays)

@@ -48,7 +48,9 @@ class Host:
         self.group: Group
         if (seeds := settings.episode_seeds) is not None:
             plans = [seeds[index::total] for index in envs]
-            self.group = PlannedEnvs(settings.sources, self._first, progress, plans, settings.max_steps)
+            self.group = PlannedEnvs(
+                settings.sources, self._first, progress, plans, settings.max_steps, settings.record
+            )
         else:
             kind = VectorEnvs if settings.sources[0].recipe.batched else SingleEnvs
             self.group = kind(settings.sources, self._first, progress)

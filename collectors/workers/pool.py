@@ -67,12 +67,14 @@ class _Processes:
 class Pool:
     """Workers are known by their slots, which outlast them. Construction does not wait for any."""
 
-    def __init__(self, settings: Settings, attrs: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, settings: Settings, attrs: Sequence[Mapping[str, Any]] = (), epoch: int = 0) -> None:
         self.settings, self.first = settings, settings.first
         self.shares = split(settings.num_envs, settings.num_workers or 1)
         self.seed, self.restarts = settings.seed, 0
-        self.epochs = [0] * len(self.shares)
-        self.attrs = [dict(attrs or {}) for _ in settings.sources]  # by `set_env_attr`, for replacements
+        self.epochs = [epoch] * len(self.shares)
+        self.attrs = [
+            dict(own) for own in attrs or [{}] * settings.num_envs
+        ]  # by `set_env_attr`, for replacements
         self._identities = [0] * len(self.shares)
         self.ragged = self._shielded = False
         self.layout: Layout

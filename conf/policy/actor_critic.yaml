@@ -6,3 +6,4 @@ recurrent_size: 64
 previous_action: false
 normalize_observations: false
 masked: true
+score_rows: false

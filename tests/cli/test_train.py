@@ -18,6 +18,7 @@ SHORT = [
     "eval.final_episodes=2",
     "eval.max_steps=50",
     "checkpoint.every=512",
+    "replays.count=1",
 ]
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut off at max_steps")
 
@@ -126,6 +127,7 @@ def test_a_run_killed_or_told_to_stop_ends_as_one_that_never_was():
         "checkpoint.every=1024",
         "eval.episodes=0",
         "eval.final_episodes=0",
+        "replays.count=0",
     ]
     main([*arguments, "hydra.run.dir=whole"])
 

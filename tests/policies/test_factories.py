@@ -128,7 +128,7 @@ def test_statistics_are_frozen_while_collecting_shared_with_the_loss_and_saved(m
         for _ in range(3):
             seen.append(batch := take(collector))
             outputs = loss(
-                batch.copy().update({key: batch["next", "reward"] for key in ("advantage", "value_target")})
+                batch.copy().update(dict.fromkeys(("advantage", "value_target"), batch["next", "reward"]))
             )
             assert outputs["max_ratio"] == pytest.approx(1, abs=1e-4)
             policy.update_normalization(batch)
@@ -153,7 +153,9 @@ def test_statistics_are_frozen_while_collecting_shared_with_the_loss_and_saved(m
 def test_epsilon_greedy_explores_only_legal_actions():
     batch = collect(Masked, policy_factory=partial(q_network, epsilon=0.5), steps=300, num_workers=0)
     expected = 0.5 + 0.5 * (1 / batch["action_mask"].sum(-1)).mean()
-    assert (batch["action"] == batch["action_value"].argmax(-1)).float().mean().item() == pytest.approx(float(expected), abs=0.05)
+    assert (batch["action"] == batch["action_value"].argmax(-1)).float().mean().item() == pytest.approx(
+        float(expected), abs=0.05
+    )
 
 
 def test_a_mask_can_be_ignored():

@@ -5,8 +5,8 @@ import pytest
 import torch
 from gymnasium import spaces
 from hypothesis import given
-from toy_spaces import LISTED, nested_spaces
 from torchrl.data import Categorical
+from toy_spaces import LISTED, nested_spaces
 
 from rollspec.specs import EnvSpecs
 

@@ -24,7 +24,11 @@ def trained(env, factory, algorithm, batches, steps=16):
 
 def test_ppo_learns_cartpole():
     policy, metrics, _ = trained(
-        "CartPole-v1", actor_critic, partial(PPO, lr=2e-3, minibatch_size=256, gamma=0.98, lmbda=0.8, normalize_rewards=True), 50, 32
+        "CartPole-v1",
+        actor_critic,
+        partial(PPO, lr=2e-3, minibatch_size=256, gamma=0.98, lmbda=0.8, normalize_rewards=True),
+        50,
+        32,
     )
     assert evaluate("CartPole-v1", policy, episodes=16).returns.mean() > 150
     assert (

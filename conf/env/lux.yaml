@@ -1,0 +1,5 @@
+defaults: [base, _self_]
+
+id: rollspec.envs.lux
+kwargs: {opponents: [random]}
+environ: {JAX_PLATFORMS: cpu}

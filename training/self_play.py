@@ -1,0 +1,100 @@
+"""Self-play: keeping a two-player env's opponents up to date, and playing a checkpoint as one."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..collectors.acting import Values, acting, as_actor, initial_state, next_state, state_keys
+from ..collectors.actions import action_writer
+from ..collectors.groups.convert import pick, to_batch
+from ..collectors.layout import IS_INIT, Layout
+from ..collectors.settings import whole_number
+from ..collectors.weights import weights_of
+from ..specs import EnvSpecs
+from ..specs.leaves import MASK
+from .run import RunFolder, load_policy, locate
+
+
+class SelfPlay:
+    """A callback for a `TwoPlayer` env: its opponents become the policy's recent checkpoints.
+
+    They are written to `opponents/` in the run folder, and hold only the weights.
+
+    Args:
+        every: Frames between new opponents. Until the first, the env keeps those of its recipe.
+        recent: How many of the latest to draw from, one for each game.
+        others: Opponents that stay in the draw, such as `"random"`.
+    """
+
+    def __init__(self, every: int = 10_000, recent: int = 5, others: tuple[str, ...] = ()) -> None:
+        self._every, self._recent = whole_number("every", every, 1), whole_number("recent", recent, 1)
+        self._others = [others] if isinstance(others, str) else list(others)
+        self._frames: list[int] = []
+
+    def before_training(self, progress: Any) -> None:
+        in_force = progress.collector._read_env_attr("opponents")[0]  # raises for any other kind of env
+        if self._frames and list(in_force) != self._opponents(progress):  # the run folder has moved
+            progress.collector.set_env_attr("opponents", self._opponents(progress))
+
+    def after_update(self, progress: Any, metrics: dict[str, Any]) -> None:
+        if progress.frames % self._every < progress.collector.frames_per_batch:
+            weights = {
+                name: tensor.detach().cpu() for name, tensor in weights_of(progress.collector.policy).items()
+            }
+            RunFolder(progress.folder).write(
+                self._path(progress, progress.frames), progress.frames, {"policy": weights}
+            )
+            self._frames = [*self._frames, progress.frames][-self._recent :]
+            progress.collector.set_env_attr("opponents", self._opponents(progress))
+
+    def _path(self, progress: Any, frames: int) -> Path:
+        return Path(progress.folder).resolve() / "opponents" / f"{frames:012d}.pt"
+
+    def _opponents(self, progress: Any) -> list[str]:
+        return [*self._others, *(str(self._path(progress, frames)) for frames in self._frames)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"frames": self._frames}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._frames = list(state["frames"])
+
+
+@functools.lru_cache(maxsize=32)
+def _loaded(path: str, modified: float) -> tuple[Any, Layout]:
+    specs = EnvSpecs.from_dict(locate(path, "best")[0].description()["specs"])
+    return load_policy(path).eval(), Layout(specs)
+
+
+def checkpoint_player(path: str) -> Callable[[Any, Any, np.random.Generator], Any]:
+    """A scripted opponent, for one game, that samples from a checkpoint's policy. `TwoPlayer` calls this."""
+    from torchrl.envs import ExplorationType
+
+    policy, layout = _loaded(path, os.path.getmtime(path))
+    actor, state = as_actor(policy, ExplorationType.RANDOM), initial_state(policy, 1, torch.device("cpu"))
+    (leaf,), moves = layout.action, 0
+
+    def play(observation: Any, mask: Any, rng: np.random.Generator) -> Any:
+        nonlocal state, moves
+        inputs: Values = {IS_INIT: torch.tensor([[moves == 0]])}
+        for part in (part for part in layout.observation if part.kind != "text"):
+            value = mask if part.key == MASK else to_batch(part, pick(observation, part))
+            inputs[part.key] = torch.from_numpy(np.array(value, part.dtype)[None])
+        # From the env's generator, so that a game follows from its seed and can be resumed.
+        with torch.random.fork_rng(devices=[]), acting(actor, layout, 1) as act:
+            torch.default_generator.manual_seed(int(rng.integers(2**31)))
+            outputs = act(inputs | state)
+        state, moves = next_state(state, state_keys(outputs), outputs), moves + 1
+        action_writer(leaf, action := np.zeros((1, *leaf.shape), leaf.env_dtype), 0)(
+            outputs[leaf.key].numpy()
+        )
+        return action[0]
+
+    return play
