@@ -74,9 +74,7 @@ def race(entries, rounds, seconds, trials=0):
                 tried = [[runners[number].rate(seconds) for number in rivals] for _ in range(trials)]
                 best = max(zip(map(sum, zip(*tried, strict=True)), rivals, strict=True))[1]
                 runners = {
-                    number: runner
-                    for number, runner in runners.items()
-                    if number == best or number not in rivals
+                    number: runner for number, runner in runners.items() if number == best or number not in rivals
                 }
         for turn in range(rounds):
             for number in list(runners)[:: -1 if turn % 2 else 1]:
@@ -111,9 +109,7 @@ def serve(entry):
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     workload = WORKLOADS[entry.workload]
     workload = dataclasses.replace(workload, num_envs=entry.num_envs or workload.num_envs)
-    with contextlib.closing(
-        getattr(contestants, entry.function)(workload, entry.workers, **entry.options)
-    ) as batches:
+    with contextlib.closing(getattr(contestants, entry.function)(workload, entry.workers, **entry.options)) as batches:
         print(next(batches), file=replies, flush=True)
         for seconds in sys.stdin:
             print(contestants.rate(batches, float(seconds)), file=replies, flush=True)

@@ -74,7 +74,5 @@ if __name__ == "__main__":
     )
     for name, settings in TRAININGS.items():
         ours = [ROLLSPEC, "train", f"experiment={name}", f"total_frames={args.frames}", *BARE]
-        one, other = timed(
-            [ours, [sys.executable, "-c", PEER.format(frames=args.frames, **settings)]], args.rounds
-        )
+        one, other = timed([ours, [sys.executable, "-c", PEER.format(frames=args.frames, **settings)]], args.rounds)
         print(f"| {name} | {spread(one, 1)} | {spread(other, 1)} | {ratio(other, one):.2f} |", flush=True)

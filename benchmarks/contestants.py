@@ -20,11 +20,7 @@ def rollspec(workload, workers, policy="built-in", native=False, steps=STEPS, **
     from rollspec.specs import EnvRecipe
 
     env = EnvRecipe("CartPole-v1", batched=True) if native else workload.make
-    given = (
-        {"policy_factory": actor_critic}
-        if policy == "built-in"
-        else {"policy": probabilistic_actor(workload)}
-    )
+    given = {"policy_factory": actor_critic} if policy == "built-in" else {"policy": probabilistic_actor(workload)}
     size = {
         "num_envs": workload.num_envs,
         "num_workers": workers,
@@ -98,9 +94,7 @@ def _loop(env, workload, threads):
                     action, log_prob = network.sample(torch.from_numpy(observation))
                     sent = action.numpy().clip(-1, 1) if workload.continuous else action.numpy()
                     following, reward, terminated, truncated, _ = env.step(sent)
-                    rows.append(
-                        (observation, action.numpy(), log_prob.numpy(), reward, terminated, truncated)
-                    )
+                    rows.append((observation, action.numpy(), log_prob.numpy(), reward, terminated, truncated))
                     observation = following
             yield [np.stack(column, 1) for column in zip(*rows, strict=True)][-1].size
     finally:
@@ -149,9 +143,7 @@ def limit(workload, workers, with_network=True):
     context, pipes = multiprocessing.get_context("spawn"), []
     for _ in range(workers):
         ours, theirs = context.Pipe()
-        context.Process(
-            target=_bare, args=(workload, workload.num_envs // workers, theirs, with_network)
-        ).start()
+        context.Process(target=_bare, args=(workload, workload.num_envs // workers, theirs, with_network)).start()
         pipes.append(ours)
     try:
         while True:

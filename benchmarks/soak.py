@@ -29,9 +29,7 @@ class Counter(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.state = np.array(
-            [self.np_random.integers(2**24), 0, self.np_random.integers(1, 300)], np.float32
-        )
+        self.state = np.array([self.np_random.integers(2**24), 0, self.np_random.integers(1, 300)], np.float32)
         self.left = int(self.state[2])
         return self.state, {}
 
@@ -81,9 +79,7 @@ def resources():
 
 
 def assert_flat(early, late):
-    assert late["MB"] - early["MB"] < LEAK_MB and early | {"MB": 0} == late | {"MB": 0}, (
-        f"a leak: {early}, then {late}"
-    )
+    assert late["MB"] - early["MB"] < LEAK_MB and early | {"MB": 0} == late | {"MB": 0}, f"a leak: {early}, then {late}"
 
 
 def soak(inference, frames, kills):
@@ -97,9 +93,7 @@ def soak(inference, frames, kills):
         for number in range(total):
             if number in victims:  # at a random moment of the batch, or just after it
                 pid = collector.call_env("pid", indices=[chance.randrange(ENVS)])[0]
-                (
-                    killer := threading.Timer(chance.random() * took * 1.2, os.kill, (pid, signal.SIGKILL))
-                ).start()
+                (killer := threading.Timer(chance.random() * took * 1.2, os.kill, (pid, signal.SIGKILL))).start()
             start = time.perf_counter()
             count, last = verify(next(batches), last)
             interrupted += count

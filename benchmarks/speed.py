@@ -46,9 +46,7 @@ def setups(workload, cores, device):
         entries += [entry(name, function, threads=count) for count in threads]
         if workload == "Pong":  # on the cheap envs, a process for each is several times slower
             entries.append(entry(name, function, subprocesses=True, threads=cores))
-    entries += [
-        entry("EnvPool loop", "envpool", env_threads=e, threads=t) for e in threads for t in threads if t <= e
-    ]
+    entries += [entry("EnvPool loop", "envpool", env_threads=e, threads=t) for e in threads for t in threads if t <= e]
     if workload == "CartPole":
         entries += [
             entry(NATIVE, "rollspec", native=True),
@@ -80,9 +78,7 @@ def print_table(workload, results):
         f"\n### {workload}\n\n| | set-up | frames a second | times TorchRL | first batch, s | PSS, MB |\n|---|---|---|---|---|---|"
     )
     for name, own in results.items():
-        setup = ", ".join(
-            f"{key}={value}" for key, value in own["setup"].items() if key not in ("policy", "native")
-        )
+        setup = ", ".join(f"{key}={value}" for key, value in own["setup"].items() if key not in ("policy", "native"))
         start = [spread(own["seconds"], 1), spread(own["megabytes"])] if own.get("seconds") else ["", ""]
         times = f"{ratio(own['rates'], results['TorchRL']['rates']):.2f}"
         print("|", " | ".join([name, setup, spread(own["rates"]), times, *start]), "|")
@@ -114,9 +110,7 @@ def draw(everything, path):
                     ecolor="#555",
                 )
         if LIMIT in results:
-            axes.axvline(
-                statistics.median(results[LIMIT]["rates"]), color="#c0392b", linestyle="--", linewidth=1
-            )
+            axes.axvline(statistics.median(results[LIMIT]["rates"]), color="#c0392b", linestyle="--", linewidth=1)
         axes.set(
             title=workload,
             xlabel="frames a second",
@@ -126,9 +120,7 @@ def draw(everything, path):
         )
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(
-        "Median and range. Dashed: the limit for Python envs. EnvPool runs its own C++ envs.", fontsize=10
-    )
+    figure.suptitle("Median and range. Dashed: the limit for Python envs. EnvPool runs its own C++ envs.", fontsize=10)
     figure.savefig(path, dpi=100)
 
 

@@ -13,9 +13,7 @@ from .text import print_table
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "rollspec eval", description="Evaluate a run's policy on distinct seeds."
-    )
+    parser = argparse.ArgumentParser("rollspec eval", description="Evaluate a run's policy on distinct seeds.")
     add_run_arguments(parser, "best")
     parser.add_argument("--episodes", type=int, default=100, help="(default: %(default)s)")
     parser.add_argument(
@@ -28,18 +26,12 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--thresholds", type=float, nargs="+", default=[], metavar="X", help="report the share above each"
     )
-    parser.add_argument(
-        "--random", action="store_true", help="play random legal actions in place of the policy's"
-    )
+    parser.add_argument("--random", action="store_true", help="play random legal actions in place of the policy's")
     parser.add_argument("--num-envs", type=int, help="episodes played at once (default: 16)")
     parser.add_argument("--num-workers", type=int, help="processes for the envs (default: none)")
     parser.add_argument("--max-steps", type=int, help="cut episodes off here (default: as in the run)")
-    parser.add_argument(
-        "--replays", type=Path, metavar="FOLDER", help="also record the first 5 episodes there"
-    )
-    parser.add_argument(
-        "--json", action="store_true", help="print JSON, with every episode, in place of a table"
-    )
+    parser.add_argument("--replays", type=Path, metavar="FOLDER", help="also record the first 5 episodes there")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every episode, in place of a table")
     args = parser.parse_args(argv)
     if not all(0 <= percent <= 100 for percent in args.percentiles):
         parser.error("--percentiles go from 0 to 100")
@@ -76,15 +68,11 @@ def main(argv: Sequence[str]) -> None:
             attrs=stored.env_attrs,
         )
     summaries = {
-        key: result.summary(
-            None if key == "return" else key, percentiles=args.percentiles, thresholds=args.thresholds
-        )
+        key: result.summary(None if key == "return" else key, percentiles=args.percentiles, thresholds=args.thresholds)
         for key in args.key or ["return"]
     }
     if args.json:
-        finite = {
-            key: {k: v if math.isfinite(v) else None for k, v in s.items()} for key, s in summaries.items()
-        }
+        finite = {key: {k: v if math.isfinite(v) else None for k, v in s.items()} for key, s in summaries.items()}
         episodes = {
             "seeds": result.seeds,
             "returns": result.returns.tolist(),

@@ -31,13 +31,9 @@ def main(argv: Sequence[str]) -> None:
     elif replay.recipe is not None:
         source = EnvSource(replay.recipe)
     else:
-        raise ValueError(
-            "this replay's env was built by a function, which is not stored. Name it with --env."
-        )
+        raise ValueError("this replay's env was built by a function, which is not stored. Name it with --env.")
     if args.video:
         write_video(replay, source, args.video, args.fps)
     else:
         replay.play(source)
-    print(
-        f"all {len(replay.steps)} steps match; the return is {sum(reward.sum() for _, reward, _ in replay.steps):g}"
-    )
+    print(f"all {len(replay.steps)} steps match; the return is {sum(reward.sum() for _, reward, _ in replay.steps):g}")

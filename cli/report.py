@@ -36,15 +36,9 @@ def main(argv: Sequence[str]) -> None:
         description="Draw learning curves: a panel for each env and metric. Runs that differ only in their seed "
         "share a line, their mean, inside a band from the lowest to the highest.",
     )
-    parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder that holds some"
-    )
-    parser.add_argument(
-        "--metric", action="append", help="a column of metrics.csv; repeatable (default: return_mean)"
-    )
-    parser.add_argument(
-        "-o", "--output", type=Path, default=Path("report.png"), help="(default: %(default)s)"
-    )
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder that holds some")
+    parser.add_argument("--metric", action="append", help="a column of metrics.csv; repeatable (default: return_mean)")
+    parser.add_argument("-o", "--output", type=Path, default=Path("report.png"), help="(default: %(default)s)")
     args = parser.parse_intermixed_args(argv)
     runs: dict[Path, None] = {}
     for given in args.runs:
@@ -55,9 +49,7 @@ def main(argv: Sequence[str]) -> None:
     for run in runs:
         description = read_json(run / "run.json", "rollspec-run", 1)
         env = " + ".join(dict.fromkeys(recipe["id"] for recipe in description["envs"] or [])) or "env"
-        settings = _flat(
-            description["config"] or {"envs": description["envs"], "policy": description["policy"]}
-        )
+        settings = _flat(description["config"] or {"envs": description["envs"], "policy": description["policy"]})
         experiments[env][json.dumps(settings, sort_keys=True)].append(run)
     _draw(experiments, args.metric or ["return_mean"], args.output)
     print(f"wrote {args.output}")
@@ -87,9 +79,7 @@ def read_curve(run: Path, metric: str) -> Array:
     with (run / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
         reader = csv.DictReader(file)
         if not {metric, "frames"} <= set(reader.fieldnames or ()):
-            raise ValueError(
-                f"{file.name} has no column {metric!r}; it has {', '.join(reader.fieldnames or ())}"
-            )
+            raise ValueError(f"{file.name} has no column {metric!r}; it has {', '.join(reader.fieldnames or ())}")
         try:
             # A row without its last column is still being written.
             rows = [row for row in reader if row[metric] and None not in row.values()]
@@ -101,7 +91,7 @@ def read_curve(run: Path, metric: str) -> Array:
 def band(curves: Sequence[Array]) -> tuple[Array, Array]:
     """Every curve on one grid of frames, and NaN where it has not begun or has ended."""
     grid = np.unique(np.concatenate([frames for frames, _ in curves]))
-    return grid, np.array([np.interp(grid, *curve, left=np.nan, right=np.nan) for curve in curves])
+    return grid, np.array([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in curves])
 
 
 def _draw(experiments: Mapping[str, Mapping[str, list[Path]]], metrics: Sequence[str], output: Path) -> None:
@@ -120,9 +110,7 @@ def _draw(experiments: Mapping[str, Mapping[str, list[Path]]], metrics: Sequence
             for own, runs in zip(settings, experiments[env].values(), strict=True):
                 if curves := [curve for run in runs if (curve := read_curve(run, metric)).size]:
                     frames, values = band(curves)
-                    (line,) = axes.plot(
-                        frames, np.nanmean(values, 0), label=_label(own, settings, len(curves))
-                    )
+                    (line,) = axes.plot(frames, np.nanmean(values, 0), label=_label(own, settings, len(curves)))
                     low, high = np.nanmin(values, 0), np.nanmax(values, 0)
                     axes.fill_between(frames, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))

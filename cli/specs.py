@@ -16,16 +16,12 @@ from .text import print_table
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "rollspec specs", description="Show an env's specs. With no ENV, list the cache."
-    )
+    parser = argparse.ArgumentParser("rollspec specs", description="Show an env's specs. With no ENV, list the cache.")
     parser.add_argument("envs", nargs="*", metavar="ENV", help=ENV_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--list", action="store_true", help="list the cached envs and the names")
-    action.add_argument(
-        "--refresh", action="store_true", help="build the envs again; by default, all cached recipes"
-    )
+    action.add_argument("--refresh", action="store_true", help="build the envs again; by default, all cached recipes")
     action.add_argument("--forget", action="store_true", help="remove the envs' entries, and the names given")
     action.add_argument("--register", metavar="NAME", help="let NAME stand for ENV")
     action.add_argument("--export", metavar="FILE", help="write the envs' entries to FILE; by default, all")
@@ -38,9 +34,7 @@ def main(argv: Sequence[str]) -> None:
     if (args.forget and not envs) or (args.register and len(envs) != 1):
         parser.error("name the ENV to forget or register")
     if args.source:
-        print(
-            f"imported {registry.import_file(args.source, replace=args.replace)} entries into {registry.folder}"
-        )
+        print(f"imported {registry.import_file(args.source, replace=args.replace)} entries into {registry.folder}")
     elif args.export:
         registry.export_file(args.export, envs or None)
     elif args.register:
@@ -69,9 +63,7 @@ def _show(names: Sequence[str], found: Sequence[EnvSpecs], as_json: bool) -> Non
         print(name)
         rows: list[Sequence[Any]] = [("key", "kind", "shape", "dtype", "low", "high")]
         for leaf in (leaf for leaves in specs._leaves.values() for leaf in leaves):
-            numbers = (
-                ("", "", "") if leaf.kind == "text" else (leaf.dtype, _bound(leaf.low), _bound(leaf.high))
-            )
+            numbers = ("", "", "") if leaf.kind == "text" else (leaf.dtype, _bound(leaf.low), _bound(leaf.high))
             kind = f"{leaf.kind} of {leaf.choices[0]}" if len(set(leaf.choices)) == 1 else leaf.kind
             rows.append((leaf.name, kind, leaf.shape, *numbers))
         print_table(rows)
@@ -89,18 +81,14 @@ def _list(registry: SpecRegistry, as_json: bool) -> None:
     entries, names = registry._store.entries(), registry._store.names()
     if as_json:
         data = [entry.to_dict() | {"outdated": entry.outdated} for entry in entries]
-        return print(
-            json.dumps({"entries": data, "names": {k: r.to_dict() for k, r in names.items()}}, indent=2)
-        )
+        return print(json.dumps({"entries": data, "names": {k: r.to_dict() for k, r in names.items()}}, indent=2))
     rows = [("env", "names", "state", "packages")]
     for entry in entries:
         own = ", ".join(name for name, recipe in names.items() if recipe == entry.env)
         packages = ", ".join(f"{package} {version}" for package, version in entry.versions.items())
         rows.append((_label(entry.env), own, "outdated" if entry.outdated else "cached", packages))
     cached = [entry.env for entry in entries]
-    rows += [
-        (_label(recipe), name, "not built yet", "") for name, recipe in names.items() if recipe not in cached
-    ]
+    rows += [(_label(recipe), name, "not built yet", "") for name, recipe in names.items() if recipe not in cached]
     print(f"{registry.folder}: {len(entries)} entries")
     if len(rows) > 1:
         print_table(rows)

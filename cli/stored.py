@@ -15,13 +15,12 @@ from .env_argument import ENV_HELP, env_from
 
 def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoint files")
-    parser.add_argument(
-        "--checkpoint", default=checkpoint, help="best, latest or a frame count (default: %(default)s)"
-    )
+    parser.add_argument("--checkpoint", default=checkpoint, help="best, latest or a frame count (default: %(default)s)")
     parser.add_argument("--env", help=f"in place of the run's: {ENV_HELP}")
     parser.add_argument(
         "--opponent",
-        help="in a two-player game: random, self, a checkpoint of this run (best, latest or a frame count), another run or checkpoint file, or a function's import path",
+        help="in a two-player game: random, self, a checkpoint of this run (best, latest or a frame count), "
+        "another run or checkpoint file, or a function's import path",
     )
     parser.add_argument(
         "--set",
@@ -30,9 +29,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str) -> None:
         metavar="NAME=VALUE",
         help="an attribute of the env, as JSON; repeatable",
     )
-    parser.add_argument(
-        "--sample", action="store_true", help="sample actions, in place of taking the likeliest"
-    )
+    parser.add_argument("--sample", action="store_true", help="sample actions, in place of taking the likeliest")
     parser.add_argument("--seed", type=int, default=0, help="fixes the episodes (default: %(default)s)")
 
 

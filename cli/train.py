@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
+import itertools
 import re
 import shlex
 import sys
@@ -31,15 +32,13 @@ _SMALL_POLICY = 500_000  # parameters, below which a second thread only slows th
 
 def main(argv: Sequence[str]) -> None:
     arguments, name = list(argv), "train"
-    resumed = [
-        argument.partition("=")[2] for argument in arguments if re.match(r"\+*resume=(?!null$)", argument)
-    ]
+    resumed = [argument.partition("=")[2] for argument in arguments if re.match(r"\+*resume=(?!null$)", argument)]
     if resumed:
         name = "rollspec_resume"
         others = [argument for argument in arguments if not re.match(r"\+*resume=", argument)]
         ConfigStore.instance().store(name, _resumed_config(Path(resumed[-1].strip("'\"")).resolve(), others))
         arguments = others
-    for flag, folder in zip(arguments, arguments[1:], strict=False):
+    for flag, folder in itertools.pairwise(arguments):
         if flag in ("-cd", "--config-dir"):
             sys.path.append(str(Path(folder).resolve()))  # a `_target_` may name a module beside the configs
     sys.argv[1:] = arguments
@@ -104,9 +103,7 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
     ) as collector:
         small = sum(parameter.numel() for parameter in collector.policy.parameters()) < _SMALL_POLICY
         if config["threads"] != "auto" or small:
-            torch.set_num_threads(
-                1 if config["threads"] == "auto" else whole_number("threads", config["threads"], 1)
-            )
+            torch.set_num_threads(1 if config["threads"] == "auto" else whole_number("threads", config["threads"], 1))
         print(f"Writing to {folder}", file=sys.stderr)
         try:
             summary = train(
@@ -128,9 +125,7 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
         except (KeyboardInterrupt, SystemExit):
             print(f"Stopped. To go on: rollspec train {shlex.quote(f'resume={folder}')}", file=sys.stderr)
             raise
-    print_table(
-        [(name, f"{value:,.6g}" if isinstance(value, float) else value) for name, value in summary.items()]
-    )
+    print_table([(name, f"{value:,.6g}" if isinstance(value, float) else value) for name, value in summary.items()])
     if (objective := config["objective"]) not in summary and HydraConfig.get().mode.name == "MULTIRUN":  # type: ignore[union-attr]
         raise ValueError(f"the objective {objective!r} is not in the summary, which has {', '.join(summary)}")
     return summary.get(objective)
@@ -141,9 +136,7 @@ def target(config: Any, where: str) -> Callable[..., Any]:
     if not isinstance(config, Mapping) or "_target_" not in config:
         raise ValueError(f"{where} needs a `_target_`")
     try:
-        partial: functools.partial[Any] = hydra.utils.instantiate(
-            _literal(config), _partial_=True, _convert_="all"
-        )
+        partial: functools.partial[Any] = hydra.utils.instantiate(_literal(config), _partial_=True, _convert_="all")
     except InstantiationException as error:
         raise ValueError(f"{where}: {str(error).splitlines()[0]} {error.__cause__ or ''}") from None
     parameters = inspect.signature(partial.func).parameters
@@ -151,7 +144,6 @@ def target(config: Any, where: str) -> Callable[..., Any]:
         for key in partial.keywords.keys() - parameters.keys():
             close = difflib.get_close_matches(key, parameters, 1)
             raise ValueError(
-                f"{config['_target_']} takes no {where}.{key}."
-                + "".join(f" Did you mean {c}?" for c in close)
+                f"{config['_target_']} takes no {where}.{key}." + "".join(f" Did you mean {c}?" for c in close)
             )
     return partial

@@ -47,9 +47,7 @@ class Window(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "rollspec watch", description="Play a run's policy in a window, in real time."
-    )
+    parser = argparse.ArgumentParser("rollspec watch", description="Play a run's policy in a window, in real time.")
     add_run_arguments(parser, "latest")
     parser.add_argument("--episodes", type=int, default=3, help="(default: %(default)s)")
     parser.add_argument("--fps", type=float, help="(default: the env's own)")
@@ -60,9 +58,7 @@ def main(argv: Sequence[str]) -> None:
     pygame = require("pygame", 'pip install "rollspec[video]"')
     pygame.display.init()
     if pygame.display.get_driver() == "offscreen" and "SDL_VIDEODRIVER" not in os.environ:
-        raise ValueError(
-            'there is no screen. For a video instead, run "rollspec replay FILE --video out.mp4".'
-        )
+        raise ValueError('there is no screen. For a video instead, run "rollspec replay FILE --video out.mp4".')
     from ..collectors import evaluate
 
     stored = open_run(args)

@@ -13,14 +13,25 @@ if TYPE_CHECKING:
     from .checking import CheckReport, check
     from .collector import MultiSyncCollector
     from .evaluation import Evaluation, evaluate
+    from .ray_collector import RayCollector
 
-__all__ = ["CheckReport", "EnvError", "Episode", "Evaluation", "MultiSyncCollector", "check", "evaluate"]
+__all__ = [
+    "CheckReport",
+    "EnvError",
+    "Episode",
+    "Evaluation",
+    "MultiSyncCollector",
+    "RayCollector",
+    "check",
+    "evaluate",
+]
 
 _MODULES = {
     "CheckReport": "checking",
     "Episode": "batch",
     "Evaluation": "evaluation",
     "MultiSyncCollector": "collector",
+    "RayCollector": "ray_collector",
     "check": "checking",
     "evaluate": "evaluation",
 }

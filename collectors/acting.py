@@ -68,9 +68,7 @@ class _TensorDictCall:
         self._flags = [flag for flag in _FLAGS if in_keys is None or flag[0] in in_keys]
 
     def __call__(self, inputs: Values) -> Values:
-        given = {
-            key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in inputs.items()
-        }
+        given = {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in inputs.items()}
         for flag in self._flags:
             given[flag] = torch.zeros_like(inputs[IS_INIT])
         data = self._class._new_unsafe(nest(given), self._size)
@@ -78,9 +76,7 @@ class _TensorDictCall:
             result = self._policy(data)
         except Exception as error:
             if not hasattr(self._policy, "in_keys"):
-                error.add_note(
-                    "A policy takes a TensorDict and writes to it: wrap a network in TensorDictModule."
-                )
+                error.add_note("A policy takes a TensorDict and writes to it: wrap a network in TensorDictModule.")
             raise
         result = data if result is None else result
         if not isinstance(result, self._base):
@@ -147,9 +143,7 @@ def next_state(state: Values, keys: Mapping[Key, Key], row: Values) -> Values:
 
 
 def zero_state(state: Values, is_init: torch.Tensor) -> Values:
-    return {
-        key: value.masked_fill(is_init.view(-1, *[1] * (value.ndim - 1)), 0) for key, value in state.items()
-    }
+    return {key: value.masked_fill(is_init.view(-1, *[1] * (value.ndim - 1)), 0) for key, value in state.items()}
 
 
 def initial_state(policy: Any, size: int, device: torch.device) -> Values:
@@ -161,9 +155,7 @@ def initial_state(policy: Any, size: int, device: torch.device) -> Values:
     found = get_primers_from_module(policy, warn=False)
     primers = [] if found is None else getattr(found, "transforms", [found])
     specs = (item for primer in primers for item in primer.primers.items(True, True))
-    return {
-        as_key(key): torch.zeros((size, *spec.shape), dtype=spec.dtype, device=device) for key, spec in specs
-    }
+    return {as_key(key): torch.zeros((size, *spec.shape), dtype=spec.dtype, device=device) for key, spec in specs}
 
 
 def materialize(policy: Any, layout: Layout, device: torch.device) -> None:
@@ -184,11 +176,7 @@ def materialize(policy: Any, layout: Layout, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def in_eval_mode(policy: Any) -> Iterator[None]:
-    modes = (
-        {module: module.training for module in policy.modules()}
-        if isinstance(policy, torch.nn.Module)
-        else {}
-    )
+    modes = {module: module.training for module in policy.modules()} if isinstance(policy, torch.nn.Module) else {}
     try:
         for module in modes:
             module.training = False

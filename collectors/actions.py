@@ -16,13 +16,11 @@ from .layout import Arrays, Layout
 def action_writer(leaf: Leaf, target: Array, first: int) -> Callable[[Array], None]:
     """Return a function that checks actions and writes them to `target` in the env's own terms."""
     shape, name = target.shape, leaf.name
-    low, high = (
-        (leaf.space.low, leaf.space.high) if isinstance(leaf.space, spaces.Box) else (leaf.low, leaf.high)
-    )
+    low, high = (leaf.space.low, leaf.space.high) if isinstance(leaf.space, spaces.Box) else (leaf.low, leaf.high)
     rounded = leaf.env_dtype.kind != "f"
     shifted, unsigned_high = (
         bool(np.any(leaf.start)),
-        leaf.high.astype(np.uint64) if leaf.kind == "index" else None,
+        np.asarray(leaf.high if leaf.kind == "index" else 0, np.uint64),
     )
 
     def refuse(values: Array, bad: Array, expected: str) -> ValueError:
@@ -46,9 +44,7 @@ def action_writer(leaf: Leaf, target: Array, first: int) -> Callable[[Array], No
             if values.dtype.kind not in "iub":
                 if (nan := np.isnan(values)).any():
                     raise refuse(values, nan, "an index should be an integer, never NaN")
-                raise ValueError(
-                    f"the policy's {name} has dtype {values.dtype}, but an index should be an integer"
-                )
+                raise ValueError(f"the policy's {name} has dtype {values.dtype}, but an index should be an integer")
             # Read as unsigned, a negative index is too large as well.
             if np.count_nonzero(outside := values.astype(np.uint64) > unsigned_high):
                 raise refuse(values, outside, f"the action spec has indices from 0 to {leaf.high}")
@@ -130,16 +126,12 @@ class RandomActions:
             normal = self._rng.standard_normal(size)[self._rows]
             tails = np.where(has_low, low + abs(normal), np.where(has_high, high - abs(normal), normal))
             values = np.where(bounded, values, tails)
-            log = np.where(
-                bounded, log, np.log(1 + (has_low | has_high)) - (normal**2 + np.log(2 * np.pi)) / 2
-            )
+            log = np.where(bounded, log, np.log(1 + (has_low | has_high)) - (normal**2 + np.log(2 * np.pi)) / 2)
         return values.astype(leaf.dtype), log.reshape(len(values), -1).sum(1)
 
     def _text(self, leaf: Leaf) -> Array:
         if leaf.space is None:
-            raise ValueError(
-                f"{leaf.name} is non-tensor data with no space to sample. Give the collector a policy."
-            )
+            raise ValueError(f"{leaf.name} is non-tensor data with no space to sample. Give the collector a policy.")
         space, values = copy.copy(leaf.space), []
         for seed in self._rng.integers(2**31, size=self._total)[self._rows]:
             space.seed(int(seed))

@@ -31,9 +31,7 @@ def exploration(value: Any) -> Any:
     if value is None or isinstance(value, ExplorationType):
         return value
     if str(value).upper() not in ExplorationType.__members__:
-        raise ValueError(
-            f"exploration_type must be one of {list(ExplorationType.__members__)}, not {value!r}"
-        )
+        raise ValueError(f"exploration_type must be one of {list(ExplorationType.__members__)}, not {value!r}")
     return ExplorationType[str(value).upper()]
 
 
@@ -49,13 +47,13 @@ def torch_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def runs_in_workers(inference: str, device: torch.device, isolated: bool, num_workers: int) -> bool:
+def runs_in_workers(inference: str, device: str, isolated: bool, num_workers: int) -> bool:
     if inference not in ("auto", "workers", "central"):
         raise ValueError(f"inference must be 'auto', 'workers' or 'central', not {inference!r}")
-    if inference == "workers" and num_workers and (isolated or device.type != "cpu"):
+    if inference == "workers" and num_workers and (isolated or device != "cpu"):
         why = "isolated envs run without torch" if isolated else f"workers run on the CPU, not on {device}"
         raise ValueError(f"inference='workers' is not possible, since {why}. Use 'central'.")
-    return inference != "central" and num_workers > 0 and device.type == "cpu" and not isolated
+    return inference != "central" and num_workers > 0 and device == "cpu" and not isolated
 
 
 def preload(policy_or_factory: Any) -> tuple[str, ...]:

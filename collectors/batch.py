@@ -45,8 +45,8 @@ def assemble(piece: Piece, begun: Array, device: torch.device) -> tuple[TensorDi
     traj_ids = (counts - 1) * len(begun) + np.arange(len(begun))[:, None]
     values["collector", "traj_ids"] = traj_ids
     values["next", "done"] = values[TERMINATED] | values[TRUNCATED]
-    for key in (("done",), ("terminated",), ("truncated",), ("next", "is_init")):
-        values[key] = np.zeros_like(is_init)
+    for never_set in (("done",), ("terminated",), ("truncated",), ("next", "is_init")):
+        values[never_set] = np.zeros_like(is_init)
     for key, value in values.items():
         if isinstance(value, np.ndarray) and value.dtype != object:
             values[key] = torch.from_numpy(value)

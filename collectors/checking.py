@@ -91,9 +91,7 @@ def _guarded(name: str, verdict: Verdict) -> Finding:
         with contextlib.closing(verdict):  # type: ignore[type-var]
             return Finding(name, *next(verdict))
     except (EnvError, SpecMismatchError, ValueError) as error:
-        return Finding(
-            name, False, f"{str(error).split('. Run ')[0]}\nMend the env, or add a wrapper that does."
-        )
+        return Finding(name, False, f"{str(error).split('. Run ')[0]}\nMend the env, or add a wrapper that does.")
 
 
 class _Run:
@@ -132,9 +130,7 @@ def _first_difference(one: _Run, other: _Run, steps: int) -> str | None:
             if len(where := np.argwhere((ours[key] != theirs[key]).swapaxes(0, 1))):
                 step, env, *rest = where[0]
                 values = " against ".join(str(side[key][env, step, *rest]) for side in (ours, theirs))
-                found.append(
-                    (step, order, f"step {start + step} of env {env}, in {'.'.join(key)} ({values})")
-                )
+                found.append((step, order, f"step {start + step} of env {env}, in {'.'.join(key)} ({values})"))
         if found:
             return min(found)[2]
     return None

@@ -112,7 +112,7 @@ class MultiSyncCollector(BaseCollector):
         self._begun = np.zeros(self.num_envs, np.int64)
         self._ready = self._specs_used = False
         in_workers = arguments.runs_in_workers(
-            inference, self.device, any(s.recipe.isolated for s in sources), self.num_workers
+            inference, self._policy_device_type(), any(s.recipe.isolated for s in sources), self.num_workers
         )
         self.inference = "workers" if in_workers else "central"
         self._settings = Settings(
@@ -135,6 +135,9 @@ class MultiSyncCollector(BaseCollector):
         self._engine = self._start_engine()
         if self._specs is None:
             self._wait_for_envs()
+
+    def _policy_device_type(self) -> str:
+        return self.device.type
 
     def _start_engine(self) -> Any:
         return Engine(self._settings, self.device)
@@ -184,9 +187,7 @@ class MultiSyncCollector(BaseCollector):
             self._state or {},
         )
         with self._closing_on_error():
-            piece = self._engine.collect(
-                None if policy is None else as_actor(policy, self.exploration_type), request
-            )
+            piece = self._engine.collect(None if policy is None else as_actor(policy, self.exploration_type), request)
             batch, self.episodes = assemble(piece, self._begun, self.device)
         if policy is not None:
             self._state = piece.state
@@ -222,9 +223,7 @@ class MultiSyncCollector(BaseCollector):
             descriptions = self._engine.describe()
             live = descriptions[0].specs
             check_agreement(live, "env 0", descriptions, 0)
-            sources = {
-                s.key: (s, d.modules) for s, d in zip(self._settings.sources, descriptions, strict=True)
-            }
+            sources = {s.key: (s, d.modules) for s, d in zip(self._settings.sources, descriptions, strict=True)}
             for key, (source, modules) in sources.items():
                 if (cached := self._cached[key]) == live:
                     continue
@@ -235,9 +234,7 @@ class MultiSyncCollector(BaseCollector):
                         f"live:\n{cached._differences(live)}"
                     )
                     if self._specs_used and cached is self._specs:
-                        raise SpecMismatchError(
-                            f"{message}\nThe stale ones were already in use, so start again."
-                        )
+                        raise SpecMismatchError(f"{message}\nThe stale ones were already in use, so start again.")
                     warnings.warn(message, stacklevel=4)
             if self._specs != live:
                 self._specs = live
@@ -262,9 +259,7 @@ class MultiSyncCollector(BaseCollector):
         """
         self._operate(indices, Operation(name, (value,), None))
 
-    def call_env(
-        self, name: str, /, *args: Any, indices: Iterable[int] | None = None, **kwargs: Any
-    ) -> list[Any]:
+    def call_env(self, name: str, /, *args: Any, indices: Iterable[int] | None = None, **kwargs: Any) -> list[Any]:
         """Call a method on all envs or some, and return the results. An attribute's name gives its value.
 
         Raises:
@@ -278,11 +273,7 @@ class MultiSyncCollector(BaseCollector):
         return self._operate(None, Operation(name, (), None))
 
     def _operate(self, indices: Iterable[int] | None, operation: Operation) -> list[Any]:
-        chosen = (
-            list(range(self.num_envs))
-            if indices is None
-            else [whole_number("an index", i, 0) for i in indices]
-        )
+        chosen = list(range(self.num_envs)) if indices is None else [whole_number("an index", i, 0) for i in indices]
         if max(chosen, default=0) >= self.num_envs or len(set(chosen)) != len(chosen):
             raise ValueError(f"indices must be distinct and below num_envs={self.num_envs}, not {chosen}")
         self._wait_for_envs()
@@ -335,9 +326,7 @@ class MultiSyncCollector(BaseCollector):
         self.seed, self._frames, self.episodes = state["seed"], state["frames"], []
         self._begun = np.array(state["trajectories"], np.int64)
         recurrent = state["recurrent_state"]
-        self._state = recurrent and {
-            key: value.to(self.device, copy=True) for key, value in recurrent.items()
-        }
+        self._state = recurrent and {key: value.to(self.device, copy=True) for key, value in recurrent.items()}
         epoch = max(env["epoch"] for env in state["envs"]) + self._frames + 1
         with self._closing_on_error():
             parts = {part: from_plain(state[part]) for part in ("envs", "streams")}
@@ -346,17 +335,11 @@ class MultiSyncCollector(BaseCollector):
         for index, reason in sorted(lost.items()):
             by_reason[reason].append(index)
         for reason, envs in by_reason.items():
-            warnings.warn(
-                f"envs {envs} could not be restored, and each begins a new episode: {reason}", stacklevel=2
-            )
+            warnings.warn(f"envs {envs} could not be restored, and each begins a new episode: {reason}", stacklevel=2)
         if not same_streams:
-            warnings.warn(
-                "the state is of other workers or inference, so random streams start afresh", stacklevel=2
-            )
+            warnings.warn("the state is of other workers or inference, so random streams start afresh", stacklevel=2)
 
-    def update_policy_weights_(
-        self, policy_or_weights: Any = None, *, weights: Any = None, policy: Any = None
-    ) -> None:
+    def update_policy_weights_(self, policy_or_weights: Any = None, *, weights: Any = None, policy: Any = None) -> None:
         """Never needed for the collector's own policy. Weights from elsewhere are copied into it."""
         given = next((item for item in (policy_or_weights, weights, policy) if item is not None), None)
         if given is None or given is self.policy:
@@ -391,9 +374,7 @@ class MultiSyncCollector(BaseCollector):
         """Close the envs and end every process. Closing again does nothing."""
         self._engine.close()
 
-    def shutdown(
-        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
-    ) -> None:
+    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """TorchRL's name for `close`."""
         self.close()
 

@@ -27,12 +27,7 @@ _DISTRIBUTIONS = (torch.distributions.Categorical, torch.distributions.Normal, m
 
 
 def _is_usual(policy: Any, layout: Layout) -> bool:
-    if (
-        type(policy) not in _SEQUENCES
-        or len(policy) != 2
-        or policy.return_composite
-        or policy.partial_tolerant
-    ):
+    if type(policy) not in _SEQUENCES or len(policy) != 2 or policy.return_composite or policy.partial_tolerant:
         return False
     network, sampler = policy[0], policy[1]
     if type(network) is not tdnn.TensorDictModule or type(sampler) not in _SAMPLERS:
@@ -40,10 +35,7 @@ def _is_usual(policy: Any, layout: Layout) -> bool:
     tensors = {key for key, field in layout.before.items() if field.dtype != object}
     written = set(map(as_key, network.out_keys))
     return (
-        not any(
-            m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m)
-            for m in (policy, network, sampler)
-        )
+        not any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in (policy, network, sampler))
         and not (policy._select_before_return or tdnn.skip_existing())
         and (policy.inplace, network.inplace, network.method, network._kwargs)
         in [(None, True, None, None), (True, True, None, None)]
@@ -63,9 +55,7 @@ def direct_call(policy: Any, layout: Layout) -> Callable[[dict[Key, Any]], dict[
         return None
     network, sampler = policy[0], policy[1]
     reads, writes = list(map(as_key, network.in_keys)), list(map(as_key, network.out_keys))
-    arguments = [
-        (as_key(name)[-1], as_key(key)) for name, key in zip(sampler.dist_keys, sampler.in_keys, strict=True)
-    ]
+    arguments = [(as_key(name)[-1], as_key(key)) for name, key in zip(sampler.dist_keys, sampler.in_keys, strict=True)]
     action_key, log_prob_key = (
         as_key(sampler.dist_sample_keys[0]),
         sampler.return_log_prob and as_key(sampler.log_prob_key),
@@ -77,14 +67,10 @@ def direct_call(policy: Any, layout: Layout) -> Callable[[dict[Key, Any]], dict[
         if not isinstance(result, tuple):
             result = (result,) if isinstance(result, torch.Tensor) else [result[key[0]] for key in writes]
         if len(result) != len(writes):
-            raise ValueError(
-                f"the policy's network returned {len(result)} values for the out_keys {network.out_keys}"
-            )
+            raise ValueError(f"the policy's network returned {len(result)} values for the out_keys {network.out_keys}")
         outputs = {key: value.clone() for key, value in zip(writes, result, strict=True)}
         distribution = kind(**{name: outputs[key] for name, key in arguments}, **constants)
-        outputs[action_key] = action = (
-            distribution.rsample() if distribution.has_rsample else distribution.sample()
-        )
+        outputs[action_key] = action = distribution.rsample() if distribution.has_rsample else distribution.sample()
         if log_prob_key:
             outputs[log_prob_key] = distribution.log_prob(action)
         return outputs

@@ -89,9 +89,7 @@ class Engine:
     def collect(self, actor: Actor | None, request: Request) -> Piece:
         """Return every key of the batch that envs or the policy write, as arrays or tensors."""
         with self.context():
-            return (
-                self._in_workers(actor, request) if self.settings.in_workers else self._here(actor, request)
-            )
+            return self._in_workers(actor, request) if self.settings.in_workers else self._here(actor, request)
 
     def _here(self, actor: Actor | None, request: Request) -> Piece:
         layout = self.pool.layout
@@ -138,21 +136,17 @@ class Engine:
     def operate(self, indices: Sequence[int], operation: Operation, verify_only: bool = False) -> list[Any]:
         """Set an attribute or call a method. If any of the envs lacks the name, none is touched."""
         pool = self.pool
-        local = {
-            slot: [i - envs.start for i in indices if i in envs] for slot, envs in enumerate(pool.shares)
-        }
+        local = {slot: [i - envs.start for i in indices if i in envs] for slot, envs in enumerate(pool.shares)}
         slots = [slot for slot in local if local[slot]]
         with self.context():
             pool.ask(lambda slot: ("verify", local[slot], operation), slots)
             if verify_only:
                 return []
             answers = pool.ask(lambda slot: ("operate", local[slot], operation), slots)
-        results = {}
+        results: dict[int, Any] = {}
         for slot, answer in answers.items():
             if not isinstance(answer, EnvError):
-                results |= {
-                    pool.shares[slot].start + i: result for i, result in zip(local[slot], answer, strict=True)
-                }
+                results |= {pool.shares[slot].start + i: result for i, result in zip(local[slot], answer, strict=True)}
         if operation.kwargs is None and operation.args:
             for index in results:
                 pool.attrs[index][operation.name] = snapshot(operation.args[0])
@@ -181,9 +175,7 @@ class Engine:
         ]
         return {
             "envs": envs,
-            "streams": [
-                {**self._arrangement(), "here": streams, "workers": [a[1] for a in answers.values()]}
-            ],
+            "streams": [{**self._arrangement(), "here": streams, "workers": [a[1] for a in answers.values()]}],
         }
 
     def _arrangement(self) -> dict[str, Any]:
@@ -230,9 +222,7 @@ def combine(pieces: Sequence[Piece], axis: int) -> Piece:
 
     def together(parts: Sequence[Values]) -> Values:
         if odd := {key for part in parts for key in part.keys() ^ parts[0].keys()}:
-            raise ValueError(
-                f"the policy wrote {sorted('.'.join(key) for key in odd)} for some envs but not for all"
-            )
+            raise ValueError(f"the policy wrote {sorted('.'.join(key) for key in odd)} for some envs but not for all")
         return {key: join([part[key] for part in parts], "concatenate", axis) for key in parts[0]}
 
     values = together([piece.values for piece in pieces])

@@ -114,13 +114,9 @@ def evaluate(
     settings = plan_episodes(env, episodes, seed, num_envs, num_workers, max_steps, registry)
     played, _ = play_episodes(settings, policy, greedy, env_attrs or {})
     if capped := sum(bool(episode.info.pop(CAPPED, False)) for episode in played):
-        warnings.warn(
-            f"{capped} of {len(played)} episodes were cut off at max_steps={max_steps}", stacklevel=2
-        )
+        warnings.warn(f"{capped} of {len(played)} episodes were cut off at max_steps={max_steps}", stacklevel=2)
     returns, lengths = np.array([e.return_ for e in played]), np.array([e.length for e in played])
-    return Evaluation(
-        returns, lengths, list(settings.episode_seeds or ()), [episode.info for episode in played]
-    )
+    return Evaluation(returns, lengths, list(settings.episode_seeds or ()), [episode.info for episode in played])
 
 
 def plan_episodes(
@@ -135,9 +131,7 @@ def plan_episodes(
     episodes, seed = whole_number("episodes", episodes, 1), whole_number("seed", seed, 0)
     if isinstance(env, str) or not isinstance(env, Sequence):
         num_envs = min(whole_number("num_envs", _ROWS if num_envs is None else num_envs, 1), episodes)
-    sources, workers = arrange(
-        env, registry or SpecRegistry(), num_envs, num_workers, workers_by_default=False
-    )
+    sources, workers = arrange(env, registry or SpecRegistry(), num_envs, num_workers, workers_by_default=False)
     sources, limit = (
         sources[:episodes],
         None if max_steps is None else whole_number("max_steps", max_steps, 1),
@@ -170,14 +164,10 @@ def play_episodes(
         engine.close(hasty=True)
         raise
     engine.close()
-    return [played[seed] for seed in settings.episode_seeds], {
-        name for d in descriptions for name in d.modules
-    }
+    return [played[seed] for seed in settings.episode_seeds], {name for d in descriptions for name in d.modules}
 
 
-def _play(
-    engine: Engine, policy: Any, greedy: bool, device: torch.device, episodes: int
-) -> dict[int | None, Ended]:
+def _play(engine: Engine, policy: Any, greedy: bool, device: torch.device, episodes: int) -> dict[int | None, Ended]:
     pool, feed, size = engine.pool, engine.feed, engine.settings.num_envs
     layout, played = pool.layout, dict[int | None, Ended]()
     writers = {leaf.key: action_writer(leaf, pool.arrays[leaf.key], 0) for leaf in layout.action}
@@ -188,9 +178,7 @@ def _play(
         draw = RandomActions(layout, sequence(pool.seed, Use.ACTIONS), slice(0, size), size)
         player = act and _FixedRows(act, initial_state(policy, size, device), current)
         while len(played) < episodes:
-            outputs = (
-                player({key: feed.read(key) for key in layout.before}) if player else draw(pool.arrays)[0]
-            )
+            outputs = player({key: feed.read(key) for key in layout.before}) if player else draw(pool.arrays)[0]
             if actor is not None and actor.plain:
                 actor.module.check(outputs)
             for key, write in writers.items():
@@ -225,11 +213,7 @@ class _FixedRows:
 
     def __call__(self, inputs: Values) -> Values:
         state = zero_state(self._state, inputs[IS_INIT])
-        parts = [
-            self._act({key: value[envs] for key, value in (inputs | state).items()}) for envs in self._envs
-        ]
-        outputs = {
-            key: join([part[key] for part in parts], "concatenate", 0)[self._seats] for key in parts[0]
-        }
+        parts = [self._act({key: value[envs] for key, value in (inputs | state).items()}) for envs in self._envs]
+        outputs = {key: join([part[key] for part in parts], "concatenate", 0)[self._seats] for key in parts[0]}
         self._state = next_state(state, state_keys(outputs), outputs)
         return outputs

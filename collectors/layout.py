@@ -63,9 +63,7 @@ class Layout:
     @property
     def after(self) -> Fields:
         """What a step gives."""
-        leaves = {
-            ("next", *leaf.key): Field(leaf.shape, leaf.dtype) for leaf in self.observation + self.reward
-        }
+        leaves = {("next", *leaf.key): Field(leaf.shape, leaf.dtype) for leaf in self.observation + self.reward}
         # float32 would round counters and level seeds.
         infos = {("next", "info", *key): Field((), np.dtype(np.float64)) for key in self.info_keys}
         return {**leaves, **infos, TERMINATED: _FLAG, TRUNCATED: _FLAG}

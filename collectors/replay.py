@@ -77,9 +77,7 @@ class Replay:
         data = read_json(path, "rollspec-replay", VERSION)
         try:
             attrs = {
-                name: np.array(value[_ARRAY], value["dtype"])
-                if isinstance(value, dict) and _ARRAY in value
-                else value
+                name: np.array(value[_ARRAY], value["dtype"]) if isinstance(value, dict) and _ARRAY in value else value
                 for name, value in data["env_attrs"].items()
             }
             if data["opponent_actions"] is not None:
@@ -95,9 +93,7 @@ class Replay:
         """Raises `ReplayMismatchError` at the first step that differs. `show` sees the env after each."""
         for package, version in self.versions.items():
             if package and (installed := installed_version(package)) not in (None, version):
-                warnings.warn(
-                    f"this was recorded with {package} {version}, but {installed} is installed", stacklevel=1
-                )
+                warnings.warn(f"this was recorded with {package} {version}, but {installed} is installed", stacklevel=1)
         with fresh_env(source, self.seed) as env:
             set_attrs(env, self.attrs)
             observation, info = (player := player_of(env)).reset(seed=self.seed)
@@ -113,13 +109,9 @@ class Replay:
                     raise ReplayMismatchError(f"step {number} differs: it raised {error!r}") from error
                 show(env)
                 if not np.array_equal(result[1], reward):
-                    raise ReplayMismatchError(
-                        f"step {number} differs: its reward is {result[1]}, not {reward}"
-                    )
+                    raise ReplayMismatchError(f"step {number} differs: its reward is {result[1]}, not {reward}")
                 if digest(result[0], result[2], result[3]) != expected:
-                    raise ReplayMismatchError(
-                        f"step {number} differs: it gave another observation or end flag"
-                    )
+                    raise ReplayMismatchError(f"step {number} differs: it gave another observation or end flag")
 
 
 def _leaf_of(action: Any, leaf: Leaf, layout: Layout) -> Any:

@@ -60,9 +60,7 @@ class Piece:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Arrays and plain tuples pickle several times more quickly, and the caller unpickles while workers idle."""
-        values = {
-            k: v.numpy() if getattr(v, "dtype", None) in _NUMPY_DTYPES else v for k, v in self.values.items()
-        }
+        values = {k: v.numpy() if getattr(v, "dtype", None) in _NUMPY_DTYPES else v for k, v in self.values.items()}
         return _unpickled_piece, (
             self.rows,
             values,
@@ -72,9 +70,7 @@ class Piece:
 
 
 def _unpickled_piece(rows: int, values: Values, ended: list[tuple[int, Any]], state: Values) -> Piece:
-    tensors = {
-        k: torch.from_numpy(v) for k, v in values.items() if isinstance(v, np.ndarray) and v.dtype != object
-    }
+    tensors = {k: torch.from_numpy(v) for k, v in values.items() if isinstance(v, np.ndarray) and v.dtype != object}
     return Piece(rows, values | tensors, ended, state)
 
 
@@ -92,22 +88,15 @@ class Rollout:
         self._rows: list[Values] = []
         self._ended: list[tuple[int, Ended]] = []
         if envs.ragged:  # at worst, every other step is spent on a reset
-            out = {
-                key: np.empty((self._size, 2 * request.steps, *a.shape[2:]), a.dtype)
-                for key, a in out.items()
-            }
+            out = {key: np.empty((self._size, 2 * request.steps, *a.shape[2:]), a.dtype) for key, a in out.items()}
             out[FILLER] = np.empty((self._size, 2 * request.steps), bool)
         self._record = out
-        self._before = [
-            (out[key].swapaxes(0, 1), arrays[key]) for key in (*layout.before, FILLER) if key in out
-        ]
+        self._before = [(out[key].swapaxes(0, 1), arrays[key]) for key in (*layout.before, FILLER) if key in out]
         self._after = [(out[key].swapaxes(0, 1), arrays[key]) for key in layout.after if key in out]
         self._inputs = list(layout.before)
         self._kept_before = [key for key in layout.before if key not in out]
         self._kept_after = [key for key in layout.after if key not in out]
-        self._writers = [
-            (leaf.key, action_writer(leaf, arrays[leaf.key], envs.first)) for leaf in layout.action
-        ]
+        self._writers = [(leaf.key, action_writer(leaf, arrays[leaf.key], envs.first)) for leaf in layout.action]
         self._segments = mask_segments(layout)
         self._random = None
         if request.action_seed is not None:
@@ -116,9 +105,7 @@ class Rollout:
 
     def run(self) -> Piece:
         actor, request = self._actor, self._request
-        with (
-            contextlib.nullcontext() if actor is None else acting(actor, self._envs.layout, self._size) as act
-        ):
+        with contextlib.nullcontext() if actor is None else acting(actor, self._envs.layout, self._size) as act:
             for row in range(request.start, request.steps):
                 self._advance(act, row)
             if self._envs.ragged:
@@ -174,9 +161,7 @@ class Rollout:
         for key, write in self._writers:
             if key not in values:
                 wrote = [".".join(name) for name in values if name not in inputs]
-                raise ValueError(
-                    f"the policy did not write {'.'.join(key)!r}, which the env needs; it wrote {wrote}"
-                )
+                raise ValueError(f"the policy did not write {'.'.join(key)!r}, which the env needs; it wrote {wrote}")
             write(feed.fetch(values[key]))
         return values
 
@@ -204,24 +189,18 @@ class Rollout:
             env_keys = {*self._kept_after} - {("next", *key) for key in self._state}
             self._state_keys = state_keys(values.keys() - env_keys)
             for key, source in self._state_keys.items():
-                values.setdefault(
-                    key, torch.zeros_like(values[source])
-                )  # at its very first step there is none
+                values.setdefault(key, torch.zeros_like(values[source]))  # at its very first step there is none
         if self._state or self._state_keys:
             self._state = next_state(self._state, self._state_keys, values)
 
     def _piece(self) -> Piece:
         keys = self._rows[0].keys()
         if odd := next((keys ^ row.keys() for row in self._rows if row.keys() != keys), None):
-            raise ValueError(
-                f"the policy wrote {sorted('.'.join(key) for key in odd)} on some steps but not on all"
-            )
+            raise ValueError(f"the policy wrote {sorted('.'.join(key) for key in odd)} on some steps but not on all")
         values = {key: join([row[key] for row in self._rows], "stack", 1) for key in keys}
         if self._actor is not None and self._actor.plain:
             self._actor.module.finish(values)
-        return Piece(
-            len(self._rows), values, self._ended, {key: value.clone() for key, value in self._state.items()}
-        )
+        return Piece(len(self._rows), values, self._ended, {key: value.clone() for key, value in self._state.items()})
 
     def _drop_surplus(self, piece: Piece) -> Piece:
         """Keep each env's first real rows. Where it had more, its episode is interrupted."""
@@ -240,9 +219,7 @@ class Rollout:
         cut = np.flatnonzero(counts[:, -1] > steps).tolist()
         interrupt(self._out, cut, steps - 1)
         self._envs.arrays[IS_INIT][cut] = True
-        return Piece(
-            steps, {key: _take(value, envs, rows) for key, value in piece.values.items()}, ended, piece.state
-        )
+        return Piece(steps, {key: _take(value, envs, rows) for key, value in piece.values.items()}, ended, piece.state)
 
 
 def interrupt(out: Arrays, envs: Sequence[int], row: int) -> None:
@@ -261,8 +238,4 @@ def _patched(values: Any, others: Any, rows: list[int]) -> Any:
 
 
 def _take(values: Any, envs: Array, rows: Array) -> Any:
-    return (
-        values[envs, rows]
-        if isinstance(values, np.ndarray)
-        else values[torch.tensor(envs), torch.tensor(rows)]
-    )
+    return values[envs, rows] if isinstance(values, np.ndarray) else values[torch.tensor(envs), torch.tensor(rows)]

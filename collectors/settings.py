@@ -87,12 +87,8 @@ def arrange(
 def _check_together(sources: Sequence[EnvSource]) -> None:
     environ: dict[str, str] = {}
     for index, source in enumerate(sources):
-        if (source.recipe.batched and source != sources[0]) or sources[
-            0
-        ].recipe.batched != source.recipe.batched:
-            raise ValueError(
-                "a batched recipe builds all of a worker's envs, so it cannot be listed with others"
-            )
+        if (source.recipe.batched and source != sources[0]) or sources[0].recipe.batched != source.recipe.batched:
+            raise ValueError("a batched recipe builds all of a worker's envs, so it cannot be listed with others")
         for name, value in source.recipe.environ.items():
             if environ.setdefault(name, value) != value:
                 raise ValueError(f"the recipes set {name} to both {environ[name]!r} and {value!r}")

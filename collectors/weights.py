@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 
+from ..specs.leaves import Array
 from .acting import Actor
 from .workers.memory import ALIGNMENT, Arena, Region, as_bytes, round_up
 
@@ -43,7 +44,7 @@ class Shipment(NamedTuple):
 
 
 def _tensor(*place: Any) -> torch.Tensor:
-    raise NotImplementedError("a name for pickles to hold; Mirror supplies the function")
+    raise NotImplementedError("a name for pickles to hold; unpack supplies the function")
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -57,16 +58,55 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(item)
         if (kind is not torch.nn.Parameter and kind is not torch.Tensor) or item.layout is not torch.strided:
             return super().reducer_override(item)
-        last = (
-            item.ndim == 4
-            and not item.is_contiguous()
-            and item.is_contiguous(memory_format=torch.channels_last)
-        )
+        last = item.ndim == 4 and not item.is_contiguous() and item.is_contiguous(memory_format=torch.channels_last)
         place = (self.size, tuple(item.shape), item.dtype, last, kind is torch.nn.Parameter)
         self.tensors.append(item)
         self.places.append(place)
         self.size += round_up(item.nbytes, ALIGNMENT)
         return _tensor, place
+
+
+def _split(actor: Actor) -> tuple[bytes, _Pickler]:
+    pickler = _Pickler(file := io.BytesIO())
+    try:
+        pickler.dump(actor)
+    except Exception as error:
+        raise TypeError(
+            f'the policy cannot be sent to the workers: {error}. Use inference="central" to run it here.'
+        ) from error
+    return file.getvalue(), pickler
+
+
+def _copy(targets: Iterable[torch.Tensor], sources: Iterable[torch.Tensor]) -> None:
+    with torch.inference_mode():
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def pack(actor: Actor) -> tuple[bytes, Array]:
+    """The pickle and the tensors' bytes, for another machine."""
+    pickled, pickler = _split(actor)
+    memory = torch.zeros(pickler.size, dtype=torch.uint8)
+    _copy([Place(*place).view(memory) for place in pickler.places], pickler.tensors)
+    return pickled, memory.numpy()
+
+
+def unpack(pickled: bytes, memory: torch.Tensor) -> tuple[Actor, list[torch.Tensor], list[torch.Tensor]]:
+    """Return a copy of the policy, its tensors, and the views of `memory` that they came from."""
+    tensors: list[torch.Tensor] = []
+    views: list[torch.Tensor] = []
+
+    def tensor(*fields: Any) -> torch.Tensor:
+        views.append((place := Place(*fields)).view(memory))
+        own = views[-1].clone()
+        tensors.append(torch.nn.Parameter(own, requires_grad=False) if place.parameter else own)
+        return tensors[-1]
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return tensor if (module, name) == (__name__, "_tensor") else super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(pickled)).load()._replace(is_copy=True), tensors, views
 
 
 class Publisher:
@@ -76,25 +116,17 @@ class Publisher:
         self._arena = arena
         self._region = Region(0, 0)
         self._pickled = b""
-        self._holders: set[int] = set()  # the slots whose workers have this pickle
+        self._holders: set[int] = set()  # the workers that have this pickle
 
     def publish(self, actor: Actor) -> None:
-        pickler = _Pickler(file := io.BytesIO())
-        try:
-            pickler.dump(actor)
-        except Exception as error:
-            raise TypeError(
-                f'the policy cannot be sent to the workers: {error}. Use inference="central" to run it here.'
-            ) from error
-        if file.getvalue() != self._pickled:
+        pickled, pickler = _split(actor)
+        if pickled != self._pickled:
             if pickler.size >= self._region.size:
                 self._region = self._arena.allocate(2 * pickler.size)
             memory = torch.from_numpy(as_bytes(self._region.map(self._arena.descriptor)))
             self._views = [Place(*place).view(memory) for place in pickler.places]
-            self._pickled, self._holders = file.getvalue(), set()
-        with torch.no_grad():
-            for view, tensor in zip(self._views, pickler.tensors, strict=True):
-                view.copy_(tensor)
+            self._pickled, self._holders = pickled, set()
+        _copy(self._views, pickler.tensors)
 
     def shipment(self, worker: int) -> Shipment:
         known = worker in self._holders
@@ -105,34 +137,19 @@ class Publisher:
 class Mirror:
     """A worker's side. Its tensors are copies, so a policy that writes to them disturbs no other worker."""
 
+    _tensors: list[torch.Tensor]
+    _views: list[torch.Tensor]
+
     def __init__(self, arena: int) -> None:
         self._arena = arena
-        self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def update(self, shipment: Shipment) -> Actor:
-        if shipment.pickled is not None:
-            self._actor = self._load(shipment.pickled, shipment.region)
-        with torch.inference_mode():
-            for tensor, view in self._pairs:
-                tensor.copy_(view)
+        if shipment.pickled is None:
+            _copy(self._tensors, self._views)
+        else:
+            memory = torch.from_numpy(as_bytes(shipment.region.map(self._arena)))
+            self._actor, self._tensors, self._views = unpack(shipment.pickled, memory)
         return self._actor
-
-    def _load(self, pickled: bytes, region: Region) -> Actor:
-        memory = torch.from_numpy(as_bytes(region.map(self._arena)))
-        pairs = self._pairs = []
-
-        def tensor(*fields: Any) -> torch.Tensor:
-            view = (place := Place(*fields)).view(memory)
-            own = torch.nn.Parameter(view.clone(), requires_grad=False) if place.parameter else view.clone()
-            pairs.append((own, view))
-            return own
-
-        class Unpickler(pickle.Unpickler):
-            def find_class(self, module: str, name: str) -> Any:
-                return tensor if (module, name) == (__name__, "_tensor") else super().find_class(module, name)
-
-        actor: Actor = Unpickler(io.BytesIO(pickled)).load()
-        return actor._replace(is_copy=True)
 
 
 def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -10,24 +10,18 @@ from .optional import require
 from .two_player import TwoPlayer
 
 
-def procgen(
-    num_envs: int, seed: int, game: str = "CoinrunEasy-v0", level: int | None = None, **kwargs: Any
-) -> Any:
+def procgen(num_envs: int, seed: int, game: str = "CoinrunEasy-v0", level: int | None = None, **kwargs: Any) -> Any:
     """A Procgen game from EnvPool, for a batched recipe. `level` is an episode's `level_seed`, to play only that."""
     envpool = require("envpool", 'pip install "rollspec[envpool]", and on Debian: apt-get install libqt5gui5')
     levels = {} if level is None else {"start_level": int(level), "num_levels": 1}
-    return envpool.make_gymnasium(
-        game, **{"num_threads": 1, **levels, **kwargs}, num_envs=num_envs, seed=seed
-    )
+    return envpool.make_gymnasium(game, **{"num_threads": 1, **levels, **kwargs}, num_envs=num_envs, seed=seed)
 
 
 def mario(game: str = "SuperMarioBros-1-1-v0", moves: str = "SIMPLE_MOVEMENT", **kwargs: Any) -> Any:
     """Super Mario Bros. with one of the package's lists of button combinations. The user installs it."""
     command = "pip install gym-super-mario-bros (it needs Python 3.13, and its ROMs are under a proprietary licence)"
     buttons = getattr(require("gym_super_mario_bros.actions", command), moves)
-    return require("nes_py.wrappers", command).JoypadSpace(
-        gym.make(game, disable_env_checker=True, **kwargs), buttons
-    )
+    return require("nes_py.wrappers", command).JoypadSpace(gym.make(game, disable_env_checker=True, **kwargs), buttons)
 
 
 def lux(**kwargs: Any) -> TwoPlayer:

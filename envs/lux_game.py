@@ -19,7 +19,7 @@ UNITS, SIDE, RELICS, _MATCH_STEPS = 16, 24, 6, 100
 _MIRRORED_MOVES = np.array([0, 2, 1, 4, 3])
 
 
-class LuxGame(_ParallelEnv):  # type: ignore[valid-type]
+class LuxGame(_ParallelEnv):  # type: ignore[valid-type, misc]
     """Each unit stays or moves; none saps. A side is paid 1 for a match won, and 0.01 for a point.
 
     The observation is a vector: for each own unit its presence, place, energy and offset to the nearest relic
@@ -53,15 +53,12 @@ class LuxGame(_ParallelEnv):  # type: ignore[valid-type]
             orders[agent][:, 0] = _MIRRORED_MOVES[actions[agent]] if team else actions[agent]
         raw, _, _, truncated, _ = self._recorder.step(orders)
         points, wins = (np.array(raw["player_0"][key], float) for key in ("team_points", "team_wins"))
-        rewards = (
-            wins - self._wins + 0.01 * np.maximum(points - self._points, 0)
-        )  # points start again each match
+        rewards = wins - self._wins + 0.01 * np.maximum(points - self._points, 0)  # points start again each match
         self._points, self._wins, over = points, wins, bool(truncated["player_0"])
         agents, observations = self.agents, self._observe(raw)
         self.agents = [] if over else agents
         infos = {
-            a: {"win": float(wins[team] > wins[1 - team]), "draw": 0.0} if over else {}
-            for team, a in enumerate(agents)
+            a: {"win": float(wins[team] > wins[1 - team]), "draw": 0.0} if over else {} for team, a in enumerate(agents)
         }
         # The game calls the end of its last match a truncation, but nothing follows it.
         return (
@@ -94,9 +91,9 @@ class LuxGame(_ParallelEnv):  # type: ignore[valid-type]
                 )
             lead = np.tanh((own["team_points"][team] - own["team_points"][1 - team]) / 50)
             present = own["units_mask"][team][:, None]
-            observations[agent] = np.append(
-                units * present, [own["match_steps"] / _MATCH_STEPS, lead]
-            ).astype(np.float32)
+            observations[agent] = np.append(units * present, [own["match_steps"] / _MATCH_STEPS, lead]).astype(
+                np.float32
+            )
         return observations
 
     def native_replay(self) -> dict[str, bytes]:

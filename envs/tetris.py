@@ -37,13 +37,9 @@ class Tetris(gym.Env[Any, Any]):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
 
-    def __init__(
-        self, hole_penalty: float = 0.5, max_pieces: int = 500, render_mode: str | None = None
-    ) -> None:
+    def __init__(self, hole_penalty: float = 0.5, max_pieces: int = 500, render_mode: str | None = None) -> None:
         game = require("tetris_gymnasium.envs", _INSTALL).Tetris
-        self._game = game(
-            render_mode=render_mode, width=WIDTH, height=HEIGHT, gravity=False, render_upscale=10
-        )
+        self._game = game(render_mode=render_mode, width=WIDTH, height=HEIGHT, gravity=False, render_upscale=10)
         self._view = require("tetris_gymnasium.wrappers.observation", _INSTALL).RgbObservation(self._game)
         self.hole_penalty, self.max_pieces, self.render_mode = hole_penalty, max_pieces, render_mode
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (_ACTIONS, _FEATURES))
@@ -65,9 +61,7 @@ class Tetris(gym.Env[Any, Any]):
         actions, rows, columns, moves = zip(*found, strict=True)
         return _Placements(np.array(actions), np.array(rows), np.array(columns), list(moves))
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._game.reset(seed=int(self.np_random.integers(1, 2**31)))  # to the game, 0 is no seed
         self._pieces = self._lines = self._score = 0
@@ -101,7 +95,7 @@ class Tetris(gym.Env[Any, Any]):
         rows = ways.rows + np.maximum(self._falls, 0)[:, None]
         boards = np.repeat(board[None], len(rows), 0)
         boards[np.arange(len(rows))[:, None], rows, ways.columns] = True
-        full = boards.all(2)
+        full: Any = boards.all(2)
         for way in np.flatnonzero(full.any(1)):
             boards[way] = np.concatenate([np.zeros((full[way].sum(), WIDTH), bool), boards[way][~full[way]]])
         after = _heights(boards)

@@ -43,20 +43,14 @@ class TwoPlayer(gym.Env[Any, Any]):
         self.scripted_actions: list[Any] | None = None  # a replay's, in place of any opponent
         self._parallel = isinstance(self.game, zoo.ParallelEnv)
         self._agents = list(self.game.possible_agents)
-        spaces = [
-            (self.game.observation_space(agent), self.game.action_space(agent)) for agent in self._agents
-        ]
+        spaces = [(self.game.observation_space(agent), self.game.action_space(agent)) for agent in self._agents]
         if len(spaces) != 2 or spaces[0] != spaces[1]:
-            raise ValueError(
-                f"{game} must have two agents with the same spaces; its agents are {self._agents}"
-            )
+            raise ValueError(f"{game} must have two agents with the same spaces; its agents are {self._agents}")
         self.observation_space, self.action_space = spaces[0]
         self._sampler = copy.deepcopy(self.action_space)
         self.metadata, self.render_mode = dict(self.game.metadata), kwargs.get("render_mode")
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.opponent_actions = []
         for _ in range(100):
@@ -80,9 +74,7 @@ class TwoPlayer(gym.Env[Any, Any]):
         if self._parallel:
             actions = {us: action}
             if self._them in self.game.agents:
-                actions[self._them] = self._opponent_move(
-                    self._observations[self._them], self._infos[self._them]
-                )
+                actions[self._them] = self._opponent_move(self._observations[self._them], self._infos[self._them])
             self._observations, rewards, terminations, truncations, self._infos = self.game.step(actions)
             self._add(rewards)
             observation, info = self._observations[us], self._infos[us]
@@ -117,12 +109,8 @@ class TwoPlayer(gym.Env[Any, Any]):
             self._add(self.game.rewards)
 
     def _opponent_move(self, observation: Any, info: Mapping[str, Any]) -> Any:
-        mask = (observation if isinstance(observation, Mapping) else {}).get(
-            "action_mask", info.get("action_mask")
-        )
-        action = self._player(
-            observation, None if mask is None else flatten_mask(mask, self.action_space), self._rng
-        )
+        mask = (observation if isinstance(observation, Mapping) else {}).get("action_mask", info.get("action_mask"))
+        action = self._player(observation, None if mask is None else flatten_mask(mask, self.action_space), self._rng)
         self.opponent_actions.append(copy.deepcopy(action))
         return action
 
@@ -132,17 +120,13 @@ class TwoPlayer(gym.Env[Any, Any]):
         name = self.opponents[self._rng.integers(len(self.opponents))]
         if name.endswith(".pt") and not Path(name).is_file():
             # A resumed run that has moved replays its games before it can name the new paths.
-            warnings.warn(
-                f"the opponent {name} does not exist, so a random player takes its place", stacklevel=1
-            )
+            warnings.warn(f"the opponent {name} does not exist, so a random player takes its place", stacklevel=1)
             name = "random"
         if name == "random":
             self._sampler.seed(int(self._rng.integers(2**31)))
             return self._random
         player: Player = (
-            pkgutil.resolve_name(_CHECKPOINT_PLAYER)(name)
-            if name.endswith(".pt")
-            else pkgutil.resolve_name(name)
+            pkgutil.resolve_name(_CHECKPOINT_PLAYER)(name) if name.endswith(".pt") else pkgutil.resolve_name(name)
         )
         return player
 

@@ -15,9 +15,7 @@ class KeepEntries(gym.ObservationWrapper[Any, Any, Any]):
         super().__init__(env)
         space: Any = env.observation_space
         self._indices = list(indices)
-        self.observation_space = gym.spaces.Box(
-            space.low[self._indices], space.high[self._indices], dtype=space.dtype
-        )
+        self.observation_space = gym.spaces.Box(space.low[self._indices], space.high[self._indices], dtype=space.dtype)
 
     def observation(self, observation: Any) -> Any:
         return observation[self._indices]

@@ -7,9 +7,7 @@ from torchrl.objectives.value import GAE
 from rollspec.collectors import MultiSyncCollector, evaluate
 from rollspec.policies import actor_critic
 
-with MultiSyncCollector(
-    "CartPole-v1", num_envs=16, frames_per_batch=256, total_frames=30_000, seed=0
-) as collector:
+with MultiSyncCollector("CartPole-v1", num_envs=16, frames_per_batch=256, total_frames=30_000, seed=0) as collector:
     torch.manual_seed(0)
     policy = actor_critic(collector.specs)
     collector.set_policy(policy)

@@ -42,12 +42,9 @@ class SpriteEnv(gym.Env):
 
 def count_wrong_frames(batch):
     columns = (
-        batch[key].flatten(0, 1).numpy()
-        for key in [("next", "info", "level"), "action", ("next", "observation")]
+        batch[key].flatten(0, 1).numpy() for key in [("next", "info", "level"), "action", ("next", "observation")]
     )
-    return sum(
-        (sprites_of(int(level))[action] != seen).any() for level, action, seen in zip(*columns, strict=True)
-    )
+    return sum((sprites_of(int(level))[action] != seen).any() for level, action, seen in zip(*columns, strict=True))
 
 
 if __name__ == "__main__":

@@ -146,9 +146,7 @@ class Image(nn.Module):
         On x86 it calls the fused oneDNN kernels that `torch.compile` would, on weights laid out for them once.
         """
         weight = self.output.weight
-        if not (
-            torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-        ):
+        if not (torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()):
             return self.forward
         if not weight.is_cpu or weight.dtype is not torch.float32:
             return self.forward
@@ -161,15 +159,11 @@ class Image(nn.Module):
                 geometry = (layer.padding, layer.stride, (1, 1), 1)
                 if layer not in packed:
                     packed[layer] = ops._reorder_convolution_weight(layer.weight, *geometry, hidden.shape)
-                hidden = ops._convolution_pointwise(
-                    hidden, packed[layer], layer.bias, *geometry, "relu", [], ""
-                )
+                hidden = ops._convolution_pointwise(hidden, packed[layer], layer.bias, *geometry, "relu", [], "")
             if self.output not in packed:
                 packed[self.output] = ops._reorder_linear_weight(weight, len(hidden))
             hidden = hidden.permute(0, 2, 3, 1).flatten(1)
-            return cast(
-                Tensor, ops._linear_pointwise(hidden, packed[self.output], self.output.bias, "relu", [], "")
-            )
+            return cast(Tensor, ops._linear_pointwise(hidden, packed[self.output], self.output.bias, "relu", [], ""))
 
         return run
 

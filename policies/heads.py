@@ -76,9 +76,7 @@ class Categorical(Head):
             most = max(self.choices)
             if min(self.choices) < most:
                 parts = output.split(list(self.choices), -1)
-                output = torch.cat(
-                    [nn.functional.pad(p, (0, most - p.shape[-1]), value=ILLEGAL) for p in parts], -1
-                )
+                output = torch.cat([nn.functional.pad(p, (0, most - p.shape[-1]), value=ILLEGAL) for p in parts], -1)
             output = output.unflatten(-1, (*self.grid, most))
         return (output,)
 
@@ -106,7 +104,7 @@ class Categorical(Head):
 
 class _AnyDtypeBernoulli(dist.Bernoulli):
     def log_prob(self, value: Tensor) -> Any:
-        return super().log_prob(value.to(self.logits.dtype))
+        return dist.Bernoulli.log_prob(self, value.to(self.logits.dtype))
 
 
 class Bernoulli(Head):
@@ -166,23 +164,17 @@ class EpsilonGreedy(Categorical):
 
     def __init__(self, leaf: Leaf, epsilon: float) -> None:
         if not leaf.choices or len(leaf.choices) > 1:
-            raise ValueError(
-                f"a Q-network needs one discrete action, and {leaf.name} is not. Use PPO or SAC."
-            )
+            raise ValueError(f"a Q-network needs one discrete action, and {leaf.name} is not. Use PPO or SAC.")
         super().__init__(leaf)
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
 
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         """Scores for a random choice on the rows that explore, and zeros on the others."""
-        return (1 + torch.rand(shape, device=device)) * (
-            torch.rand((*shape[:-1], 1), device=device) < self.epsilon
-        )
+        return (1 + torch.rand(shape, device=device)) * (torch.rand((*shape[:-1], 1), device=device) < self.epsilon)
 
     def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> Tensor:
         (values,) = arguments
-        return self.best(
-            values if noise is None else torch.where((noise > 0) & (values != ILLEGAL), noise, values)
-        )
+        return self.best(values if noise is None else torch.where((noise > 0) & (values != ILLEGAL), noise, values))
 
 
 class SquashedGaussian(Gaussian):
@@ -194,9 +186,7 @@ class SquashedGaussian(Gaussian):
 
     def __init__(self, leaf: Leaf) -> None:
         if leaf.kind != "box" or len(leaf.shape) != 1 or not np.isfinite([leaf.low, leaf.high]).all():
-            raise ValueError(
-                f"SAC needs a bounded vector of continuous actions, and {leaf.name} is not. Use PPO."
-            )
+            raise ValueError(f"SAC needs a bounded vector of continuous actions, and {leaf.name} is not. Use PPO.")
         Head.__init__(self, leaf)
         self.size = 2 * leaf.size
         low, high = (torch.tensor(bound).float() for bound in (leaf.low, leaf.high))
@@ -219,7 +209,5 @@ class SquashedGaussian(Gaussian):
 
 def head_for(leaf: Leaf) -> Head:
     if leaf.kind == "text":
-        raise ValueError(
-            f"{leaf.name} is text, which the built-in policies cannot write. Use a policy of your own."
-        )
+        raise ValueError(f"{leaf.name} is text, which the built-in policies cannot write. Use a policy of your own.")
     return {"box": Gaussian, "binary": Bernoulli}.get(leaf.kind, Categorical)(leaf)

@@ -49,9 +49,7 @@ def _act(network: Network, data: TensorDictBase) -> TensorDictBase:
 
 def _primer(body: Body) -> TensorDictPrimer:
     """How TorchRL's envs, and our collector, learn of a recurrent state."""
-    return TensorDictPrimer(
-        {key: Unbounded(size) for key, size in body.state_sizes.items()}, expand_specs=True
-    )
+    return TensorDictPrimer({key: Unbounded(size) for key, size in body.state_sizes.items()}, expand_specs=True)
 
 
 class Policy(TensorDictModuleBase):
@@ -94,7 +92,7 @@ class ActorCritic(Policy):
         super().__init__(network)
         self.value = value
         # Not registered, or every tensor would be in the state dict twice.
-        vars(self).update(actor=Actor(network), critic=Critic(network.body, value))
+        self.__dict__.update(actor=Actor(network), critic=Critic(network.body, value))
 
 
 class QPolicy(Policy):
@@ -104,11 +102,9 @@ class QPolicy(Policy):
 
     def __init__(self, network: Network, action_space: str) -> None:
         super().__init__(network)
-        greedy = QValueModule(
-            action_space, out_keys=[*_keys(network.head.key), "action_value", "chosen_action_value"]
-        )
+        greedy = QValueModule(action_space, out_keys=[*_keys(network.head.key), "action_value", "chosen_action_value"])
         self.action_space = action_space
-        vars(self)["qvalue"] = TensorDictSequential(_Arguments(network), greedy)
+        self.__dict__["qvalue"] = TensorDictSequential(_Arguments(network), greedy)
 
     @property
     def epsilon(self) -> torch.Tensor:
@@ -124,7 +120,7 @@ class SoftActorCritic(Policy):
 
     def __init__(self, network: Network, qvalues: list[ActionCritic]) -> None:
         super().__init__(network)
-        vars(self).update(actor=Actor(network), qvalues=qvalues)
+        self.__dict__.update(actor=Actor(network), qvalues=qvalues)
 
 
 class ActionCritic(TensorDictModuleBase):
@@ -171,8 +167,8 @@ class Actor(ProbabilisticTensorDictSequential):
             log_prob_key=LOG_PROB[0],
         )
         super().__init__(_Arguments(network), sampler)
-        vars(self)["_network"] = network
-        self.out_keys = [*self.out_keys, *_state_keys(network)]
+        self.__dict__["_network"] = network
+        self.out_keys: list[Any] = [*self.out_keys, *_state_keys(network)]
 
     def get_dist(self, tensordict: TensorDictBase, *_: Any, **__: Any) -> torch.distributions.Distribution:
         network: Network = self._network
@@ -182,11 +178,7 @@ class Actor(ProbabilisticTensorDictSequential):
         return network.head.distribution(*arguments)
 
     def forward(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
-        return (
-            super().forward(tensordict, *args, **kwargs)
-            if args or kwargs
-            else _act(self._network, tensordict)
-        )
+        return super().forward(tensordict, *args, **kwargs) if args or kwargs else _act(self._network, tensordict)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         return _primer(self._network.body)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from .memory import Memory
 
 Values = dict[Key, Tensor]
 PREVIOUS_ACTION: Key = ("previous_action",)
-_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
 _NUMPY_ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
     "tanh": lambda values: np.tanh(values, values),
     "relu": lambda values: np.maximum(values, 0, out=values),
@@ -35,29 +36,28 @@ class MLP(nn.Module):
         if not all(isinstance(size, int) and size > 0 for size in sizes):
             raise ValueError(f"hidden_sizes must be positive whole numbers, not {list(sizes[1:-1])}")
         self.activation = activation
-        layers = [nn.Linear(*pair) for pair in zip(sizes, sizes[1:], strict=False)]
+        layers = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
         if gain is not None:
             for layer in layers:
                 initialized(layer, *([gain] if layer is layers[-1] else []))
-        self.layers = nn.ModuleList(layers)
+        self.layers: Any = nn.ModuleList(layers)
 
     def forward(self, features: Tensor) -> Tensor:
         *hidden, last = self.layers
         for layer in hidden:
-            features = _ACTIVATIONS[self.activation](layer(features))  # type: ignore[operator]
+            features = _ACTIVATIONS[self.activation](layer(features))
         output: Tensor = last(features)
         return output
 
     def frozen(self) -> Callable[[Tensor], Tensor]:
         """`forward` for today's weights, without gradients. On small layers NumPy takes half of torch's time."""
         if self.activation not in _NUMPY_ACTIVATIONS or not all(
-            weight.is_cpu and weight.dtype is torch.float32 and weight.numel() <= _SMALL
-            for weight in self.parameters()
+            weight.is_cpu and weight.dtype is torch.float32 and weight.numel() <= _SMALL for weight in self.parameters()
         ):
             return self.forward
         *hidden, last = (
             (layer.weight.numpy(force=True).T.copy(), layer.bias.numpy(force=True)) for layer in self.layers
-        )  # type: ignore[operator]
+        )
         activation = _NUMPY_ACTIVATIONS[self.activation]
 
         def run(features: Tensor) -> Tensor:
@@ -117,9 +117,7 @@ class Body(nn.Module):
         return self._function(self.encoders, sequences)(inputs)
 
     def frozen(self) -> Callable[[Any], tuple[Tensor, Values]]:
-        return self._function(
-            [e.frozen() if isinstance(e, Image) else e.forward for e in self.encoders], False
-        )
+        return self._function([e.frozen() if isinstance(e, Image) else e.forward for e in self.encoders], False)
 
     def _function(self, encode: Iterable[Any], sequences: bool) -> Callable[[Any], tuple[Tensor, Values]]:
         encoders = list(zip(self.keys, encode, strict=True))
@@ -136,9 +134,7 @@ class Body(nn.Module):
             if memory is None:
                 return features, {}
             stored = [state[key] for key in memory.keys]
-            new = (
-                memory.unroll(features, stored, inputs["is_init",]) if sequences else memory(features, stored)
-            )
+            new = memory.unroll(features, stored, inputs["is_init",]) if sequences else memory(features, stored)
             return new[0], {("next", *key): value for key, value in zip(memory.keys, new, strict=True)}
 
         return run
@@ -214,9 +210,7 @@ class Network(nn.Module):
 
     def check(self, outputs: Values) -> None:
         if outputs[self.head.keys[0],].isnan().any():  # argmax would have turned it into a valid action
-            raise ValueError(
-                f"the policy's {self.head.keys[0]}, and so its action, hold NaN. Has training diverged?"
-            )
+            raise ValueError(f"the policy's {self.head.keys[0]}, and so its action, hold NaN. Has training diverged?")
 
 
 def only_action(specs: EnvSpecs) -> Leaf:

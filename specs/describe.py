@@ -86,16 +86,13 @@ def describe(env: Any, info: Mapping[str, Any]) -> EnvSpecs:
 def unbatch(value: Any, index: int) -> Any:
     """Take one env's part of a vector env's observation or info. `_key` says which envs have `key`."""
     if isinstance(value, tuple):
-        return (
-            tuple(unbatch(item, index) for item in value) if not isinstance(value[0], str) else value[index]
-        )
+        return tuple(unbatch(item, index) for item in value) if not isinstance(value[0], str) else value[index]
     if not isinstance(value, Mapping):
         return value[index] if getattr(value, "ndim", 0) or isinstance(value, list) else value
     return {
         key: unbatch(item, index)
         for key, item in value.items()
-        if not (str(key).startswith("_") and key[1:] in value)
-        and (f"_{key}" not in value or value[f"_{key}"][index])
+        if not (str(key).startswith("_") and key[1:] in value) and (f"_{key}" not in value or value[f"_{key}"][index])
     }
 
 

@@ -70,8 +70,7 @@ def check_format(data: Any, where: str, kind: str, version: int) -> dict[str, An
     found = data.get("version") if isinstance(data, dict) else None
     if isinstance(found, int) and found > version and data.get("format", kind) == kind:
         raise RefusedFileError(
-            f"{where} has format version {found}, newer than the {version} that this rollspec reads. "
-            "Upgrade rollspec."
+            f"{where} has format version {found}, newer than the {version} that this rollspec reads. Upgrade rollspec."
         )
     if not isinstance(found, int) or data.get("format") != kind:
         raise ValueError(f'{where} is not in the "{kind}" format')

@@ -60,7 +60,7 @@ def probe(source: EnvSource) -> tuple[EnvSpecs, set[str]]:
                 process.kill()
                 process.wait()
         if not (reply := Path(folder, "reply")).exists():
-            raise env_error(0, source.label, "constructor", describe_exit(int(code)))
+            raise env_error(0, source.label, "constructor", describe_exit(int(code or 0)))
         result: tuple[EnvSpecs, set[str]] | EnvError = pickle.loads(reply.read_bytes())
     if isinstance(result, EnvError):
         raise result

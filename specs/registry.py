@@ -171,14 +171,10 @@ class SpecRegistry:
                 # A recipe whose id is a name adds to that name's recipe.
                 own, base = env.to_dict(), bound.to_dict()
                 for field in own.keys() - {"id"}:
-                    base[field] = (
-                        base[field] + own[field] if isinstance(own[field], list) else base[field] | own[field]
-                    )
+                    base[field] = base[field] + own[field] if isinstance(own[field], list) else base[field] | own[field]
                 return EnvSource(EnvRecipe.from_dict(base), name=name if env == EnvRecipe(name) else None)
             if env.kwargs or env.wrappers or env.batched:
-                raise ValueError(
-                    f"{name!r} stands for a callable, which takes no kwargs, wrappers or batched"
-                )
+                raise ValueError(f"{name!r} stands for a callable, which takes no kwargs, wrappers or batched")
             return EnvSource(env, bound, name)
         if isinstance(env, EnvRecipe):
             return EnvSource(env)

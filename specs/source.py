@@ -68,13 +68,12 @@ class EnvSource:
         """Return the callable that the id names, or None for a gymnasium id."""
         id = self.recipe.id
         if id not in gym.registry and re.fullmatch(_IMPORT_PATH, id):
-            return _resolve(id)
+            maker: Callable[..., Any] = _resolve(id)
+            return maker
         module, _, name = id.rpartition(":")
         if module:
             _resolve(module)
-        if name not in gym.registry and name not in {
-            spec.id.rsplit("-v")[0] for spec in gym.registry.values()
-        }:
+        if name not in gym.registry and name not in {spec.id.rsplit("-v")[0] for spec in gym.registry.values()}:
             try:
                 gym.spec(name)
             except gym.error.Error as error:
@@ -117,7 +116,7 @@ class EnvSource:
                     registrations.append(cloudpickle.dumps(spec))
         own = gym.registry.get(self.recipe.id)
         paths = self._main_paths()
-        paths += [p for s in gym.registry.values() if str(p := s.entry_point).startswith("__main__:")]
+        paths += [p for s in gym.registry.values() if (p := str(s.entry_point)).startswith("__main__:")]
         main = {name: getattr(sys.modules["__main__"], name, None) for name in map(_top_name, paths)}
         try:
             return bytes(cloudpickle.dumps((self, own, main, registrations)))
@@ -153,9 +152,7 @@ def _top_name(main_path: Any) -> str:
 
 
 def _takes_seed(maker: Callable[..., Any]) -> bool:
-    return any(
-        p.name == "seed" or p.kind is p.VAR_KEYWORD for p in inspect.signature(maker).parameters.values()
-    )
+    return any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in inspect.signature(maker).parameters.values())
 
 
 def _resolve(path: str) -> Any:

@@ -95,7 +95,7 @@ def _to_leaf(key: Key, spec: specs.TensorSpec) -> Leaf:
     if isinstance(spec, specs.OneHot):
         segments = tuple(map(int, spec.nvec)) if isinstance(spec, specs.MultiOneHot) else (int(spec.n),)
         return Leaf(key, "onehot", shape, dtype, zeros, np.ones_like(zeros), dtype, segments=segments)
-    if isinstance(spec, specs.Binary) or dtype == bool:
+    if isinstance(spec, specs.Binary) or dtype.kind == "b":
         return binary_leaf(key, shape, dtype)
     if isinstance(spec, specs.Categorical):
         counts = spec.nvec.cpu().numpy() if isinstance(spec, specs.MultiCategorical) else spec.n

@@ -24,9 +24,7 @@ SAMPLES = ROOT / "tests" / "samples"
 def make(env, policy=None, *, steps=12, num_envs=3, seed=0, **options):
     """Three envs over two workers is an uneven split."""
     num_envs = len(env) if isinstance(env, list) else num_envs
-    return MultiSyncCollector(
-        env, policy, num_envs=num_envs, frames_per_batch=num_envs * steps, seed=seed, **options
-    )
+    return MultiSyncCollector(env, policy, num_envs=num_envs, frames_per_batch=num_envs * steps, seed=seed, **options)
 
 
 def take(collector, count=1):
@@ -116,9 +114,7 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-def run(
-    folder="run", env="toy_envs:Walk", factory=actor_critic, algorithm=None, batches=6, workers=0, **options
-):
+def run(folder="run", env="toy_envs:Walk", factory=actor_critic, algorithm=None, batches=6, workers=0, **options):
     """Train briefly, in batches of 32 frames."""
     options = {
         "checkpoint_every": 64,

@@ -350,9 +350,7 @@ class Opaque(gym.vector.VectorEnv):
 
     def step(self, actions):
         *result, info = self.inner.step(actions)
-        return *result, {
-            key: value for key, value in info.items() if self.final_obs or "final_obs" not in key
-        }
+        return *result, {key: value for key, value in info.items() if self.final_obs or "final_obs" not in key}
 
 
 class Timed(Counter):
@@ -370,3 +368,16 @@ def counters(num_envs, mode="NextStep", opaque=False, final_obs=True):
 def masked_vector(num_envs, source, mode, opaque=False):
     env = SyncVectorEnv([lambda: Masked(source)] * num_envs, autoreset_mode=AutoresetMode(mode))
     return Opaque(env) if opaque else env
+
+
+def first_legal(observation, mask, rng):
+    return int(mask.argmax())
+
+
+def rock(observation, mask, rng):
+    return 0
+
+
+class Native(Walk):
+    def native_replay(self):
+        return {".native.txt": str(self.left).encode()}

@@ -62,9 +62,7 @@ nested_spaces = st.recursive(
     _leaves,
     lambda inner: (
         st.lists(inner, min_size=1, max_size=3).map(spaces.Tuple)
-        | st.dictionaries(_names, inner, min_size=1, max_size=3).map(
-            lambda items: spaces.Dict(list(items.items()))
-        )
+        | st.dictionaries(_names, inner, min_size=1, max_size=3).map(lambda items: spaces.Dict(list(items.items())))
     ),
     max_leaves=5,
 )

@@ -23,15 +23,8 @@ _FRACTIONS = {"gamma", "lmbda", "tau", "clip_epsilon", "final_epsilon", "explora
 
 def check_setting(name: str, value: Any) -> float:
     high = 1 if name in _FRACTIONS else math.inf
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not 0 <= value <= high
-        or math.isinf(value)
-    ):
-        raise ValueError(
-            f"{name} must be a number {'from 0 to 1' if high == 1 else 'of at least 0'}, not {value!r}"
-        )
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= high or math.isinf(value):
+        raise ValueError(f"{name} must be a number {'from 0 to 1' if high == 1 else 'of at least 0'}, not {value!r}")
     return float(value)
 
 
@@ -46,9 +39,7 @@ def build_loss(loss: Callable[..., Any], *networks: Any, **defaults: Any) -> Any
     parameters = inspect.signature(loss).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     given = getattr(loss, "keywords", {})
-    return loss(
-        *networks, **{k: v for k, v in defaults.items() if k not in given and (takes_any or k in parameters)}
-    )
+    return loss(*networks, **{k: v for k, v in defaults.items() if k not in given and (takes_any or k in parameters)})
 
 
 class Algorithm(ABC):
@@ -62,7 +53,7 @@ class Algorithm(ABC):
         max_grad_norm: float | None,
         eps: float = 1e-8,
     ) -> None:
-        self.loss = loss
+        self.loss: Any = loss
         self.settings = {name: check_setting(name, value) for name, value in settings.items()}
         self._schedules = dict(schedules or {})
         for name, shape in self._schedules.items():
@@ -72,9 +63,7 @@ class Algorithm(ABC):
                 )
         self._max_grad_norm = None if max_grad_norm is None else check_setting("max_grad_norm", max_grad_norm)
         if self._max_grad_norm == 0:
-            raise ValueError(
-                "max_grad_norm=0 would stop all learning. To turn clipping off, use None (null)."
-            )
+            raise ValueError("max_grad_norm=0 would stop all learning. To turn clipping off, use None (null).")
         self._parameters = [parameter for parameter in loss.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self._parameters, eps=eps, fused=True)
 
@@ -86,8 +75,7 @@ class Algorithm(ABC):
     def update(self, batch: TensorDictBase, done: float) -> dict[str, float]:
         """Learn from a batch, and return metrics. `done` is the share of the run that came before it."""
         now = {
-            name: value * _SHAPES[self._schedules.get(name, "constant")](done)
-            for name, value in self.settings.items()
+            name: value * _SHAPES[self._schedules.get(name, "constant")](done) for name, value in self.settings.items()
         }
         self.optimizer.param_groups[0].update(lr=now["lr"], weight_decay=now["weight_decay"])
         self._records: list[dict[str, torch.Tensor]] = []
@@ -108,16 +96,12 @@ class Algorithm(ABC):
         total, *others = (value for name, value in outputs.items() if name.startswith("loss"))
         total = sum(others, total)
         (total if share == 1 else total * share).backward()
-        self._records.append(
-            {name: value.detach() for name, value in outputs.items() if torch.is_tensor(value)}
-        )
+        self._records.append({name: value.detach() for name, value in outputs.items() if torch.is_tensor(value)})
 
     def _step(self) -> None:
         if self._max_grad_norm is not None:
             # As `clip_grad_norm_`, in a fifth of its time: the fused optimiser divides by `grad_scale` itself.
-            gradients = [
-                parameter.grad.reshape(-1) for parameter in self._parameters if parameter.grad is not None
-            ]
+            gradients = [parameter.grad.reshape(-1) for parameter in self._parameters if parameter.grad is not None]
             excess = torch.linalg.vector_norm(torch.cat(gradients)) / self._max_grad_norm
             vars(self.optimizer)["grad_scale"] = excess.clamp_(min=1.0)
         self.optimizer.step()

@@ -33,9 +33,7 @@ def progress_bar(frames: int, total: int, shown: bool) -> Iterator[Callable[[Map
             nonlocal printed
             now, score = time.monotonic(), metrics.get("return_mean")
             rate = (metrics["frames"] - frames) / (now - started)
-            bar.update(
-                task, completed=metrics["frames"], score="-" if score is None else f"{score:,.1f}", rate=rate
-            )
+            bar.update(task, completed=metrics["frames"], score="-" if score is None else f"{score:,.1f}", rate=rate)
             if not console.is_terminal and now - printed > _LINE_SECONDS:
                 console.print(bar.get_renderable())
                 printed = now

@@ -59,9 +59,7 @@ class DQN(Algorithm):
             "loss_function": "smooth_l1",
         }
         settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "final_epsilon": final_epsilon}
-        super().__init__(
-            build_loss(loss, qvalue, double_dqn=double, **options), settings, schedules, max_grad_norm
-        )
+        super().__init__(build_loss(loss, qvalue, double_dqn=double, **options), settings, schedules, max_grad_norm)
         self._estimator = self.loss.value_estimator
         self._targets = HardUpdate(self.loss, value_network_update_interval=0)  # at each of our calls
         self._target_every = whole_number("target_update_every", target_update_every, 1)

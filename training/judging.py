@@ -34,9 +34,7 @@ def options_from(kind: Any, given: Mapping[str, Any] | None, name: str) -> Any:
 class Judge:
     def __init__(self, collector: MultiSyncCollector, options: EvalOptions) -> None:
         self._collector = collector
-        counts = {
-            name: whole_number(name, getattr(options, name), 0) for name in ("episodes", "final_episodes")
-        }
+        counts = {name: whole_number(name, getattr(options, name), 0) for name in ("episodes", "final_episodes")}
         self.options = replace(options, **counts)  # type: ignore[arg-type]
         self.best: float | None = None
         self.best_frames: int | None = None
@@ -79,9 +77,7 @@ class Judge:
         """Always on the same seeds. Of equal scores the later wins, having trained longer."""
         if not self.options.episodes:
             return {}
-        metrics = self._metrics(
-            self._play(self._collector.policy, self.options.episodes, 0), [None, self.options.key]
-        )
+        metrics = self._metrics(self._play(self._collector.policy, self.options.episodes, 0), [None, self.options.key])
         score = metrics[f"eval_{self.options.key or 'return'}_mean"]
         if self.best is None or score >= self.best:
             self.best, self.best_frames = score, frames

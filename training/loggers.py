@@ -45,9 +45,7 @@ class Loggers:
                         'or "rollspec[mlflow]"'
                     ) from None
                 is_mlflow = isinstance(logger, MLFlowLogger)
-                self._sinks.append(
-                    _MLflowSink(logger, state.get("mlflow_run")) if is_mlflow else _Sink(logger)
-                )
+                self._sinks.append(_MLflowSink(logger, state.get("mlflow_run")) if is_mlflow else _Sink(logger))
 
     @contextlib.contextmanager
     def _guard(self, logger: Any) -> Iterator[None]:
@@ -71,9 +69,7 @@ class Loggers:
 
     def row(self, metrics: Mapping[str, Any]) -> None:
         if self._sinks:
-            self._rows.append(
-                {k: v for k, v in metrics.items() if isinstance(v, int | float) and math.isfinite(v)}
-            )
+            self._rows.append({k: v for k, v in metrics.items() if isinstance(v, int | float) and math.isfinite(v)})
             if time.monotonic() - self._flushed > _FLUSH_SECONDS:
                 self.flush()
 
@@ -87,7 +83,7 @@ class Loggers:
         self._each(lambda sink: sink.file(path))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mlflow_run": sink.run for sink in self._sinks if isinstance(sink, _MLflowSink)}
+        return {"mlflow_run": next((sink.run for sink in self._sinks if isinstance(sink, _MLflowSink)), None)}
 
     def close(self, finished: bool) -> None:
         self.flush()
@@ -122,9 +118,7 @@ class _Sink:
             # A GIF is what TensorBoard shows; its own way of making one needs an old moviepy.
             from tensorboard.compat.proto.summary_pb2 import Summary
 
-            image = Summary.Image(
-                height=frames.shape[1], width=frames.shape[2], encoded_image_string=path.read_bytes()
-            )
+            image = Summary.Image(height=frames.shape[1], width=frames.shape[2], encoded_image_string=path.read_bytes())
             self.logger.experiment.file_writer.add_summary(
                 Summary(value=[Summary.Value(tag="replay", image=image)]), step
             )
@@ -158,9 +152,7 @@ class _MLflowSink(_Sink):
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = [
-            Metric(k, float(v), now, row["frames"]) for row in rows for k, v in row.items() if k != "frames"
-        ]
+        metrics = [Metric(k, float(v), now, row["frames"]) for row in rows for k, v in row.items() if k != "frames"]
         for start in range(0, len(metrics), _MLFLOW_BATCH):
             self._client.log_batch(self.run, metrics[start : start + _MLFLOW_BATCH])
 

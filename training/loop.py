@@ -61,9 +61,7 @@ def train(
         ValueError: An option is wrong, or the folder holds a run and `resume` is False.
     """
     if collector.total_frames <= 0 or collector.policy is None:
-        raise ValueError(
-            "training needs a collector with a policy or a policy_factory, and positive total_frames"
-        )
+        raise ValueError("training needs a collector with a policy or a policy_factory, and positive total_frames")
     run = RunFolder(folder)
     if run.started and not resume:
         raise ValueError(f"{run.path} already holds a run. Resume it, or choose another folder.")
@@ -75,17 +73,12 @@ def train(
     with sole_writer(run.path), Streams(derive(collector.seed, Use.LEARNER)):
         state = Progress(run.path, collector, algorithm(collector.policy, collector.specs))
         session = Session(run, state, judge, Trackers(trackers or {}), episode_keys, callbacks, keep)
-        session.callbacks.append(
-            Replays(run, judge, options_from(ReplayOptions, replays, "replays"), session.log_file)
-        )
+        session.callbacks.append(Replays(run, judge, options_from(ReplayOptions, replays, "replays"), session.log_file))
         with session.opened(loggers, config), deferred_signals() as stop:
             with progress_bar(state.frames, collector.total_frames, progress) as show:
                 while state.frames < collector.total_frames and not stop:
                     metrics = session.advance()
-                    due = (
-                        state.frames % every < collector.frames_per_batch
-                        or state.frames == collector.total_frames
-                    )
+                    due = state.frames % every < collector.frames_per_batch or state.frames == collector.total_frames
                     if due:
                         metrics |= judge.during(state.frames)
                     session.record(metrics)

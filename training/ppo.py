@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -80,14 +81,10 @@ class PPO(Algorithm):
         settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda, **coefficients}
         # TorchRL's default critic loss is not the literature's. Not functional, since nothing is swapped.
         options = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
-        super().__init__(
-            build_loss(loss, actor, self._critic, **options), settings, schedules, max_grad_norm, 1e-5
-        )
+        super().__init__(build_loss(loss, actor, self._critic, **options), settings, schedules, max_grad_norm, 1e-5)
         self._coefficients = [name for name in coefficients if name not in getattr(loss, "keywords", {})]
         self._own_loss = loss is not ClipPPOLoss  # a loss of the user's may read anything
-        self._keys = {
-            as_key(key) for module in (actor, self._critic) for key in (*module.in_keys, *actor.out_keys)
-        }
+        self._keys = {as_key(key) for module in (actor, self._critic) for key in (*module.in_keys, *actor.out_keys)}
         self._gae = GAE(gamma=1.0, lmbda=1.0, value_network=None, vectorized=False, device=self._device)
         self._epochs = whole_number("epochs", epochs, 1)
         self._minibatch_size = whole_number("minibatch_size", minibatch_size, 2)
@@ -99,9 +96,7 @@ class PPO(Algorithm):
         components = specs._leaves["reward"][0].size
         weights = np.ones(components) if reward_weights is None else np.asarray(reward_weights, float)
         if weights.shape != (components,):
-            raise ValueError(
-                f"reward_weights is {reward_weights}, but the reward has {components} components"
-            )
+            raise ValueError(f"reward_weights is {reward_weights}, but the reward has {components} components")
         self._weights = torch.tensor(weights, dtype=torch.float32, device=self._device)
         self._scaler = RewardScaler() if normalize_rewards else None
 
@@ -140,13 +135,9 @@ class PPO(Algorithm):
         following = {"state_value": self._values(batch["next"]), "reward": reward, **ends}
         self._gae.gamma.fill_(settings["gamma"])
         self._gae.lmbda.fill_(settings["lmbda"])
-        estimates = self._gae(
-            TensorDict({"state_value": value, "next": following}, batch.shape, names=batch.names)
-        )
+        estimates = self._gae(TensorDict({"state_value": value, "next": following}, batch.shape, names=batch.names))
         advantage = (estimates["advantage"] * self._weights).sum(-1, keepdim=True)
-        batch.update(
-            {"advantage": advantage, "value_target": estimates["value_target"], "state_value": value}
-        )
+        batch.update({"advantage": advantage, "value_target": estimates["value_target"], "state_value": value})
         return value
 
     def _values(self, data: TensorDictBase) -> Tensor:
@@ -166,9 +157,7 @@ class PPO(Algorithm):
             keys = [key for key in self._keys if key[0] != "next"]
             batch = batch.select(*keys, "advantage", "value_target", strict=False)
         # Indexing plain tensors is several times quicker than indexing a TensorDict.
-        columns = {
-            as_key(key): value.reshape(-1, *shape, *value.shape[2:]) for key, value in batch.items(True, True)
-        }
+        columns = {as_key(key): value.reshape(-1, *shape, *value.shape[2:]) for key, value in batch.items(True, True)}
         count = len(columns["advantage",])
         size = max(1, self._minibatch_size * count // batch.numel())
         for _ in range(self._epochs):
@@ -203,7 +192,7 @@ class RewardScaler:
             running = returns[step] = returns[step] + kept[step] * running
         self._returns = torch.tensor(running)
         self._statistics.update(torch.from_numpy(returns))
-        return (reward / (float(self._statistics.variance) + 1e-8) ** 0.5).clamp(-CLIP, CLIP)
+        return (reward / math.sqrt(float(self._statistics.variance) + 1e-8)).clamp(-CLIP, CLIP)
 
     def state_dict(self) -> dict[str, Any]:
         return {"statistics": self._statistics.state_dict(), "returns": self._returns}

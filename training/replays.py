@@ -48,12 +48,16 @@ def record_replays(
     """Each episode gets a fresh env in a process of its own: a used env may not repeat what a fresh one does."""
     plan = plan_episodes(envs, count, seed, None if isinstance(envs, list) else 1, None, max_steps, None)
     assert plan.episode_seeds is not None
+    # A checkpoint as the opponent brings torch, which is better imported once than in every worker.
+    preload = (f"{__package__}.self_play",) * any(name.endswith(".pt") for name in attrs.get("opponents", ()))
     paths = []
     for start in range(0, count, _AT_ONCE):
         seeds = plan.episode_seeds[start : start + _AT_ONCE]
         sources = tuple(plan.sources[number % plan.num_envs] for number in range(start, start + len(seeds)))
         workers = len(seeds) * can_fork()
-        settings = replace(plan, sources=sources, num_workers=workers, episode_seeds=seeds, record=True)
+        settings = replace(
+            plan, sources=sources, num_workers=workers, episode_seeds=seeds, record=True, preload=preload
+        )
         episodes, modules = play_episodes(settings, policy, greedy, attrs)
         versions = _versions(frozenset(modules))
         for source, episode in zip(sources, episodes, strict=True):
@@ -67,9 +71,7 @@ _versions = functools.cache(versions_of)
 class Replays:
     """The callback that records them. Whatever fails is a warning."""
 
-    def __init__(
-        self, run: RunFolder, judge: Judge, options: ReplayOptions, log: Callable[[Path], None]
-    ) -> None:
+    def __init__(self, run: RunFolder, judge: Judge, options: ReplayOptions, log: Callable[[Path], None]) -> None:
         self._run, self._judge, self._options, self._log = run, judge, options, log
         self._count, self._seed = (
             whole_number("count", options.count, 0),
@@ -113,6 +115,6 @@ def _render(path: Path) -> Path:
     result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, start_new_session=True)
     if result.returncode:
         raise RuntimeError(
-            f"rendering {path.name}: {(result.stderr.strip().splitlines() or [result.returncode])[-1]}"
+            f"rendering {path.name}: {(result.stderr.strip().splitlines() or [str(result.returncode)])[-1]}"
         )
     return video

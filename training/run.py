@@ -62,9 +62,7 @@ class RunFolder:
     def write(self, path: Path, frames: int, state: dict[str, Any]) -> None:
         try:
             with atomic_write(path) as file:
-                torch.save(
-                    {"format": "rollspec-checkpoint", "version": VERSION, "frames": frames, **state}, file
-                )
+                torch.save({"format": "rollspec-checkpoint", "version": VERSION, "frames": frames, **state}, file)
         except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
             cause = error if isinstance(error, OSError) else error.__context__ or error
             raise OSError(f"cannot write {path}: {cause}. The earlier checkpoints are intact.") from None
@@ -105,7 +103,7 @@ def locate(run: Folder, checkpoint: str | int) -> tuple[RunFolder, Path]:
 
 def describe_factory(factory: Callable[..., Any] | None) -> dict[str, Any] | None:
     """A factory as plain data, if it is an importable function, or a partial of one with plain keywords."""
-    if factory is None or getattr(factory, "args", ()):
+    if factory is None or getattr(factory, "args", None):
         return None
     try:
         recipe = EnvRecipe(getattr(factory, "func", factory), kwargs=getattr(factory, "keywords", {}))
@@ -138,9 +136,7 @@ def policy_from(
 ) -> Any:
     if factory is None:
         if (stored := description["policy"]) is None:
-            raise ValueError(
-                "this run's policy did not come from an importable factory. Pass factory= to build it."
-            )
+            raise ValueError("this run's policy did not come from an importable factory. Pass factory= to build it.")
         try:
             factory = functools.partial(pkgutil.resolve_name(stored["id"]), **thaw(stored["kwargs"]))
         except (ImportError, AttributeError) as error:

@@ -51,9 +51,7 @@ class SAC(Algorithm):
         self._device = next(actor.parameters()).device
         options = {"num_qvalue_nets": len(qvalues), "loss_function": "l2", "action_spec": specs.action_spec}
         module = build_loss(loss, actor, [qvalue.to(self._device) for qvalue in qvalues], **options)
-        super().__init__(
-            module, {"lr": lr, "weight_decay": weight_decay, "gamma": gamma}, schedules, max_grad_norm
-        )
+        super().__init__(module, {"lr": lr, "weight_decay": weight_decay, "gamma": gamma}, schedules, max_grad_norm)
         self._estimator = self.loss.value_estimator
         self._targets = SoftUpdate(self.loss, tau=check_setting("tau", tau))
         self._replay = Replay(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)

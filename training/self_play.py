@@ -45,9 +45,7 @@ class SelfPlay:
 
     def after_update(self, progress: Any, metrics: dict[str, Any]) -> None:
         if progress.frames % self._every < progress.collector.frames_per_batch:
-            weights = {
-                name: tensor.detach().cpu() for name, tensor in weights_of(progress.collector.policy).items()
-            }
+            weights = {name: tensor.detach().cpu() for name, tensor in weights_of(progress.collector.policy).items()}
             RunFolder(progress.folder).write(
                 self._path(progress, progress.frames), progress.frames, {"policy": weights}
             )
@@ -92,9 +90,7 @@ def checkpoint_player(path: str) -> Callable[[Any, Any, np.random.Generator], An
             torch.default_generator.manual_seed(int(rng.integers(2**31)))
             outputs = act(inputs | state)
         state, moves = next_state(state, state_keys(outputs), outputs), moves + 1
-        action_writer(leaf, action := np.zeros((1, *leaf.shape), leaf.env_dtype), 0)(
-            outputs[leaf.key].numpy()
-        )
+        action_writer(leaf, action := np.zeros((1, *leaf.shape), leaf.env_dtype), 0)(outputs[leaf.key].numpy())
         return action[0]
 
     return play

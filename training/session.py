@@ -85,9 +85,7 @@ class Session:
                 "tuning": ["frames", "name", "value"],
             }
             rows = saved.get("rows", {})
-            self._tables = {
-                k: Table(run.path / f"{k}.csv", names, rows.get(k, 0)) for k, names in columns.items()
-            }
+            self._tables = {k: Table(run.path / f"{k}.csv", names, rows.get(k, 0)) for k, names in columns.items()}
             self._loggers.parameters(config or {})
             self._notify("before_training")
             if saved:
@@ -109,9 +107,7 @@ class Session:
         """Collect a batch and learn from it."""
         progress, collector = self._progress, self._collector
         changes = self._tuning.poll()
-        self._tables["tuning"].append(
-            [{"frames": progress.frames, "name": k, "value": v} for k, v in changes.items()]
-        )
+        self._tables["tuning"].append([{"frames": progress.frames, "name": k, "value": v} for k, v in changes.items()])
         began = time.perf_counter()
         progress.batch = next(self._batches)
         collected = time.perf_counter()
@@ -120,16 +116,12 @@ class Session:
         progress.frames += collector.frames_per_batch
         self.unsaved = True
         keys = [*self._episode_keys, *self._trackers.keys]
-        episodes = [
-            {"frames": progress.frames, **episode_row(episode, keys)} for episode in collector.episodes
-        ]
+        episodes = [{"frames": progress.frames, **episode_row(episode, keys)} for episode in collector.episodes]
         self._tables["episodes"].append(episodes)
         self._trackers.add(episodes)
         for row in episodes if self._episode_keys else ():
-            self._loggers.row(
-                {"frames": row["frames"]} | {f"episode/{k}": row.get(k) for k in self._episode_keys}
-            )
-        metrics = {"frames": progress.frames, "episodes": self._tables["episodes"].rows}
+            self._loggers.row({"frames": row["frames"]} | {f"episode/{k}": row.get(k) for k in self._episode_keys})
+        metrics: dict[str, Any] = {"frames": progress.frames, "episodes": self._tables["episodes"].rows}
         metrics |= self._trackers.values() | {name: float(value) for name, value in learned.items()} | times
         self._notify("after_update", metrics)
         return metrics
@@ -152,9 +144,7 @@ class Session:
             "tuning": self._tuning.applied,
             "rows": {name: table.sync() for name, table in self._tables.items()},
             "loggers": self._loggers.state_dict(),
-            "callbacks": {
-                name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()
-            },
+            "callbacks": {name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()},
             "streams": to_plain(get_globals()),
         }
         path = self._run.save(frames, state, best=judge.best_frames == frames, keep=self._keep)
@@ -165,9 +155,7 @@ class Session:
             self._notify("after_checkpoint", path)
 
     def _stateful(self) -> dict[str, Any]:
-        return {
-            f"{n} {type(c).__name__}": c for n, c in enumerate(self.callbacks) if hasattr(c, "state_dict")
-        }
+        return {f"{n} {type(c).__name__}": c for n, c in enumerate(self.callbacks) if hasattr(c, "state_dict")}
 
     def _load(self, saved: Mapping[str, Any]) -> None:
         saved = copy.deepcopy(saved)  # out of the mapped file, which will be deleted
@@ -191,7 +179,5 @@ class Session:
         load_weights(policy, best["policy"])
         final = self._judge.final(policy)
         self._run.summarize(summary := summary | {"best_frames": best["frames"]} | final)
-        self._loggers.row(
-            {"frames": summary["frames"]} | {f"final_{name}": value for name, value in final.items()}
-        )
+        self._loggers.row({"frames": summary["frames"]} | {f"final_{name}": value for name, value in final.items()})
         return summary

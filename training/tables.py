@@ -41,9 +41,7 @@ class Table:
             self._columns = header + [name for name in self._columns if name not in header]
         self.rows = len(kept)
         with atomic_write(self._path) as file:
-            file.write(
-                _text([self._columns, *(row + [""] * (len(self._columns) - len(row)) for row in kept)])
-            )
+            file.write(_text([self._columns, *(row + [""] * (len(self._columns) - len(row)) for row in kept)]))
 
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         cells = [{_cell(name): _cell(value) for name, value in row.items()} for row in rows]

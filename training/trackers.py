@@ -39,14 +39,10 @@ class Tracker:
     the sum of `key` over the sum of `per` in that window; or best, the highest so far.
     """
 
-    def __init__(
-        self, key: str = "return", statistic: str = "mean", window: int = 100, per: str | None = None
-    ) -> None:
+    def __init__(self, key: str = "return", statistic: str = "mean", window: int = 100, per: str | None = None) -> None:
         percentile = re.fullmatch(r"p(100|\d\d?(\.\d+)?)", str(statistic))
         if not percentile and statistic not in (*_WINDOWED, "best", "ratio"):
-            raise ValueError(
-                f"statistic must be mean, min, max, best, ratio or such as p90, not {statistic!r}"
-            )
+            raise ValueError(f"statistic must be mean, min, max, best, ratio or such as p90, not {statistic!r}")
         if (statistic == "ratio") != (per is not None):
             raise ValueError("the ratio statistic needs `per`, and the others take none")
         self.keys, self._statistic = [key] if per is None else [key, per], statistic
@@ -94,9 +90,7 @@ class Trackers:
                 )
 
     def values(self) -> dict[str, float]:
-        return {
-            name: value for name, tracker in self._trackers.items() if (value := tracker.value) is not None
-        }
+        return {name: value for name, tracker in self._trackers.items() if (value := tracker.value) is not None}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: [tracker.keys, list(tracker.recent)] for name, tracker in self._trackers.items()}

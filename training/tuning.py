@@ -57,9 +57,7 @@ class Tuning:
         try:
             wanted = self._parse(read_yaml(self._path))
             changes = {name: value for name, value in wanted.items() if self.applied.get(name, ...) != value}
-            self._set_attributes(
-                {name[4:]: value for name, value in changes.items() if name.startswith("env.")}
-            )
+            self._set_attributes({name[4:]: value for name, value in changes.items() if name.startswith("env.")})
         except (AttributeError, EnvError, OSError, ValueError) as error:
             if self._collector._engine.closed:
                 raise
@@ -73,7 +71,7 @@ class Tuning:
     def _parse(self, data: Any) -> dict[str, Any]:
         if not isinstance(data, dict):
             raise ValueError("it should hold lines such as `lr: 0.001`")
-        wanted = {}
+        wanted: dict[str, Any] = {}
         for key, value in data.items():
             name = str(key).removeprefix("algo.")
             if name in ("env", "algo") and (value is None or isinstance(value, dict)):
@@ -84,11 +82,7 @@ class Tuning:
                 wanted[name] = check_setting(name, value)
             else:
                 close = difflib.get_close_matches(name, self._settings, 1)
-                known = (
-                    f"Did you mean {close[0]}?"
-                    if close
-                    else f"These can: {', '.join(self._settings)} and env."
-                )
+                known = f"Did you mean {close[0]}?" if close else f"These can: {', '.join(self._settings)} and env."
                 raise ValueError(f"{name!r} cannot be tuned. {known}")
         return wanted
 
@@ -109,11 +103,7 @@ class Tuning:
 
 def _like(current: Any, value: Any, name: str) -> Any:
     """Refuse a value of another kind than the attribute's: the env would fail on it later, and end the run."""
-    if (
-        isinstance(current, np.ndarray)
-        and np.shape(value) == current.shape
-        and np.array(value).dtype.kind in "biuf"
-    ):
+    if isinstance(current, np.ndarray) and np.shape(value) == current.shape and np.array(value).dtype.kind in "biuf":
         return np.array(value)
     if isinstance(current, tuple) and isinstance(value, list):
         return tuple(value)

@@ -23,18 +23,14 @@ def pick(value: Any, leaf: Leaf) -> Any:
         for part in leaf.path:
             value = value[part]
     except (LookupError, TypeError):
-        raise BadDataError(
-            f"{leaf.name} is missing: got {reprlib.repr(value)} where its space has more"
-        ) from None
+        raise BadDataError(f"{leaf.name} is missing: got {reprlib.repr(value)} where its space has more") from None
     return value
 
 
 def to_batch(leaf: Leaf, value: Any, leading: tuple[int, ...] = ()) -> Any:
     """Check an observation's leaf against its space, and return it in the batch's terms."""
     if leaf.kind == "text":
-        if leaf.space is not None and not all(
-            isinstance(item, str) for item in (value if leading else [value])
-        ):
+        if leaf.space is not None and not all(isinstance(item, str) for item in (value if leading else [value])):
             raise BadDataError(f"{leaf.name} is {reprlib.repr(value)}, but its space holds text")
         return value
     array = numbers_of(leaf.name, value)
@@ -45,9 +41,7 @@ def to_batch(leaf: Leaf, value: Any, leading: tuple[int, ...] = ()) -> Any:
     with np.errstate(invalid="ignore"):
         cast = array.astype(leaf.dtype)
     if (changed := cast != array).any():
-        raise BadDataError(
-            f"{leaf.name} holds {array[changed][0]}, but its space holds {leaf.env_dtype} values"
-        )
+        raise BadDataError(f"{leaf.name} holds {array[changed][0]}, but its space holds {leaf.env_dtype} values")
     if leaf.kind == "box":
         return cast
     cast = cast - leaf.start if leaf.kind == "index" else cast

@@ -138,9 +138,7 @@ class Group(ABC):
         label = self.sources[index].label
         if isinstance(cause, BadDataError) and self.progress.slots[CALL] in (Call.RESET, Call.STEP):
             by_id = self.sources[index].factory is None
-            cause = BadDataError(
-                f"{cause}. Run " + (f'"rollspec check {label}".' if by_id else "check() on it.")
-            )
+            cause = BadDataError(f"{cause}. Run " + (f'"rollspec check {label}".' if by_id else "check() on it."))
         return env_error(self.first + index, label, call or Call(self.progress.slots[CALL]).text, cause)
 
     def verify(self, indices: Sequence[int], operation: Operation) -> None:

@@ -41,9 +41,7 @@ class Journal:
 
     def _block_at(self, number: int) -> Arrays:
         if number not in self._blocks:
-            self._blocks[number] = {
-                k: np.zeros((self._block, *a.shape), a.dtype) for k, a in self._current.items()
-            }
+            self._blocks[number] = {k: np.zeros((self._block, *a.shape), a.dtype) for k, a in self._current.items()}
         return self._blocks[number]
 
     def actions(self, index: int, began: int, clock: int) -> Arrays:

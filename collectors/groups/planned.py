@@ -112,7 +112,8 @@ class OneOfVector(Env[Any, Any]):
         return unbatch(observation, 0), unbatch(info, 0)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        actions = concatenate(self.action_space, [action], create_empty_array(self.action_space, 1))
+        empty: Any = create_empty_array(self.action_space, 1)
+        actions = concatenate(self.action_space, [action], empty)
         observation, reward, terminated, truncated, info = self.vector.step(actions)
         if self._same_step and (terminated[0] or truncated[0]):
             observation, info = final_of(info, 0)

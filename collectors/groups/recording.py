@@ -33,9 +33,7 @@ def _bytes(value: Any) -> bytes:
 
 
 def digest(observation: Any, terminated: Any = False, truncated: Any = False) -> str:
-    return hashlib.blake2b(
-        _bytes([observation, bool(terminated), bool(truncated)]), digest_size=4
-    ).hexdigest()
+    return hashlib.blake2b(_bytes([observation, bool(terminated), bool(truncated)]), digest_size=4).hexdigest()
 
 
 def member(env: Any, name: str) -> Any:

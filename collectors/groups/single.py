@@ -57,9 +57,7 @@ class SingleEnvs(Group):
             for index, (source, env) in enumerate(zip(self.sources, self.envs, strict=True)):
                 self.progress.begin(Call.FIRST_RESET, index)
                 observation, info = check_reset(self.players[index].reset(seed=seeds[index]))
-                self._first_results.append(
-                    (copy.deepcopy(observation), {MASK[0]: snapshot(info.get(MASK[0]))})
-                )
+                self._first_results.append((copy.deepcopy(observation), {MASK[0]: snapshot(info.get(MASK[0]))}))
                 if (kind := (id(source), type(env))) not in modules:
                     modules[kind] = modules_of(env, source)
                 descriptions.append(Description(describe(env, info), modules[kind]))
@@ -78,11 +76,9 @@ class SingleEnvs(Group):
     def bind(self, layout: Layout, arrays: Arrays) -> None:
         super().bind(layout, arrays)
         self._write = observation_writer(self.leaves, [arrays[leaf.key] for leaf in self.leaves])
-        self._write_next = observation_writer(
-            self.leaves, [arrays["next", *leaf.key] for leaf in self.leaves]
-        )
+        self._write_next = observation_writer(self.leaves, [arrays["next", *leaf.key] for leaf in self.leaves])
         # Writing to a memoryview is the cheapest way to both check and store a number.
-        self._scalars: Any = memoryview(self.rewards[:, 0]) if self.rewards.shape[1] == 1 else None
+        self._scalars: Any = self.rewards[:, 0].data if self.rewards.shape[1] == 1 else None
         self._journal = Journal(layout, arrays, self.size)
         try:
             for index, result in enumerate(self._first_results):
@@ -180,9 +176,7 @@ class SingleEnvs(Group):
     def _generator_state(self, index: int) -> Any:
         # Not through gymnasium's property, which would make an unseeded generator for an env that has none.
         own = getattr(self._cores[index], "__dict__", {})
-        return getattr(
-            getattr(own.get("_np_random") or own.get("np_random"), "bit_generator", None), "state", None
-        )
+        return getattr(getattr(own.get("_np_random") or own.get("np_random"), "bit_generator", None), "state", None)
 
     def reseed(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
         try:
@@ -204,7 +198,7 @@ class SingleEnvs(Group):
         self._journal.note(index, self.clock - self.began[index], operation)
 
     def save(self) -> list[dict[str, Any]]:
-        saved = []
+        saved: list[dict[str, Any]] = []
         for index, began in enumerate(self.began):
             steps = self.clock - began
             if steps > self._journal.limit:
@@ -225,18 +219,14 @@ class SingleEnvs(Group):
 
     def _outcome(self, index: int) -> dict[str, Any]:
         """What a replay must arrive at."""
-        seen = {
-            leaf.name: self.arrays[leaf.key][index : index + 1].copy() for leaf in self.layout.observation
-        }
+        seen = {leaf.name: self.arrays[leaf.key][index : index + 1].copy() for leaf in self.layout.observation}
         return seen | {"return": self.returns[index].copy(), "random generator": self._generator_state(index)}
 
     def restore(
         self, saved: Sequence[dict[str, Any]], seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]
     ) -> dict[int, str]:
         if not self._untouched:  # a used env may remember things that no reset clears
-            self.start(
-                [state.get("seed", seed) for state, seed in zip(saved, seeds, strict=True)], [{}] * self.size
-            )
+            self.start([state.get("seed", seed) for state, seed in zip(saved, seeds, strict=True)], [{}] * self.size)
             self.bind(self.layout, self.arrays)
         lost = {}
         try:
@@ -277,9 +267,7 @@ class SingleEnvs(Group):
             for operation in operations.get(step, ()):
                 perform(env, operation)
             if step < steps:
-                observation, terminated, truncated, info = self._unusual(
-                    index, self.players[index].step(actions[step])
-                )
+                observation, terminated, truncated, info = self._unusual(index, self.players[index].step(actions[step]))
                 if terminated or truncated:
                     return f"its episode ended at step {step + 1} of the replay, and not before the save"
                 self._show(index, observation, info)

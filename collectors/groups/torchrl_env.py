@@ -28,22 +28,16 @@ class TorchRLEnv:
 
     def step(self, action: dict[Key, Any]) -> tuple[dict[str, Any], Any, bool, bool, dict[str, Any]]:
         for key, value in action.items():
-            self._current[key] = (
-                value if isinstance(value, str) else torch.as_tensor(value, device=self._env.device)
-            )
+            self._current[key] = value if isinstance(value, str) else torch.as_tensor(value, device=self._env.device)
         with torch.no_grad():
             stepped = self._env.step(self._current)
         self._current = self._env.step_mdp(stepped)
         after = stepped["next"]
-        reward = np.concatenate(
-            [after[leaf.key].numpy(force=True).ravel() for leaf in self._leaves["reward"]]
-        )
+        reward = np.concatenate([after[leaf.key].numpy(force=True).ravel() for leaf in self._leaves["reward"]])
         done = bool(self._env.any_done(after))
         flags = {name: after.get(name, None) for name in ("terminated", "truncated")}
         terminated = done if flags["terminated"] is None else bool(flags["terminated"].any())
-        truncated = (done and not terminated) or (
-            flags["truncated"] is not None and bool(flags["truncated"].any())
-        )
+        truncated = (done and not terminated) or (flags["truncated"] is not None and bool(flags["truncated"].any()))
         observation = self._observe(after)
         # A TorchRL env has no info: what gymnasium would put there is among its observations.
         info = {key: value.item() for key, value in observation.items() if getattr(value, "size", 0) == 1}

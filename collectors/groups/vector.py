@@ -70,12 +70,8 @@ def final_of(info: Mapping[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
 def _resets_singly(env: Any) -> bool:
     """Whether `reset_mask` is known to work. A vector env that does not know it resets every env."""
     *outer, core = layers(env)
-    known = isinstance(core, SyncVectorEnv | AsyncVectorEnv) or _is(
-        core, "ale_py.vector_env", "AtariVectorEnv"
-    )
-    return (known and all(isinstance(layer, _STATELESS) for layer in outer)) or (
-        is_envpool(env) and not outer
-    )
+    known = isinstance(core, SyncVectorEnv | AsyncVectorEnv) or _is(core, "ale_py.vector_env", "AtariVectorEnv")
+    return (known and all(isinstance(layer, _STATELESS) for layer in outer)) or (is_envpool(env) and not outer)
 
 
 class VectorEnvs(Group):
@@ -93,9 +89,7 @@ class VectorEnvs(Group):
                 set_attrs(target, values)
             self.progress.begin(Call.FIRST_RESET)
             self._first_result = copy.deepcopy(seeded_reset(env, seeds))
-            return [
-                Description(describe(env, self._first_result[1]), modules_of(env, self.sources[0]))
-            ] * self.size
+            return [Description(describe(env, self._first_result[1]), modules_of(env, self.sources[0]))] * self.size
         except Exception as error:
             raise self.fault(error) from None
 

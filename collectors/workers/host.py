@@ -37,9 +37,7 @@ def global_seed(settings: Settings, seed: int, first: int, epoch: int) -> int:
 class Host:
     """`settings.sources` holds only this host's envs, which are `envs` of the pool's `total`."""
 
-    def __init__(
-        self, settings: Settings, envs: range, total: int, progress: Progress, arena: int = -1
-    ) -> None:
+    def __init__(self, settings: Settings, envs: range, total: int, progress: Progress, arena: int = -1) -> None:
         self._settings, self._total, self._progress, self._arena = settings, total, progress, arena
         self._rows = slice(envs.start, envs.stop)
         self._first = settings.first + envs.start
@@ -64,9 +62,7 @@ class Host:
         descriptions = self.group.start(self._seed(seeding), seeding.attrs)
         # Equal ones become one object, which is pickled and parsed once.
         distinct: dict[Any, Any] = {}
-        return [
-            d._replace(specs=distinct.setdefault(d.specs, d.specs)) for d in descriptions
-        ], self.group.ragged
+        return [d._replace(specs=distinct.setdefault(d.specs, d.specs)) for d in descriptions], self.group.ragged
 
     def bind(self, layout: Layout, shared: Region | Arrays | None) -> None:
         """Write to the caller's arrays if it runs the policy, and otherwise to our own."""
@@ -98,9 +94,7 @@ class Host:
         policy = shipment and self._mirror.update(shipment)
         group = self.group
         if slab not in self._slabs:
-            whole = carve(
-                as_bytes(slab.map(self._arena)), numeric(group.layout.row), self._total, request.steps
-            )
+            whole = carve(as_bytes(slab.map(self._arena)), numeric(group.layout.row), self._total, request.steps)
             self._slabs[slab] = {key: array[self._rows] for key, array in whole.items()}
         rollout = Rollout(_Stepper(group, self._progress), policy, request, self._slabs[slab])
         self._progress.begin(Call.POLICY)

@@ -41,9 +41,7 @@ class Arena:
         return region
 
     def allocate_arrays(self, fields: Fields, *leading: int) -> Region:
-        return self.allocate(
-            sum(round_up(size_in_bytes([field], *leading), ALIGNMENT) for field in fields.values())
-        )
+        return self.allocate(sum(round_up(size_in_bytes([field], *leading), ALIGNMENT) for field in fields.values()))
 
     def store(self, data: bytes) -> Region:
         region = self.allocate(len(data))

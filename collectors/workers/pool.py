@@ -72,9 +72,7 @@ class Pool:
         self.shares = split(settings.num_envs, settings.num_workers or 1)
         self.seed, self.restarts = settings.seed, 0
         self.epochs = [epoch] * len(self.shares)
-        self.attrs = [
-            dict(own) for own in attrs or [{}] * settings.num_envs
-        ]  # by `set_env_attr`, for replacements
+        self.attrs = [dict(own) for own in attrs or [{}] * settings.num_envs]  # by `set_env_attr`, for replacements
         self._identities = [0] * len(self.shares)
         self.ragged = self._shielded = False
         self.layout: Layout
@@ -186,9 +184,7 @@ class Pool:
         slots = [slot for slot, envs in enumerate(self.shares) if only is None or envs.start in only]
         messages: dict[int, Message] = dict.fromkeys(slots)
         if self._text_actions:
-            messages = {
-                s: ("step", {k: self.arrays[k][self.rows(s)] for k in self._text_actions}) for s in slots
-            }
+            messages = {s: ("step", {k: self.arrays[k][self.rows(s)] for k in self._text_actions}) for s in slots}
         ended: list[Ended] = []
         lost: list[int] = []
         for slot, reply in self.exchange(messages, self._spin).items():
@@ -229,7 +225,7 @@ class Pool:
                 answers[slot_of[worker]] = answer
                 if isinstance(answer, Failure):
                     if isinstance(answer.error, EnvError):
-                        self._count_failure(answer.error)
+                        self.restarts = count_failure(answer.error, self.restarts, self.settings.max_restarts)
                     else:
                         mistake = mistake or answer.error
         except BaseException:
@@ -241,22 +237,6 @@ class Pool:
                 self.close(hasty=True)
             raise mistake
         return answers
-
-    def _count_failure(self, error: EnvError) -> None:
-        if self.restarts >= self.settings.max_restarts:
-            vars(error).pop("piece", None)
-            if self.restarts:
-                error.args = (
-                    f"{error}\nThat is one failure more than max_restarts={self.settings.max_restarts}.",
-                )
-            raise error
-        self.restarts += 1
-        warnings.warn(
-            f"replacing a worker (restart {self.restarts} of {self.settings.max_restarts}), whose envs "
-            f"begin new episodes. The cause: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
 
     def _relaunch(self, slot: int) -> None:
         old = self._processes.workers.pop(slot)
@@ -272,9 +252,7 @@ class Pool:
             self._relaunch(slot)
             reply = self._gather([slot])[slot]
             if not isinstance(reply, Failure):
-                check_agreement(
-                    self.layout.specs, "the other envs", reply[0], self.first + self.shares[slot].start
-                )
+                check_agreement(self.layout.specs, "the other envs", reply[0], self.first + self.shares[slot].start)
                 self._processes.workers[slot].send(("bind", self.layout, self._shared))
                 reply = self._gather([slot])[slot]
         self.fetch_texts([slot])
@@ -291,6 +269,18 @@ class Pool:
             self._board = np.empty((0, SIZE), np.uint8)
             self.arrays = {}
             self._processes.close(HASTY_CLOSE_TIME if hasty else CLOSE_TIME)
+
+
+def count_failure(error: EnvError, restarts: int, limit: int) -> int:
+    """Raise the error, or warn of it and return the new number of restarts."""
+    if restarts >= limit:
+        vars(error).pop("piece", None)
+        if restarts:
+            error.args = (f"{error}\nThat is one failure more than max_restarts={limit}.",)
+        raise error
+    message = f"replacing a worker (restart {restarts + 1} of {limit}), whose envs begin new episodes"
+    warnings.warn(f"{message}. The cause: {error}", RuntimeWarning, stacklevel=2)
+    return restarts + 1
 
 
 def check_agreement(specs: EnvSpecs, whose: str, descriptions: Sequence[Description], first: int) -> None:

@@ -44,6 +44,7 @@ class Orders:
 @dataclass(frozen=True)
 class Failure:
     error: BaseException
+    fatal: bool = True  # whether it has ended a Ray actor's engine
 
 
 def serve(connection: socket.socket, arena: int, where: Region) -> None:
@@ -67,11 +68,11 @@ def serve(connection: socket.socket, arena: int, where: Region) -> None:
                 host = host or _host(orders, arena, progress)
                 reply = getattr(host, method)(*args)
             except Exception as error:
-                reply = Failure(_portable(error))
+                reply = Failure(portable(error))
             try:
                 channel.send(reply)
             except (pickle.PickleError, TypeError) as error:
-                channel.send(Failure(_portable(error)))
+                channel.send(Failure(portable(error)))
             if orders.spin and method == "step":
                 channel.spin()
     if host is not None:
@@ -96,7 +97,7 @@ def _host(orders: Orders, arena: int, progress: Progress) -> Host:
     return Host(replace(orders.settings, sources=own), orders.envs, len(orders.packed), progress, arena)
 
 
-def _portable(error: Exception) -> Any:
+def portable(error: Exception) -> Any:
     """The error itself if it survives pickling, with its traceback as a note."""
     if isinstance(error, EnvError):
         return error

@@ -21,9 +21,7 @@ def can_fork() -> bool:
 
 def require_workers() -> None:
     if not can_fork():
-        raise ValueError(
-            f"worker processes need Linux or macOS, not {sys.platform}. Use num_workers=0, or WSL."
-        )
+        raise ValueError(f"worker processes need Linux or macOS, not {sys.platform}. Use num_workers=0, or WSL.")
 
 
 def _limit(*files: str) -> list[int]:
@@ -42,9 +40,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    return min(
-        [psutil.virtual_memory().total, *_limit("memory.max"), *_limit("memory/memory.limit_in_bytes")]
-    )
+    return min([psutil.virtual_memory().total, *_limit("memory.max"), *_limit("memory/memory.limit_in_bytes")])
 
 
 def anonymous_file() -> int:

@@ -133,9 +133,7 @@ def test_a_run_killed_or_told_to_stop_ends_as_one_that_never_was():
 
     def interrupted(arguments, frames, stop):
         process = start("-m", "rollspec.cli", *arguments)
-        wait_until(
-            lambda: Path("parts/metrics.csv").exists() and len(rows("parts/metrics.csv")) * 256 >= frames
-        )
+        wait_until(lambda: Path("parts/metrics.csv").exists() and len(rows("parts/metrics.csv")) * 256 >= frames)
         stop(process)
         process.communicate()
         return process.returncode
@@ -144,10 +142,7 @@ def test_a_run_killed_or_told_to_stop_ends_as_one_that_never_was():
         for member in [process, *process.children(recursive=True)]:
             member.send_signal(signal.SIGTERM)
 
-    assert (
-        interrupted([*arguments, "hydra.run.dir=parts"], 1536, lambda process: process.kill())
-        == -signal.SIGKILL
-    )
+    assert interrupted([*arguments, "hydra.run.dir=parts"], 1536, lambda process: process.kill()) == -signal.SIGKILL
     assert interrupted(["train", "resume=parts"], 4352, terminate_all) == 128 + signal.SIGTERM
     assert f"{int(rows('parts/metrics.csv')[-1]['frames']):012d}.pt" in os.listdir("parts/checkpoints")
     train("resume=parts")

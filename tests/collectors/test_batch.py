@@ -92,9 +92,7 @@ def test_short_and_long_episodes_run_side_by_side(mode):
 
 
 @settings(max_examples=15)
-@given(
-    st.lists(st.integers(1, 6), min_size=1, max_size=5), st.integers(1, 7), st.integers(0, 3), st.booleans()
-)
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=5), st.integers(1, 7), st.integers(0, 3), st.booleans())
 def test_neither_the_batch_size_nor_the_arrangement_changes_the_rows(lengths, steps, workers, central):
     envs, policy = [partial(Counter, length) for length in lengths], acts(lambda x: x[:, 0].long() % 2)
     inference = "central" if central else "auto"
@@ -134,9 +132,7 @@ def test_kept_batches_and_parts_of_them_never_change(mode, env):
 
 
 def test_seeds(mode):
-    zero, again, one = (
-        collect("CartPole-v1", policy_factory=actor_critic, seed=s, **mode) for s in (0, 0, 1)
-    )
+    zero, again, one = (collect("CartPole-v1", policy_factory=actor_critic, seed=s, **mode) for s in (0, 0, 1))
     assert_same(zero, again)
     starts = torch.cat([zero["observation"][:, 0], one["observation"][:, 0]])
     assert len(starts.unique(dim=0)) == 6
@@ -154,10 +150,7 @@ def test_a_drawn_seed_repeats_the_run_and_set_seed_starts_afresh(mode):
 
 
 def test_central_inference_and_random_actions_do_not_depend_on_the_workers():
-    sampled = [
-        collect("CartPole-v1", policy_factory=actor_critic, num_workers=n, inference="central")
-        for n in (0, 3)
-    ]
+    sampled = [collect("CartPole-v1", policy_factory=actor_critic, num_workers=n, inference="central") for n in (0, 3)]
     assert_same(*sampled)
     assert_same(*(collect("Pendulum-v1", num_workers=n, batches=2) for n in (0, 2)))
 
@@ -168,11 +161,7 @@ def test_random_warm_up_repeats_and_has_the_policys_keys(mode):
     )
     batch, again = (collect(Counter, policy, init_random_frames=40, batches=3, **mode) for _ in range(2))
     assert_same(batch, again)
-    assert (
-        batch["action"][:, :12].any()
-        and batch["action"][:, 12:24].any()
-        and not batch["action"][:, 24:].any()
-    )
+    assert batch["action"][:, :12].any() and batch["action"][:, 12:24].any() and not batch["action"][:, 24:].any()
     assert not torch.equal(batch["action"][:, :12], batch["action"][:, 12:24])
     assert batch["action_log_prob"][:, :24].exp().allclose(torch.tensor(0.5))
 
@@ -189,15 +178,11 @@ def test_the_users_streams_are_untouched(mode):
         between()
         return random.random(), np.random.rand(), torch.rand(1).item()
 
-    assert draws(lambda: collect(toy_envs.GlobalNoise, policy_factory=actor_critic, **mode)) == draws(
-        lambda: None
-    )
+    assert draws(lambda: collect(toy_envs.GlobalNoise, policy_factory=actor_critic, **mode)) == draws(lambda: None)
 
 
 def test_named_info_arrives_with_gaps_and_the_final_info_whole(mode):
-    with make(
-        toy_envs.Chatty, steps=4, info_keys=["odd", ("deep", "x"), "big", "never"], **mode
-    ) as collector:
+    with make(toy_envs.Chatty, steps=4, info_keys=["odd", ("deep", "x"), "big", "never"], **mode) as collector:
         info, final = take(collector)["next", "info"][0], collector.episodes[0].info
     np.testing.assert_equal(info["odd"].numpy(), [1, np.nan, 3, np.nan])
     assert info["deep", "x"].tolist() == [0.5, 1, 1.5, 2] and info["big"][0].item() == 2**31 - 1

@@ -44,7 +44,4 @@ def test_shared_sprites_are_caught_and_isolation_cures_them(monkeypatch):
 def test_64_isolated_envs_see_only_their_own_sprites_in_little_memory():
     shared, isolated = python(ROOT / "examples" / "sprite_env.py").stdout.splitlines()
     assert not shared.startswith("isolated=False: 0 wrong")
-    assert (
-        float(re.fullmatch(r"isolated=True: 0 wrong frames, 64 workers, at most (.*) MB each", isolated)[1])
-        <= 40
-    )
+    assert float(re.fullmatch(r"isolated=True: 0 wrong frames, 64 workers, at most (.*) MB each", isolated)[1]) <= 40

@@ -30,9 +30,7 @@ def assert_trains(loss, batch, policy):
     outputs = loss(batch)
     sum(value for key, value in outputs.items() if key.startswith("loss")).backward()
     gradients = [parameter.grad for parameter in policy.parameters()]
-    assert all(
-        gradient is not None and gradient.isfinite().all() and gradient.any() for gradient in gradients
-    )
+    assert all(gradient is not None and gradient.isfinite().all() and gradient.any() for gradient in gradients)
     return outputs
 
 
@@ -54,9 +52,7 @@ def replayed(batch):
 
 def test_dqn_and_sac_losses(mode):
     with make("Taxi-v4", policy_factory=q_network, **mode) as collector:
-        objectives.SoftUpdate(
-            loss := objectives.DQNLoss(collector.policy.qvalue, action_space="categorical"), tau=0.1
-        )
+        objectives.SoftUpdate(loss := objectives.DQNLoss(collector.policy.qvalue, action_space="categorical"), tau=0.1)
         assert_trains(loss, replayed(take(collector)), collector.policy)
     with make("Pendulum-v1", policy_factory=soft_actor_critic, **mode) as collector:
         policy = collector.policy
@@ -87,9 +83,7 @@ def test_slices_are_consecutive_steps_of_one_episode(mode):
 
 
 def test_split_trajectories(mode):
-    split = split_trajectories(
-        collect([partial(Counter, 2), partial(Counter, 5)], steps=6, **mode), prefix="collector"
-    )
+    split = split_trajectories(collect([partial(Counter, 2), partial(Counter, 5)], steps=6, **mode), prefix="collector")
     assert split["collector", "mask"].sum(1).tolist() == [2, 2, 2, 5, 1]
 
 
@@ -116,9 +110,7 @@ def test_torchrls_ppo_trainer_trains_with_our_collector():
             progress_bar=False,
         )
         trainer.train()
-    assert (
-        evaluate("CartPole-v1", policy, episodes=20, greedy=False).returns.mean() > 60
-    )  # random play gets 22
+    assert evaluate("CartPole-v1", policy, episodes=20, greedy=False).returns.mean() > 60  # random play gets 22
 
 
 def test_our_batch_equals_that_of_torchrls_own_collector(mode):

@@ -42,18 +42,13 @@ class TestOnACard:
     def test_the_batch_is_built_there_with_images_as_bytes(self, device):
         policy = acts(lambda x: x[:, 0, 0, 0].long() % 2)
         batch = collect(ENVS[0], policy, batches=2, num_workers=2, device=device)
-        assert (
-            all(value.is_cuda for value in batch.values(True, True))
-            and batch["observation"].dtype == torch.uint8
-        )
+        assert all(value.is_cuda for value in batch.values(True, True)) and batch["observation"].dtype == torch.uint8
         assert_same(batch.cpu(), collect(ENVS[0], policy, batches=2, num_workers=0))
 
     def test_ppo_updates_and_the_collector_resumes(self, device):
         factory = partial(actor_critic, recurrent="lstm")
         with make("CartPole-v1", policy_factory=factory, num_workers=2, device=device) as collector:
-            ppo = PPO(
-                collector.policy, collector.specs, epochs=1, mixed_precision=True, normalize_rewards=True
-            )
+            ppo = PPO(collector.policy, collector.specs, epochs=1, mixed_precision=True, normalize_rewards=True)
             assert abs(ppo.update(take(collector), 0)["kl_approx"]) < 0.01
             state, expected = collector.state_dict(), take(collector)
             collector.load_state_dict(state)

@@ -14,13 +14,9 @@ from rollspec.specs import EnvRecipe, SpecRegistry
 
 @pytest.mark.parametrize(("num_envs", "num_workers"), [(1, 0), (4, 2), (40, 0)])
 def test_exactly_n_episodes_are_played_to_the_end(num_envs, num_workers):
-    result = evaluate(
-        toy_envs.BySeed, counting_policy, episodes=21, num_envs=num_envs, num_workers=num_workers
-    )
+    result = evaluate(toy_envs.BySeed, counting_policy, episodes=21, num_envs=num_envs, num_workers=num_workers)
     assert len(set(result.seeds)) == 21 and result.seeds == [info["seed"] for info in result.infos]
-    assert (
-        result.lengths.tolist() == result.returns.tolist() == [50 if seed % 2 else 1 for seed in result.seeds]
-    )
+    assert result.lengths.tolist() == result.returns.tolist() == [50 if seed % 2 else 1 for seed in result.seeds]
     assert result.seeds[:5] == evaluate(toy_envs.BySeed, None, episodes=5).seeds
     assert not set(result.seeds) & set(evaluate(toy_envs.BySeed, None, episodes=21, seed=1).seeds)
 
@@ -71,9 +67,7 @@ def test_a_batched_recipe(autoreset):
 
 def test_a_cap_is_reported_and_attributes_are_set():
     with pytest.warns(UserWarning, match="3 of 3 episodes were cut off"):
-        result = evaluate(
-            partial(toy_envs.Counter, 10**9), None, episodes=3, max_steps=7, env_attrs={"pay": 2}
-        )
+        result = evaluate(partial(toy_envs.Counter, 10**9), None, episodes=3, max_steps=7, env_attrs={"pay": 2})
     assert result.returns.tolist() == [14] * 3
 
 
@@ -84,13 +78,9 @@ def test_masks_hold_while_some_envs_have_finished():
 
 
 def test_the_summary_against_numbers_worked_on_paper():
-    result = Evaluation(
-        np.array([1.0, 3, 5, 7]), np.ones(4), [1, 2, 3, 4], [{"game": {"score": n}} for n in range(4)]
-    )
+    result = Evaluation(np.array([1.0, 3, 5, 7]), np.ones(4), [1, 2, 3, 4], [{"game": {"score": n}} for n in range(4)])
     expected = {"episodes": 4, "mean": 4, "standard_error": (5 / 3) ** 0.5, "min": 1, "max": 7, "p50": 4}
-    assert result.summary(percentiles=[50], thresholds=[3]) == pytest.approx(
-        expected | {"share_above_3": 0.5}
-    )
+    assert result.summary(percentiles=[50], thresholds=[3]) == pytest.approx(expected | {"share_above_3": 0.5})
     assert result.summary("game.score")["mean"] == 1.5
     with pytest.raises(ValueError, match="its keys are"):
         result.summary("scor")

@@ -34,9 +34,7 @@ def fault_of(env, **options):
 @pytest.mark.parametrize("where", CALLS)
 @pytest.mark.parametrize(("fault", "text"), [("raise", "RuntimeError: boom"), ("stubborn", "stubborn 1 2")])
 def test_an_exception_arrives_with_its_env_call_and_traceback(mode, where, fault, text):
-    fault_of(partial(Faulty, fault, where), **mode).match(
-        rf"(?s)env 1 .*{CALLS[where]}.*{text}.*toy_envs.py.*in fail"
-    )
+    fault_of(partial(Faulty, fault, where), **mode).match(rf"(?s)env 1 .*{CALLS[where]}.*{text}.*toy_envs.py.*in fail")
 
 
 @pytest.mark.parametrize("where", ["constructor", "step"])
@@ -136,9 +134,7 @@ def test_a_failed_worker_is_replaced_and_no_transition_joins_two_episodes(proces
     ]
     with make(envs, counting_policy, max_restarts=1, step_timeout=2, **process_mode) as collector:
         collector.set_env_attr("pay", 7.0)
-        with pytest.warns(
-            RuntimeWarning, match={"raise": "boom", "kill": "SIGKILL", "hang": "step_timeout"}[fault]
-        ):
+        with pytest.warns(RuntimeWarning, match={"raise": "boom", "kill": "SIGKILL", "hang": "step_timeout"}[fault]):
             batch = take(collector, 3)
         take(collector, 3)
         episodes = collector.episodes
@@ -170,9 +166,7 @@ def test_a_replacement_does_not_replay_its_first_episodes(process_mode):
         wait_until(lambda: gone(victim))
         assert collector.call_env("pay") == [1, 1, 1]
         second = take(collector)
-    assert (
-        second["is_init"][:2, 0].all() and (second["observation"][:2, 0] != first["observation"][:2, 0]).all()
-    )
+    assert second["is_init"][:2, 0].all() and (second["observation"][:2, 0] != first["observation"][:2, 0]).all()
 
 
 @pytest.mark.filterwarnings("ignore:replacing a worker")

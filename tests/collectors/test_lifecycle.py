@@ -145,9 +145,7 @@ def test_a_recipes_variables_reach_its_envs_and_not_the_caller():
 
 
 def test_isolated_envs_have_a_torch_free_process_each():
-    with make(
-        EnvRecipe("toy_envs:Counter", isolated=True), policy_factory=actor_critic, num_envs=5
-    ) as collector:
+    with make(EnvRecipe("toy_envs:Counter", isolated=True), policy_factory=actor_critic, num_envs=5) as collector:
         take(collector)
         assert len(set(collector.call_env("pid"))) == 5 and not any(collector.call_env("has_torch"))
 

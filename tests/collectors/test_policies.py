@@ -30,9 +30,7 @@ def gaussian(distribution):
     network = TensorDictModule(
         nn.Sequential(nn.Linear(3, 2), NormalParamExtractor()), ["observation"], ["loc", "scale"]
     )
-    return modules.ProbabilisticActor(
-        network, ["loc", "scale"], distribution_class=distribution, return_log_prob=True
-    )
+    return modules.ProbabilisticActor(network, ["loc", "scale"], distribution_class=distribution, return_log_prob=True)
 
 
 @pytest.mark.parametrize("factory", [actor_critic, lambda specs: categorical(nn.LazyLinear(2))])
@@ -40,9 +38,7 @@ def test_every_env_acts_with_the_callers_weights_as_they_are_now(mode, factory):
     with make("CartPole-v1", policy_factory=factory, **mode) as collector:
         for _ in range(2):
             batch = take(collector)
-            torch.testing.assert_close(
-                batch["logits"], collector.policy(batch.select("observation"))["logits"]
-            )
+            torch.testing.assert_close(batch["logits"], collector.policy(batch.select("observation"))["logits"])
             for parameter in collector.policy.parameters():
                 parameter.data = torch.randn_like(parameter)
         for parameter in collector.policy.parameters():
@@ -100,9 +96,7 @@ def test_torchrls_recurrent_modules_agree_with_their_own_unrolling(mode, kind):
     batch = collect("CartPole-v1", policy, batches=3, **mode)
     assert batch["is_init"][:, 1:].any() and not batch[core.in_keys[1]][batch["is_init"][..., 0]].any()
     with modules.set_recurrent_mode(True):
-        torch.testing.assert_close(
-            core(batch.select("observation", "is_init"))["features"], batch["features"]
-        )
+        torch.testing.assert_close(core(batch.select("observation", "is_init"))["features"], batch["features"])
 
 
 def test_a_q_value_actor_explores_as_its_epsilon_says(mode):
@@ -122,9 +116,7 @@ def test_a_q_value_actor_explores_as_its_epsilon_says(mode):
 
 def test_ornstein_uhlenbeck_noise_keeps_its_state(mode):
     noise = modules.OrnsteinUhlenbeckProcessModule(SpecRegistry().get("Pendulum-v1").action_spec)
-    batch = collect(
-        "Pendulum-v1", TensorDictSequential(acts(lambda x: x[:, :1] * 0), noise), batches=2, **mode
-    )
+    batch = collect("Pendulum-v1", TensorDictSequential(acts(lambda x: x[:, :1] * 0), noise), batches=2, **mode)
     assert batch["_ou_steps"][0].flatten().tolist() == list(range(1, 25))
 
 

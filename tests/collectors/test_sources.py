@@ -34,9 +34,7 @@ def test_a_vector_env_that_resets_singly_gives_the_batch_of_plain_envs(mode, aut
 
 
 def test_where_envs_only_step_together_the_surplus_is_an_interruption(mode):
-    with make(
-        counters(opaque=True), counting_policy, num_envs=4, steps=7, info_keys=["t"], **mode
-    ) as collector:
+    with make(counters(opaque=True), counting_policy, num_envs=4, steps=7, info_keys=["t"], **mode) as collector:
         batches, episodes = [], []
         for _ in range(6):
             batches.append(take(collector))
@@ -64,26 +62,18 @@ def test_a_lost_final_observation_is_an_error(mode):
 
 
 @pytest.mark.parametrize("source", ["info", "observation"])
-@pytest.mark.parametrize(
-    ("autoreset", "opaque"), [*((name, False) for name in AUTORESET), ("NextStep", True)]
-)
+@pytest.mark.parametrize(("autoreset", "opaque"), [*((name, False) for name in AUTORESET), ("NextStep", True)])
 def test_masks_of_a_vector_env(source, autoreset, opaque):
     kwargs = {"source": source, "mode": autoreset, "opaque": opaque}
     batch = collect(EnvRecipe("toy_envs:masked_vector", kwargs=kwargs, batched=True), num_workers=0)
-    assert (
-        batch["action_mask"].gather(-1, batch["action"][..., None]).all() and not batch["action_mask"].all()
-    )
+    assert batch["action_mask"].gather(-1, batch["action"][..., None]).all() and not batch["action_mask"].all()
 
 
 def assert_cartpole(batch):
     seen, following = batch["observation"], batch["next", "observation"]
     torch.testing.assert_close(following[..., 0], seen[..., 0] + 0.02 * seen[..., 1])
     fallen = following[..., 2:3].abs() > np.radians(12)
-    assert (
-        fallen.any()
-        and torch.equal(fallen, batch["next", "terminated"])
-        and (batch["next", "reward"] == 1).all()
-    )
+    assert fallen.any() and torch.equal(fallen, batch["next", "terminated"]) and (batch["next", "reward"] == 1).all()
 
 
 def test_gymnasiums_native_cartpole(mode):
@@ -103,10 +93,7 @@ def test_envpool(mode):
     batch, again, other = (collect(recipe, steps=60, seed=seed, **mode) for seed in (0, 0, 1))
     assert_cartpole(batch)
     assert_same(batch, again)
-    assert (
-        not batch["next", "truncated"].any()
-        and (batch["observation"][:, 0] != other["observation"][:, 0]).all()
-    )
+    assert not batch["next", "truncated"].any() and (batch["observation"][:, 0] != other["observation"][:, 0]).all()
     if mode["num_workers"] == 0:
         policy = acts(lambda x: (x[:, 2] > 0).long())
         one, many = (evaluate(recipe, policy, episodes=6, num_envs=n).returns for n in (1, 4))
@@ -121,9 +108,7 @@ def test_ataris_own_vector_env(mode, autoreset):
         "autoreset_mode": autoreset,
         "num_threads": 1,
     }
-    batch = collect(
-        EnvRecipe("ale_py.vector_env:AtariVectorEnv", kwargs=kwargs, batched=True), steps=40, **mode
-    )
+    batch = collect(EnvRecipe("ale_py.vector_env:AtariVectorEnv", kwargs=kwargs, batched=True), steps=40, **mode)
     # Each real step shifts the stack of frames by one.
     assert torch.equal(batch["observation"][:, :, 1:], batch["next", "observation"][:, :, :-1])
     done = batch["next", "done"]
@@ -155,9 +140,7 @@ def test_a_torchrl_env_keeps_its_keys_transforms_and_encoding(mode):
     with make("mine", policy_factory=actor_critic, **mode) as collector:
         batch, specs = take(collector), collector.specs
         collector.set_env_attr("gravity", 3.0)
-        assert (
-            collector.call_env("gravity") == [3.0] * 3 and collector.episodes[0].info["episode_reward"] == 7
-        )
+        assert collector.call_env("gravity") == [3.0] * 3 and collector.episodes[0].info["episode_reward"] == 7
     assert specs.observation_space is None and specs == SpecRegistry().lookup("mine")
     assert specs.action_spec == transformed()().action_spec and specs.action_spec.is_in(batch["action"])
     assert batch["sensors", "x"].shape == (3, 12, 4)
@@ -167,9 +150,7 @@ def test_a_torchrl_env_keeps_its_keys_transforms_and_encoding(mode):
 
 def test_a_native_torchrl_env_takes_random_actions(mode):
     batch = collect(rl.PendulumEnv, **mode)
-    assert (
-        torch.equal(batch["th"][:, 1:], batch["next", "th"][:, :-1]) and batch["params", "g"].unique() == 10
-    )
+    assert torch.equal(batch["th"][:, 1:], batch["next", "th"][:, :-1]) and batch["params", "g"].unique() == 10
 
 
 def test_a_torchrl_env_that_primes_the_policys_state(mode):

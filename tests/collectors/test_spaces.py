@@ -23,15 +23,11 @@ def assert_holds(stored, value, space):
         assert stored == value
     else:
         assert stored.shape == space.shape and stored.float().isfinite().all()
-        assert np.array_equal(
-            stored.numpy(), np.asarray(value - getattr(space, "start", 0), stored.numpy().dtype)
-        )
+        assert np.array_equal(stored.numpy(), np.asarray(value - getattr(space, "start", 0), stored.numpy().dtype))
 
 
 def assert_survives(space, **mode):
-    with make(
-        partial(Echo, space), steps=4, **mode
-    ) as collector:  # the env checks each action against its space
+    with make(partial(Echo, space), steps=4, **mode) as collector:  # the env checks each action against its space
         batch, received = take(collector), collector.call_env("actions")
         keys = set(collector.specs.observation_spec.keys(True, True))
     assert keys and all(batch.get(key, None) is not None for key in keys)
@@ -64,9 +60,7 @@ def test_a_policy_can_send_an_observation_back(mode, name):
 
 
 def test_box_actions_are_recorded_as_given_and_clipped_for_the_env(mode):
-    batch = collect(
-        partial(Echo, spaces.Box(-1, 1, (2,))), acts(lambda x: x * 0 + torch.tensor([5, -0.5])), **mode
-    )
+    batch = collect(partial(Echo, spaces.Box(-1, 1, (2,))), acts(lambda x: x * 0 + torch.tensor([5, -0.5])), **mode)
     assert batch["action"][0, 0].tolist() == [5, -0.5] and batch["next", "observation"][0, 0].tolist() == [
         1,
         -0.5,

@@ -77,10 +77,7 @@ def test_any_observation_with_numbers_has_an_encoder(space):
 )
 def test_which_axes_are_an_images(shape, axes):
     assert (
-        image_axes(
-            EnvSpecs(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))._leaves["observation"][0]
-        )
-        == axes
+        image_axes(EnvSpecs(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))._leaves["observation"][0]) == axes
     )
 
 
@@ -93,9 +90,7 @@ def test_unrolling_repeats_the_collected_steps(mode, kind):
         **mode,
     ) as collector:
         batch, policy = take(collector, 4), collector.policy
-    assert batch["is_init"][:, 1:].any() and torch.equal(
-        batch["next", "previous_action"].argmax(-1), batch["action"]
-    )
+    assert batch["is_init"][:, 1:].any() and torch.equal(batch["next", "previous_action"].argmax(-1), batch["action"])
     first_states = batch.clone()
     for key in [key for key in batch.keys() if key.startswith("recurrent")]:  # noqa: SIM118
         first_states[key].zero_()
@@ -127,9 +122,7 @@ def test_statistics_are_frozen_while_collecting_shared_with_the_loss_and_saved(m
         loss, seen = ClipPPOLoss(policy.actor, policy.critic), []
         for _ in range(3):
             seen.append(batch := take(collector))
-            outputs = loss(
-                batch.copy().update(dict.fromkeys(("advantage", "value_target"), batch["next", "reward"]))
-            )
+            outputs = loss(batch.copy().update(dict.fromkeys(("advantage", "value_target"), batch["next", "reward"])))
             assert outputs["max_ratio"] == pytest.approx(1, abs=1e-4)
             policy.update_normalization(batch)
     normalizer = policy.network.body.encoders[0].normalizer

@@ -70,9 +70,7 @@ TASKS = {
 
 def score_after_training(env, options):
     torch.manual_seed(0)
-    with make(
-        env, policy_factory=partial(actor_critic, **options), num_envs=16, steps=8, num_workers=0
-    ) as collector:
+    with make(env, policy_factory=partial(actor_critic, **options), num_envs=16, steps=8, num_workers=0) as collector:
         ppo = PPO(collector.policy, collector.specs, lr=2e-3, epochs=4, minibatch_size=128)
         for number, batch in enumerate(collector, 1):
             ppo.update(batch, 0)

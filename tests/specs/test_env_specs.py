@@ -39,9 +39,7 @@ def test_listed_spaces_survive_and_their_specs_sample(name):
     specs = round_trip(LISTED[name])
     assert_identical(specs.action_space, LISTED[name])
     sample = specs.observation_spec.expand(50).clone().rand()
-    assert all(
-        value.float().isfinite().all() for value in sample.values(True, True) if torch.is_tensor(value)
-    )
+    assert all(value.float().isfinite().all() for value in sample.values(True, True) if torch.is_tensor(value))
     assert name == "uint16" or specs.observation_spec.is_in(sample)  # torch cannot compare uint16
 
 

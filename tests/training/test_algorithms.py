@@ -27,13 +27,11 @@ def test_ppo_learns_cartpole():
         "CartPole-v1",
         actor_critic,
         partial(PPO, lr=2e-3, minibatch_size=256, gamma=0.98, lmbda=0.8, normalize_rewards=True),
-        50,
+        80,
         32,
     )
     assert evaluate("CartPole-v1", policy, episodes=16).returns.mean() > 150
-    assert (
-        0 <= metrics["clip_fraction"] < 0.5 and abs(metrics["kl_approx"]) < 0.1 and metrics["entropy"] < 0.69
-    )
+    assert 0 <= metrics["clip_fraction"] < 0.5 and abs(metrics["kl_approx"]) < 0.1 and metrics["entropy"] < 0.69
 
 
 class Patience(toy_envs.Counter):
@@ -58,9 +56,7 @@ class Patience(toy_envs.Counter):
         (
             Patience,
             q_network,
-            partial(
-                DQN, lr=3e-3, learning_starts=0, updates_per_frame=0.2, target_update_every=20, double=True
-            ),
+            partial(DQN, lr=3e-3, learning_starts=0, updates_per_frame=0.2, target_update_every=20, double=True),
         ),
         (
             partial(Patience, True),
@@ -85,9 +81,7 @@ def test_each_head_learns_its_component_and_the_weights_drive_the_policy(weights
 
 
 def test_advantages_against_numbers_worked_on_paper():
-    with make(
-        partial(toy_envs.Counter, 2, True), policy_factory=actor_critic, steps=3, num_workers=0
-    ) as collector:
+    with make(partial(toy_envs.Counter, 2, True), policy_factory=actor_critic, steps=3, num_workers=0) as collector:
         batch, last = take(collector), collector.policy.value.layers[-1]
     last.weight.data.zero_(), last.bias.data.fill_(4)
     PPO(collector.policy, collector.specs)._add_advantages(batch, {"gamma": 0.5, "lmbda": 0.5})

@@ -19,16 +19,12 @@ from rollspec.training import DQN, PPO, SAC, load_policy
 RUNS = {
     "ppo": {
         "factory": partial(actor_critic, recurrent="gru", normalize_observations=True),
-        "algorithm": partial(
-            PPO, epochs=2, minibatch_size=16, normalize_rewards=True, schedules={"lr": "linear"}
-        ),
+        "algorithm": partial(PPO, epochs=2, minibatch_size=16, normalize_rewards=True, schedules={"lr": "linear"}),
         "workers": 2,
     },
     "dqn": {
         "factory": q_network,
-        "algorithm": partial(
-            DQN, buffer_size=50, learning_starts=0, updates_per_frame=0.2, target_update_every=5
-        ),
+        "algorithm": partial(DQN, buffer_size=50, learning_starts=0, updates_per_frame=0.2, target_update_every=5),
     },
     "sac": {
         "env": "Pendulum-v1",
@@ -53,12 +49,8 @@ def test_what_a_run_leaves():
     assert sorted(os.listdir("run/checkpoints")) == ["000000000256.pt", "000000000320.pt", "best.pt"]
     metrics = rows("run/metrics.csv")
     assert [int(row["frames"]) for row in metrics] == list(range(32, 321, 32))
-    assert all(
-        float(row[key]) > 0 for row in metrics for key in ("collect_seconds", "learn_seconds", "loss_critic")
-    )
-    scores = {
-        int(row["frames"]): float(row["eval_return_mean"]) for row in metrics if row["eval_return_mean"]
-    }
+    assert all(float(row[key]) > 0 for row in metrics for key in ("collect_seconds", "learn_seconds", "loss_critic"))
+    scores = {int(row["frames"]): float(row["eval_return_mean"]) for row in metrics if row["eval_return_mean"]}
     assert len(scores) == 5 and scores[summary["best_frames"]] == max(scores.values())
     assert torch.load("run/checkpoints/best.pt", weights_only=True)["frames"] == summary["best_frames"]
     with pytest.raises(ValueError, match="already holds a run"):
@@ -73,16 +65,12 @@ def test_a_crashed_run_resumes_to_the_same_weights_and_metrics(name):
     with open("parts/metrics.csv", "a") as file:
         file.write("19")  # killed in mid-row
     run("parts", resume=True, **RUNS[name])
-    torch.testing.assert_close(
-        *(load_policy(f, "latest").state_dict() for f in ("whole", "parts")), rtol=0, atol=0
-    )
+    torch.testing.assert_close(*(load_policy(f, "latest").state_dict() for f in ("whole", "parts")), rtol=0, atol=0)
     for table in ("metrics.csv", "episodes.csv"):
         assert untimed(f"parts/{table}") == untimed(f"whole/{table}")
 
 
-@pytest.mark.parametrize(
-    ("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
-)
+@pytest.mark.parametrize(("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_saves_after_the_batch(number, kind):
     handler = signal.getsignal(number)
     with pytest.raises(kind):

@@ -64,9 +64,7 @@ def test_mlflow_gets_parameters_metrics_and_checkpoints_in_one_run_across_a_resu
     (found,) = client.search_runs([client.get_experiment_by_name("test").experiment_id])
     assert found.data.params == {"algo.lr": "0.1"} and found.info.status == "FINISHED"
     history = client.get_metric_history(found.info.run_id, "loss_critic")
-    expected = [
-        (int(row["frames"]), pytest.approx(float(row["loss_critic"]))) for row in rows("run/metrics.csv")
-    ]
+    expected = [(int(row["frames"]), pytest.approx(float(row["loss_critic"]))) for row in rows("run/metrics.csv")]
     assert sorted((point.step, point.value) for point in history) == expected
     assert found.data.metrics["episode/score"] == 6
     assert len(client.list_artifacts(found.info.run_id, "checkpoints")) == 3

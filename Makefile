@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PACKAGES := cli collectors conf envs policies specs training
+
+.PHONY: train test lint bench gpu
+
+train: .venv/.core
+	$(BIN)/rollspec train $(ARGS)
+
+test: .venv/.test
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup $(ARGS)
+
+# mypy cannot follow an editable install's mapping of folders, so it is shown the checkout as `rollspec`.
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && ln -s "$(CURDIR)" $$folder/rollspec && cd $$folder && \
+	"$(CURDIR)/$(BIN)/mypy" --config-file rollspec/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" $(PACKAGES:%=-p rollspec.%)
+
+bench: .venv/.bench
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+gpu: .venv/.test
+	$(BIN)/pytest -m cuda
+	$(BIN)/python benchmarks/speed.py --device cuda --workloads Pong
+
+.venv/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+# tetris-gymnasium pins a jax that its plain env does not use.
+.venv/.test: .venv/.core
+	$(INSTALL) --editable ".[test]"
+	$(INSTALL) --no-deps tetris-gymnasium
+	touch $@
+
+.venv/.bench: .venv/.core
+	$(INSTALL) --editable ".[bench]"
+	touch $@

@@ -1,0 +1,118 @@
+"""On a real Ray cluster of two nodes, on loopback."""
+
+import ipaddress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import toy_envs
+from support import acts, assert_counts, assert_same, collect, counting_policy, python, rows, script, take
+
+from rollspec.collectors import EnvError, RayCollector
+from rollspec.collectors.ray_cluster import keeping_to_this_machine
+from rollspec.policies import actor_critic
+from rollspec.specs import SpecRegistry
+
+ray = pytest.importorskip("ray")
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+def on_ray(env, policy=None, *, steps=12, num_envs=3, **options):
+    options = {
+        "num_workers": 0,
+        "seed": 0,
+        "num_envs": num_envs,
+        "frames_per_batch": steps * num_envs,
+    } | options
+    return RayCollector(env, policy, **options)
+
+
+def test_an_embedded_cluster_trains_resumes_and_leaves_nothing():
+    source = """
+    import psutil
+    from rollspec.cli import main
+    short = ["algo.epochs=1", "eval.episodes=0", "eval.final_episodes=0", "replays.count=0", "collector.num_workers=0"]
+    main(["train", "collector=ray", "total_frames=256", "hydra.run.dir=run", *short])
+    main(["train", "resume=run", "total_frames=512"])
+    print(psutil.wait_procs(psutil.Process().children(recursive=True), 10)[1])
+    """
+    result = python(script(source))
+    assert result.stdout.endswith("[]\n") and "could not be restored" not in result.stderr
+    assert [row["frames"] for row in rows("run/metrics.csv")] == ["256", "512"]
+
+
+def test_rays_head_is_kept_from_asking_where_it_runs(tmp_path, monkeypatch):
+    from ray._common.usage import usage_lib
+
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: "asked")
+    assert "asked" in usage_lib.get_cluster_config_to_report(tmp_path / "absent.yaml").cloud_provider
+    with keeping_to_this_machine(tmp_path):
+        assert usage_lib.get_cluster_config_to_report(Path.home() / "ray_bootstrap_config.yaml").cloud_provider is None
+
+
+@pytest.fixture(scope="class")
+def cluster(tmp_path_factory):
+    from ray.cluster_utils import Cluster
+
+    quick = {
+        "health_check_initial_delay_ms": 0,
+        "health_check_period_ms": 500,
+        "health_check_failure_threshold": 4,
+    }
+    with keeping_to_this_machine(tmp_path_factory.mktemp("home")):
+        nodes = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": False, "_system_config": quick})
+        try:
+            nodes.add_node(num_cpus=2)
+            yield nodes
+        finally:
+            nodes.shutdown()
+
+
+class TestOnTwoNodes:
+    def test_a_deterministic_policy_gives_the_local_batch(self, cluster):
+        policy = acts(network := torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.Hardtanh()))
+        network[0].weight.data = torch.tensor([[1.0, 0, 0]])  # exact, for any number of rows
+        with on_ray("Pendulum-v1", policy, num_workers=1, address=cluster.address) as collector:
+            assert SpecRegistry().lookup("Pendulum-v1") == collector.specs
+            assert_same(take(collector, 2), collect("Pendulum-v1", policy, batches=2, num_workers=0))
+            network[0].weight.data.zero_(), network[0].bias.data.zero_()
+            assert not take(collector)["action"].any()
+            assert ray.available_resources()["CPU"] == 2
+            for process in psutil.Process().children(recursive=True):
+                assert all(
+                    ipaddress.ip_address(c.laddr.ip.removeprefix("::ffff:")).is_loopback
+                    for c in process.net_connections()
+                )
+
+    def test_attributes_calls_errors_and_an_exact_resume(self, cluster):
+        factory = partial(actor_critic, recurrent="gru")
+        with on_ray(toy_envs.Walk, policy_factory=factory, address=cluster.address) as collector:
+            collector.set_env_attr("drift", 2.0, indices=[2])
+            with pytest.raises(AttributeError, match="drift"):
+                collector.set_env_attr("drif", 1)
+            with pytest.raises(EnvError, match=r"env 2 .*push\(\)"):
+                collector.call_env("push", "far", indices=[2])
+            take(collector)
+            state, expected = collector.state_dict(), take(collector, 2)
+            collector.set_seed(5)
+            collector.load_state_dict(state)
+            assert collector.call_env("drift") == [0, 0, 2]
+            assert_same(take(collector, 2), expected)
+
+    def test_a_removed_node_is_a_restart_and_past_the_limit_an_error(self, cluster):
+        with on_ray(
+            partial(toy_envs.Counter, 50), counting_policy, max_restarts=1, address=cluster.address
+        ) as collector:
+            collector.set_env_attr("pay", 7.0)
+            before = take(collector)
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+            with pytest.warns(RuntimeWarning, match="Ray actor"):
+                batch = torch.cat([before, take(collector, 2)], 1)
+            assert_counts(batch)
+            assert batch["is_init"][:, 12].any() and not batch["is_init"][:, 12].all()
+            assert (batch["next", "reward"] == 7).all() and torch.equal(batch["count"], batch["observation"][..., 0])
+            psutil.Process(collector.call_env("pid")[0]).kill()
+            with pytest.raises(EnvError, match="max_restarts=1"):
+                take(collector)

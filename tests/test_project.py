@@ -1,0 +1,67 @@
+"""The layout's rules, and what an installed copy holds."""
+
+import ast
+import importlib
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, python, rows
+
+MAY_IMPORT = {
+    "specs": set(),
+    "conf": set(),
+    "collectors": {"specs"},
+    "policies": {"specs"},
+    "envs": {"specs"},
+    "training": {"specs", "collectors", "policies", "envs"},
+    "cli": {"specs", "collectors", "policies", "envs", "training"},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            package = ["rollspec", *path.relative_to(ROOT).parts][: -node.level] if node.level else []
+            yield [*package, *(node.module or "").split(".")]
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_go_one_way(folder):
+    names = [name for path in (ROOT / folder).rglob("*.py") for name in imports(path)]
+    assert {name[1] for name in names if name[0] == "rollspec"} <= MAY_IMPORT[folder] | {folder}
+    assert folder == "cli" or "hydra" not in {name[0] for name in names}
+
+
+def test_these_import_no_torch():
+    modules = "rollspec.specs, rollspec.envs, rollspec.policies, rollspec.cli, rollspec.collectors.workers.serve"
+    assert python("-c", f"import sys, {modules}; print('torch' in sys.modules)").stdout == "False\n"
+
+
+@pytest.mark.parametrize("folder", sorted(MAY_IMPORT.keys() - {"conf"}))
+def test_every_public_name_exists_and_is_in_the_reference(folder):
+    package, reference = importlib.import_module(f"rollspec.{folder}"), (ROOT / "docs" / "reference.md").read_text()
+    for name in package.__all__:
+        assert getattr(package, name).__doc__ and f"`{name}" in reference
+
+
+def test_a_wheel_holds_every_source_file_and_trains_beside_the_users_own_modules():
+    source = Path("source")
+    for folder in MAY_IMPORT:
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    expected = {f"rollspec/{path.relative_to(source)}" for path in source.glob("*/**/*") if path.is_file()}
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", ".", source)
+    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if name.startswith("rollspec/")} == expected
+        wheel.extractall("site")
+    Path("policies.py").write_text("raise SystemExit('the user has their own')")
+    Path("conf").mkdir()
+    Path("conf/train.yaml").write_text("mine: true")
+    code = "import sys; sys.path.insert(0, 'site'); import rollspec.cli as cli; print(cli.__file__); cli.main()"
+    result = python("-c", code, "train", "total_frames=256", "replays.count=0", "hydra.run.dir=run")
+    assert "site/rollspec" in result.stdout and rows("run/metrics.csv")
