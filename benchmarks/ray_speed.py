@@ -13,9 +13,7 @@ from rollspec.policies import actor_critic
 
 if __name__ == "__main__":
     cores = usable_cores()
-    print(
-        "| | local, frames/s | Ray, frames/s | share | MB a batch | actor's seconds a batch | driver's CPU seconds a batch |"
-    )
+    print("| | local, frames/s | Ray, frames/s | share | MB a batch | seconds a batch | driver's CPU seconds |")
     print("|---|---|---|---|---|---|---|")
     for name in ("HalfCheetah", "Pong"):
         workload = WORKLOADS[name]

@@ -104,7 +104,8 @@ def soak(inference, frames, kills):
             if number + 1 >= (len(samples) + 1) * total / 4 and number not in victims:
                 samples.append(resources())
                 print(
-                    f"{inference}: {collector.stats()['frames']:,} frames, {collector.stats()['restarts']} restarts, {interrupted:,} episodes interrupted, {samples[-1]}",
+                    f"{inference}: {collector.stats()['frames']:,} frames, {collector.stats()['restarts']} restarts, "
+                    f"{interrupted:,} episodes interrupted, {samples[-1]}",
                     flush=True,
                 )
         assert collector.stats()["restarts"] == len(victims)

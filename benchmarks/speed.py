@@ -75,7 +75,7 @@ def measure(workload, args):
 
 def print_table(workload, results):
     print(
-        f"\n### {workload}\n\n| | set-up | frames a second | times TorchRL | first batch, s | PSS, MB |\n|---|---|---|---|---|---|"
+        f"\n| {workload} | set-up | frames a second | times TorchRL | first batch, s | PSS, MB |\n" + "|---" * 6 + "|"
     )
     for name, own in results.items():
         setup = ", ".join(f"{key}={value}" for key, value in own["setup"].items() if key not in ("policy", "native"))

@@ -26,6 +26,7 @@ _IGNORED = (
     "objective",
     "checkpoint",
     "replays",
+    "python_path",
     "collector.num_workers",
 )
 
@@ -49,7 +50,9 @@ def main(argv: Sequence[str]) -> None:
     for run in runs:
         description = read_json(run / "run.json", "rollspec-run", 1)
         env = " + ".join(dict.fromkeys(recipe["id"] for recipe in description["envs"] or [])) or "env"
-        settings = _flat(description["config"] or {"envs": description["envs"], "policy": description["policy"]})
+        settings = _flat(
+            description["config"] or {key: description[key] for key in ("algorithm", "policy", "batch", "envs")}
+        )
         experiments[env][json.dumps(settings, sort_keys=True)].append(run)
     _draw(experiments, args.metric or ["return_mean"], args.output)
     print(f"wrote {args.output}")
@@ -65,8 +68,8 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _label(settings: Mapping[str, Any], others: Sequence[Mapping[str, Any]], runs: int) -> str:
     """The algorithm, and a few of the settings that tell it from the other lines of that algorithm."""
-    algorithm = settings.get("algo._target_")
-    peers = [other for other in others if other.get("algo._target_") == algorithm]
+    algorithm = settings.get(name := "algo._target_" if "algo._target_" in settings else "algorithm.id")
+    peers = [other for other in others if other.get(name) == algorithm]
     differing = [f"{k}={v}" for k, v in settings.items() if any(other.get(k) != v for other in peers)]
     words = [
         str(algorithm or "run").rpartition(".")[2],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ def open_run(args: argparse.Namespace) -> Stored:
     folder, path = locate(args.run, args.checkpoint)
     description, state = folder.description(), read_checkpoint(path)
     config, evaluation, factory = description["config"], description["evaluation"], None
+    sys.path += config.get("python_path", []) if isinstance(config, dict) else []
     if description["policy"] is None and isinstance(config, dict) and "policy" in config:
         factory = target(config["policy"], "policy")
     policy = policy_from(description, state, factory)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
-import itertools
 import re
 import shlex
 import sys
@@ -27,6 +26,8 @@ from .errors import is_mistake
 from .text import print_table
 
 _GROUPS = ("env", "collector", "policy", "algo", "experiment")
+_KEYS = {"env", "collector", "policy", "algo", "logger", "seed", "total_frames", "resume", "threads", "progress"}
+_KEYS |= {"objective", "checkpoint", "eval", "replays", "trackers", "episode_keys", "callbacks", "python_path"}
 _SMALL_POLICY = 500_000  # parameters, below which a second thread only slows the learner
 
 
@@ -38,9 +39,6 @@ def main(argv: Sequence[str]) -> None:
         others = [argument for argument in arguments if not re.match(r"\+*resume=", argument)]
         ConfigStore.instance().store(name, _resumed_config(Path(resumed[-1].strip("'\"")).resolve(), others))
         arguments = others
-    for flag, folder in itertools.pairwise(arguments):
-        if flag in ("-cd", "--config-dir"):
-            sys.path.append(str(Path(folder).resolve()))  # a `_target_` may name a module beside the configs
     sys.argv[1:] = arguments
     hydra.main("pkg://rollspec.conf", name, version_base="1.3")(_job)()
 
@@ -87,6 +85,15 @@ def _job(config: DictConfig) -> Any:
 
 
 def _run(config: dict[str, Any], folder: Path) -> Any:
+    for key in config.keys() - _KEYS:  # any other may be the user's own, for interpolations
+        for close in difflib.get_close_matches(key, _KEYS, 1, 0.8):
+            raise ValueError(f"there is no config key {key!r}. Did you mean {close}?")
+    # A `_target_` may name a module beside the user's configs, also when the run is resumed or evaluated.
+    folders = [source.path for source in HydraConfig.get().runtime.config_sources if source.provider == "command-line"]
+    config["python_path"] = list(
+        dict.fromkeys(str(Path(path).resolve()) for path in [*config["python_path"], *folders])
+    )
+    sys.path += config["python_path"]
     env = config["env"]
     envs = [recipe_from_config(item) for item in env] if isinstance(env, list) else recipe_from_config(env)
     if set(config["checkpoint"]) != {"every", "keep"}:
@@ -96,7 +103,7 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
     from ..training import train
 
     make_collector, algorithm, factory = (target(config[key], key) for key in ("collector", "algo", "policy"))
-    callbacks = [target(item, f"callbacks.{name}")() for name, item in config["callbacks"].items() if item]
+    callbacks = [target(item, f"callbacks.{name}")() for name, item in (config["callbacks"] or {}).items() if item]
     loggers = [target(config["logger"], "logger")] if config["logger"] else []
     with make_collector(
         envs, policy_factory=factory, total_frames=config["total_frames"], seed=config["seed"]
@@ -116,7 +123,7 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
                 evaluation=config["eval"],
                 replays=config["replays"],
                 trackers=config["trackers"],
-                episode_keys=config["episode_keys"],
+                episode_keys=config["episode_keys"] or (),
                 loggers=loggers,
                 callbacks=callbacks,
                 config=config | {"seed": collector.seed, "resume": None},
@@ -133,6 +140,8 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
 
 def target(config: Any, where: str) -> Callable[..., Any]:
     """A config with a `_target_` as a partial, its keys checked against the target's arguments."""
+    from ..training.judging import check_flags
+
     if not isinstance(config, Mapping) or "_target_" not in config:
         raise ValueError(f"{where} needs a `_target_`")
     try:
@@ -146,4 +155,5 @@ def target(config: Any, where: str) -> Callable[..., Any]:
             raise ValueError(
                 f"{config['_target_']} takes no {where}.{key}." + "".join(f" Did you mean {c}?" for c in close)
             )
+    check_flags(partial.func, partial.keywords, where)
     return partial

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-_ARRAY = "rollspec.array"
+_ARRAY, _PATH = "rollspec.array", "rollspec.path"
 
 
 def to_plain(value: Any) -> Any:
     """Raises `TypeError` for an object that only pickle could store."""
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
+    if isinstance(value, Path):
+        return {_PATH: str(value)}
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufUO":
@@ -40,6 +43,8 @@ def from_plain(value: Any) -> Any:
         else:
             array = np.fromiter(from_plain(data), value["dtype"], len(data)).reshape(value["shape"])
         return array[()] if value["scalar"] else array
+    if isinstance(value, dict) and _PATH in value:
+        return Path(value[_PATH])
     if isinstance(value, dict):
         return {key: from_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -155,7 +155,9 @@ class Rollout:
             inputs |= state
             values |= state
         if act is not None:
-            values |= act(inputs)
+            values |= (outputs := act(inputs))
+            if not self._rows:
+                self._check_keys(outputs)
         if self._random is not None:
             self._randomize(values, inputs[IS_INIT].device)
         for key, write in self._writers:
@@ -164,6 +166,12 @@ class Rollout:
                 raise ValueError(f"the policy did not write {'.'.join(key)!r}, which the env needs; it wrote {wrote}")
             write(feed.fetch(values[key]))
         return values
+
+    def _check_keys(self, outputs: Values) -> None:
+        ours = {*self._envs.layout.after, ("next", "done"), ("next", "is_init"), ("collector", "traj_ids")}
+        # A TorchRL env may list the policy's declared state among its observations.
+        if taken := (outputs.keys() & ours) - {("next", *key) for key in self._state}:
+            raise ValueError(f"the policy wrote {sorted(taken)}, where the batch has the env's data. Use other keys.")
 
     def _check_masks(self, masks: Array) -> None:
         assert self._segments is not None

@@ -40,6 +40,7 @@ trackers:  # statistic: mean, min, max, p90 and the like, best, or ratio (with `
   return_best: {key: return, statistic: best}
 
 episode_keys: []  # final-info keys to record for each episode
+python_path: []  # folders to import from; -cd adds its own
 callbacks: {}  # by any name, each with a _target_
 
 hydra:

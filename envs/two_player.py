@@ -38,7 +38,7 @@ class TwoPlayer(gym.Env[Any, Any]):
     ) -> None:
         zoo = require("pettingzoo", 'pip install "rollspec[pettingzoo]"')
         self.game = pkgutil.resolve_name(game)(**kwargs)
-        self.opponents, self.side = [opponents] if isinstance(opponents, str) else list(opponents), side
+        self.opponents, self.side = opponents, side
         self.opponent_actions: list[Any] = []  # this game's, for replays
         self.scripted_actions: list[Any] | None = None  # a replay's, in place of any opponent
         self._parallel = isinstance(self.game, zoo.ParallelEnv)
@@ -49,6 +49,28 @@ class TwoPlayer(gym.Env[Any, Any]):
         self.observation_space, self.action_space = spaces[0]
         self._sampler = copy.deepcopy(self.action_space)
         self.metadata, self.render_mode = dict(self.game.metadata), kwargs.get("render_mode")
+
+    # Checked when they are set, so that a mistake in a live edit is refused and does not end the run.
+    @property
+    def side(self) -> int | None:
+        return self._chosen_side
+
+    @side.setter
+    def side(self, side: int | None) -> None:
+        if side not in (None, 0, 1):
+            raise ValueError(f"side must be 0, 1 or None, not {side!r}")
+        self._chosen_side = side
+
+    @property
+    def opponents(self) -> Sequence[str]:
+        return self._opponents
+
+    @opponents.setter
+    def opponents(self, opponents: Sequence[str]) -> None:
+        names = [opponents] if isinstance(opponents, str) else list(opponents)
+        if not names or not all(name == "random" or "." in name or ":" in name for name in names):
+            raise ValueError(f'opponents are "random", checkpoint files or import paths, not {opponents!r}')
+        self._opponents = names
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -117,7 +139,7 @@ class TwoPlayer(gym.Env[Any, Any]):
     def _draw_opponent(self) -> Player:
         if self.scripted_actions is not None:
             return self._scripted
-        name = self.opponents[self._rng.integers(len(self.opponents))]
+        name = self.opponents[int(self._rng.integers(len(self.opponents)))]
         if name.endswith(".pt") and not Path(name).is_file():
             # A resumed run that has moved replays its games before it can name the new paths.
             warnings.warn(f"the opponent {name} does not exist, so a random player takes its place", stacklevel=1)

@@ -84,7 +84,8 @@ def main(folder: str) -> None:
         env = source.build()
         check_kind(env, source.recipe.batched)
         call = "reset()"
-        info = {} if is_torchrl(env) else check_reset(env.reset())[1]
+        first = env.reset()
+        info = {} if is_torchrl(env) else check_reset(first)[1]
         result = describe(env, info), modules_of(env, source)
     except Exception as error:
         result = env_error(0, label, call, error)

@@ -74,6 +74,8 @@ class SpecRegistry:
         if not isinstance(name, str) or not name or name != name.strip():
             raise ValueError(f"a name is text with no space around it, not {name!r}")
         source = self._resolve(env)
+        if source.factory is not None and source.recipe != EnvRecipe(source.recipe.id):
+            raise ValueError(f"{source.label!r} stands for a callable, so a recipe over it cannot have a name")
         target = source.factory or source.recipe
         if self._check_name(name, target, replace):
             return

@@ -82,6 +82,14 @@ class EnvSource:
                 ) from None
         return None
 
+    def import_code(self) -> None:
+        """Import what `build` will, leaving any error for that to report."""
+        with contextlib.suppress(Exception):
+            for path in [*self.modules(), *(wrapper["id"] for wrapper in self.recipe.wrappers)]:
+                _resolve(path)
+            if self.factory is None and self._find() is None:
+                _resolve(str(gym.spec(self.recipe.id).entry_point))
+
     def build(self, num_envs: int = 1, seed: int = 0) -> Any:
         """Build one env, or a vector env of `num_envs` for a batched recipe."""
         if self.factory is not None:

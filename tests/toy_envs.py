@@ -312,9 +312,9 @@ class Faulty(Counter):
 
 
 class Parent(Counter):
-    def __init__(self):
+    def __init__(self, detached=False):
         super().__init__()
-        self.child = subprocess.Popen(["sleep", "600"]).pid
+        self.child = subprocess.Popen(["sleep", "600"], start_new_session=detached).pid
 
 
 class OutOfBounds(Walk):
@@ -353,14 +353,20 @@ class Opaque(gym.vector.VectorEnv):
         return *result, {key: value for key, value in info.items() if self.final_obs or "final_obs" not in key}
 
 
+class Reusing(InPlace):
+    def __init__(self, length):
+        super().__init__(length)
+        self.shared = np.zeros(1, np.float32)
+
+
 class Timed(Counter):
     def info(self):
         return {"t": self.t}
 
 
-def counters(num_envs, mode="NextStep", opaque=False, final_obs=True):
+def counters(num_envs, mode="NextStep", opaque=False, final_obs=True, reusing=False):
     """Of lengths 2, 5, 2, ..."""
-    makers = [lambda i=i: Timed((2, 5)[i % 2]) for i in range(num_envs)]
+    makers = [lambda i=i: (Reusing if reusing else Timed)((2, 5)[i % 2]) for i in range(num_envs)]
     env = SyncVectorEnv(makers, autoreset_mode=AutoresetMode(mode))
     return Opaque(env, final_obs) if opaque else env
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,10 +26,18 @@ class EvalOptions:
     env_attrs: Mapping[str, Any] | None = None  # over those in force in training
 
 
+def check_flags(function: Any, given: Mapping[str, Any], name: str) -> None:
+    """In a config, `no` and `off` are text, which would count as true."""
+    for key, parameter in inspect.signature(function).parameters.items():
+        if isinstance(parameter.default, bool) and given.get(key, True) not in (True, False):
+            raise ValueError(f"{name}.{key} must be true or false, not {given[key]!r}")
+
+
 def options_from(kind: Any, given: Mapping[str, Any] | None, name: str) -> Any:
     known = list(inspect.signature(kind).parameters)
     if unknown := [key for key in given or {} if key not in known]:
         raise ValueError(f"{name} has no option {unknown[0]!r}; it has {', '.join(known)}")
+    check_flags(kind, given or {}, name)
     return kind(**(given or {}))
 
 
@@ -35,7 +45,10 @@ class Judge:
     def __init__(self, collector: MultiSyncCollector, options: EvalOptions) -> None:
         self._collector = collector
         counts = {name: whole_number(name, getattr(options, name), 0) for name in ("episodes", "final_episodes")}
-        self.options = replace(options, **counts)  # type: ignore[arg-type]
+        counts["num_envs"] = whole_number("num_envs", options.num_envs, 1)
+        if options.max_steps is not None:
+            counts["max_steps"] = whole_number("max_steps", options.max_steps, 1)
+        self.options = replace(options, key=None if options.key == "return" else options.key, **counts)  # type: ignore[arg-type]
         self.best: float | None = None
         self.best_frames: int | None = None
 
@@ -77,11 +90,28 @@ class Judge:
         """Always on the same seeds. Of equal scores the later wins, having trained longer."""
         if not self.options.episodes:
             return {}
-        metrics = self._metrics(self._play(self._collector.policy, self.options.episodes, 0), [None, self.options.key])
+        try:
+            result = self._play(self._collector.policy, self.options.episodes, 0)
+            metrics = self._metrics(result, [None, self.options.key])
+        except Exception as error:  # the checkpoint that follows matters more
+            warnings.warn(f"evaluating at {frames} frames failed, and training goes on: {error}", stacklevel=1)
+            return {}
         score = metrics[f"eval_{self.options.key or 'return'}_mean"]
-        if self.best is None or score >= self.best:
+        if score >= (-math.inf if self.best is None else self.best):
             self.best, self.best_frames = score, frames
         return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"score": self.best, "frames": self.best_frames, "yardstick": self._yardstick()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A score that was measured in another way is forgotten."""
+        if state["yardstick"] == self._yardstick():
+            self.best, self.best_frames = state["score"], state["frames"]
+
+    def _yardstick(self) -> str:
+        options = self.options
+        return repr([options.episodes, options.key, options.greedy, options.max_steps, options.env_attrs or {}])
 
     def final(self, policy: Any) -> dict[str, float]:
         if not self.options.final_episodes:

@@ -136,6 +136,7 @@ class _MLflowSink(_Sink):
         import mlflow
 
         super().__init__(logger)
+        self._time = 0
         self._client, self.run = mlflow.MlflowClient(), str(logger.experiment.info.run_id)
         if earlier_run is not None:
             with contextlib.suppress(mlflow.exceptions.MlflowException):  # it may be in another store
@@ -151,8 +152,11 @@ class _MLflowSink(_Sink):
     def rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
         from mlflow.entities import Metric
 
-        now = int(time.time() * 1000)
-        metrics = [Metric(k, float(v), now, row["frames"]) for row in rows for k, v in row.items() if k != "frames"]
+        metrics = []
+        for row in rows:
+            # A time of its own, or MLflow would take two episodes with equal values for one.
+            self._time = max(self._time + 1, int(time.time() * 1000))
+            metrics += [Metric(k, float(v), self._time, row["frames"]) for k, v in row.items() if k != "frames"]
         for start in range(0, len(metrics), _MLFLOW_BATCH):
             self._client.log_batch(self.run, metrics[start : start + _MLFLOW_BATCH])
 

@@ -55,11 +55,16 @@ class Session:
         self.unsaved = False
 
     @contextlib.contextmanager
-    def opened(self, loggers: Sequence[Any], config: Mapping[str, Any] | None) -> Iterator[None]:
+    def opened(self, loggers: Sequence[Any], config: Mapping[str, Any] | None, algorithm: Any) -> Iterator[None]:
         """Nothing in the folder changes until the envs have started and the checkpoint has loaded."""
         run, collector = self._run, self._collector
         collector._wait_for_envs()
         collector._engine.shield()
+        for name in self._judge.options.env_attrs or ():
+            try:
+                collector._read_env_attr(name)
+            except AttributeError as error:
+                raise ValueError(f"in the evaluation's env_attrs: {error}") from None
         saved = read_checkpoint(run.find("latest")) if run.checkpoints() else {}
         if saved:
             self._load(saved)
@@ -67,12 +72,15 @@ class Session:
         finished = False
         try:
             self._tuning = Tuning(run.path / "tuning.yaml", self._algorithm, collector)
-            self._tuning.restore(saved.get("tuning", {}))
+            if saved:
+                self._tuning.load_state_dict(saved["tuning"])
             run.describe(
                 {
                     "envs": self._judge.recipes(),
                     "specs": collector.specs.to_dict(),
                     "policy": describe_factory(collector._factory),
+                    "algorithm": algorithm,
+                    "batch": [collector.num_envs, collector.frames_per_batch // collector.num_envs],
                     "seed": collector.seed,
                     "evaluation": asdict(self._judge.options),
                     "config": config,
@@ -138,16 +146,18 @@ class Session:
             "collector": collector,
             "algorithm": self._algorithm.state_dict(),
             "seconds": time.monotonic() - self._started,
-            "best": [judge.best, judge.best_frames],
+            "best": judge.state_dict(),
             "env_attrs": collector["envs"][0]["attrs"],
             "trackers": self._trackers.state_dict(),
-            "tuning": self._tuning.applied,
+            "tuning": self._tuning.state_dict(),
             "rows": {name: table.sync() for name, table in self._tables.items()},
             "loggers": self._loggers.state_dict(),
             "callbacks": {name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()},
             "streams": to_plain(get_globals()),
         }
         path = self._run.save(frames, state, best=judge.best_frames == frames, keep=self._keep)
+        if judge.best_frames is None:  # there may be one that an earlier yardstick chose
+            path.with_name("best.pt").unlink(missing_ok=True)
         self.unsaved = False
         # What follows a checkpoint is not repeated on resuming, so it must not move the learner's streams.
         with Streams(derive(self._collector.seed, Use.LEARNER, frames)):
@@ -162,7 +172,7 @@ class Session:
         self._collector.load_state_dict({**saved["collector"], "policy": saved["policy"]})
         self._algorithm.load_state_dict(saved["algorithm"])
         self._trackers.load_state_dict(saved["trackers"])
-        self._judge.best, self._judge.best_frames = saved["best"]
+        self._judge.load_state_dict(saved["best"])
         self._progress.frames = saved["frames"]
         self._started -= saved["seconds"]
         for name, callback in self._stateful().items():

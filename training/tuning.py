@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import numbers
 import time
 import warnings
@@ -27,17 +28,25 @@ class Tuning:
     def __init__(self, path: Path, algorithm: Any, collector: MultiSyncCollector) -> None:
         self._path, self._algorithm, self._collector = path, algorithm, collector
         self._settings: Mapping[str, float] = getattr(algorithm, "settings", {})
-        self.applied: dict[str, Any] = {}  # an env's attributes as "env.name"
+        self._applied: dict[str, Any] = {}  # an env's attributes as "env.name"
+        self._own = dict(self._settings)  # as this process was configured
+        self._configured: dict[str, Any] = dict(self._own)  # as they were configured when last tuned
         self._seen: bytes | None = None
         if not path.exists():
             lines = [f"# {name}: {value}\n" for name, value in self._settings.items()]
             path.write_text("".join([_HEADER, *lines, "# env:\n#   any_attribute: 1.0\n"]), encoding="utf-8")
 
-    def restore(self, applied: Mapping[str, Any]) -> None:
-        """The collector restores the envs' attributes itself."""
-        self.applied = dict(applied)
-        for name in applied.keys() & self._settings.keys():
-            self._algorithm.tune(name, applied[name])
+    def state_dict(self) -> dict[str, Any]:
+        return {"applied": self._applied, "configured": self._configured}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A setting that the resumed run overrides takes that value. The collector restores the envs' itself."""
+        self._applied = dict(state["applied"])  # so that a line which is still in the file is no new change
+        for name in self._applied.keys() & self._settings.keys():
+            if state["configured"].get(name) == self._configured[name]:
+                self._algorithm.tune(name, self._applied[name])
+            else:
+                self._configured[name] = state["configured"].get(name)  # and stays overridden at later resumes
 
     def _content(self) -> bytes | None:
         try:
@@ -56,7 +65,7 @@ class Tuning:
         self._seen = content
         try:
             wanted = self._parse(read_yaml(self._path))
-            changes = {name: value for name, value in wanted.items() if self.applied.get(name, ...) != value}
+            changes = {name: value for name, value in wanted.items() if self._applied.get(name, ...) != value}
             self._set_attributes({name[4:]: value for name, value in changes.items() if name.startswith("env.")})
         except (AttributeError, EnvError, OSError, ValueError) as error:
             if self._collector._engine.closed:
@@ -65,7 +74,8 @@ class Tuning:
             return {}
         for name in changes.keys() & self._settings.keys():
             self._algorithm.tune(name, changes[name])
-        self.applied |= changes
+            self._configured[name] = self._own[name]
+        self._applied |= changes
         return changes
 
     def _parse(self, data: Any) -> dict[str, Any]:
@@ -103,14 +113,15 @@ class Tuning:
 
 def _like(current: Any, value: Any, name: str) -> Any:
     """Refuse a value of another kind than the attribute's: the env would fail on it later, and end the run."""
-    if isinstance(current, np.ndarray) and np.shape(value) == current.shape and np.array(value).dtype.kind in "biuf":
-        return np.array(value)
-    if isinstance(current, tuple) and isinstance(value, list):
-        return tuple(value)
-    kinds = next(
-        (kinds for kinds in (bool | np.bool_, numbers.Real, str, list, dict) if isinstance(current, kinds)),
-        None,
-    )
-    if value is None or value != value or not (current is None or (kinds and isinstance(value, kinds))):
+    if isinstance(current, np.ndarray | tuple) and isinstance(value, list) and len(value) == len(current):
+        items = [_like(old, new, name) for old, new in zip(current, value, strict=True)]
+        return tuple(items) if isinstance(current, tuple) else np.array(items, current.dtype)
+    if value is None or _kind(value) is None or (current is not None and _kind(value) != _kind(current)):
         raise ValueError(f"env.{name} is {current!r} now, so it cannot be {value!r}")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"env.{name} cannot be {value}")
     return value
+
+
+def _kind(value: Any) -> Any:
+    return next((kind for kind in (bool | np.bool_, numbers.Real, str, list, dict) if isinstance(value, kind)), None)

@@ -163,7 +163,7 @@ class Group(ABC):
                 except Exception as error:
                     call = f"setting {operation.name}" if operation.kwargs is None else f"{operation.name}()"
                     raise self.fault(error, call) from None
-                if operation.args or operation.kwargs is not None:
+                if operation.args or (operation.kwargs is not None and _is_method(target, operation.name)):
                     self.note(index, operation)
         return [results[id(target)] for target in targets]
 
@@ -182,6 +182,10 @@ def _owner(env: Any, name: str) -> Any:
     owners = [layer for layer in layers(env) if name in dir(layer)]
     owners = owners or [layer for layer in layers(env) if hasattr(layer, name)][-1:]
     return owners[0] if owners else None
+
+
+def _is_method(env: Any, name: str) -> bool:
+    return callable(getattr(_owner(env, name), name))
 
 
 def copied(operation: Operation) -> Operation:

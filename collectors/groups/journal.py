@@ -5,17 +5,48 @@ Pickling an env silently loses the state of simulators such as MuJoCo and Atari.
 
 from __future__ import annotations
 
+import random
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
 
+from ...specs.describe import layers
 from ..layout import Arrays, Layout, size_in_bytes
 from .group import Operation
 
 MAX_STEPS = 30_000  # an Atari episode has at most 27,000
 MAX_BYTES = 4 * 2**20  # of one env's actions
-MAX_CALLS = 1000
+MAX_CALLS = 1000  # of each method, so that polling one does not push out another
 _BLOCK = 256
+
+
+class Generators:
+    """The random generators that an env and its wrappers hold as attributes after their first reset."""
+
+    def __init__(self, env: Any) -> None:
+        self._places = {
+            f"{depth} {name}": (vars(layer), name)
+            for depth, layer in enumerate(layers(env))
+            for name, value in getattr(layer, "__dict__", {}).items()
+            if isinstance(value, np.random.Generator | np.random.RandomState) or type(value) is random.Random
+        }
+
+    def state(self) -> dict[str, Any]:
+        return {key: _state_of(owner[name]) for key, (owner, name) in self._places.items()}
+
+    def restore(self, states: dict[str, Any]) -> None:
+        for key, (owner, name) in self._places.items():
+            if isinstance(generator := owner[name], np.random.Generator):
+                generator.bit_generator.state = states[key]
+            else:
+                (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(states[key])
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
 
 
 class Journal:
@@ -77,7 +108,11 @@ class Journal:
         if len(operations) == self._settled[index]:
             return
         last = {op.name: n for n, (_, op) in enumerate(operations) if op.kwargs is None}
-        calls = [n for n, (_, op) in enumerate(operations) if op.kwargs is not None][-MAX_CALLS:]
+        by_name: dict[str, deque[int]] = defaultdict(lambda: deque(maxlen=MAX_CALLS))
+        for n, (_, op) in enumerate(operations):
+            if op.kwargs is not None:
+                by_name[op.name].append(n)
+        calls = [n for latest in by_name.values() for n in latest]
         self.set_operations(index, [(-1, operations[n][1]) for n in sorted([*last.values(), *calls])])
 
     def operations(self, index: int) -> list[tuple[int, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gymnasium.utils.env_checker import data_equivalence
 
-from ...specs.describe import check_kind, check_reset, describe, is_torchrl, layers, modules_of
+from ...specs.describe import check_kind, check_reset, describe, is_torchrl, modules_of
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK
 from ...specs.source import EnvSource
@@ -17,7 +17,7 @@ from ..layout import Arrays, Ended, Layout
 from ..seeds import Use, derive
 from .convert import numbers_of, observation_writer, read_info, read_mask, split_actions
 from .group import Description, Group, Operation, perform, set_attrs, snapshot
-from .journal import Journal
+from .journal import Generators, Journal
 from .progress import ENV, Call, Progress
 
 
@@ -39,10 +39,10 @@ class SingleEnvs(Group):
     def start(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> list[Description]:
         self.close()
         self.players, self._first_results, descriptions = [], [], []
-        self._cores: list[Any] = []
+        self._generators: list[Generators] = []
         self._seeds = list(seeds)  # each env's first
         self._episodes = [0] * self.size  # resets since that one
-        self._origins: list[Any] = list(seeds)  # each episode's seed, or the generator's state at its start
+        self._origins: list[Any] = list(seeds)  # each episode's seed, or its generators' state at its start
         self._untouched = True
         self._attrs = attrs
         modules: dict[tuple[int, type], set[str]] = {}
@@ -51,13 +51,13 @@ class SingleEnvs(Group):
                 self.progress.begin(Call.CONSTRUCTOR, index)
                 self.envs.append(env := self.build(source, seeds[index]))
                 self.players.append(self.adapt(env))
-                self._cores.append([*layers(env)][-1])
                 set_attrs(env, attrs[index])
             # No env is reset before all are built, since constructors can disturb shared state too.
             for index, (source, env) in enumerate(zip(self.sources, self.envs, strict=True)):
                 self.progress.begin(Call.FIRST_RESET, index)
                 observation, info = check_reset(self.players[index].reset(seed=seeds[index]))
                 self._first_results.append((copy.deepcopy(observation), {MASK[0]: snapshot(info.get(MASK[0]))}))
+                self._generators.append(Generators(env))
                 if (kind := (id(source), type(env))) not in modules:
                     modules[kind] = modules_of(env, source)
                 descriptions.append(Description(describe(env, info), modules[kind]))
@@ -159,7 +159,7 @@ class SingleEnvs(Group):
 
     def reset(self, index: int, seed: int | None) -> None:
         self.progress.begin(Call.RESET, index)
-        self._origins[index] = self._generator_state(index) if seed is None else seed
+        self._origins[index] = self._generators[index].state() if seed is None else seed
         player = self.players[index]
         self._begin(index, *check_reset(player.reset() if seed is None else player.reset(seed=seed)))
 
@@ -172,11 +172,6 @@ class SingleEnvs(Group):
         self._write(index, observation)
         if self.has_mask:
             self.arrays[MASK][index] = read_mask(self.layout, observation, info, final=False)
-
-    def _generator_state(self, index: int) -> Any:
-        # Not through gymnasium's property, which would make an unseeded generator for an env that has none.
-        own = getattr(self._cores[index], "__dict__", {})
-        return getattr(getattr(own.get("_np_random") or own.get("np_random"), "bit_generator", None), "state", None)
 
     def reseed(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
         try:
@@ -220,7 +215,7 @@ class SingleEnvs(Group):
     def _outcome(self, index: int) -> dict[str, Any]:
         """What a replay must arrive at."""
         seen = {leaf.name: self.arrays[leaf.key][index : index + 1].copy() for leaf in self.layout.observation}
-        return seen | {"return": self.returns[index].copy(), "random generator": self._generator_state(index)}
+        return seen | {"return": self.returns[index].copy(), "random generator": self._generators[index].state()}
 
     def restore(
         self, saved: Sequence[dict[str, Any]], seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]
@@ -258,7 +253,7 @@ class SingleEnvs(Group):
         for operation in operations[-1]:
             perform(env, operation)
         if isinstance(origin, dict):
-            self._cores[index].np_random.bit_generator.state = origin
+            self._generators[index].restore(origin)
         if state["episodes"] or operations[-1]:
             self.reset(index, origin if isinstance(origin, int) else None)
         actions = split_actions(self.layout, state["actions"], steps)

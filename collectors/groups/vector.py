@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import Wrapper
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
 
@@ -74,6 +75,14 @@ def _resets_singly(env: Any) -> bool:
     return (known and all(isinstance(layer, _STATELESS) for layer in outer)) or (is_envpool(env) and not outer)
 
 
+class _KeepsItsEnd(Wrapper[Any, Any, Any, Any]):
+    """`SyncVectorEnv` resets before it copies, and some envs rewrite the final observation then."""
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return (copy.deepcopy(result[0]), *result[1:4], snapshot(result[4])) if result[2] or result[3] else result
+
+
 class VectorEnvs(Group):
     def start(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> list[Description]:
         self.close()
@@ -84,6 +93,8 @@ class VectorEnvs(Group):
             if env.num_envs != self.size:
                 raise BadDataError(f"it was asked for num_envs={self.size}, but has {env.num_envs}")
             self._mode = autoreset_mode(env)
+            if self._mode is AutoresetMode.SAME_STEP and isinstance(core := [*layers(env)][-1], SyncVectorEnv):
+                core.envs = [_KeepsItsEnd(member) for member in core.envs]
             self.ragged = self._mode is AutoresetMode.NEXT_STEP and not _resets_singly(env)
             for target, values in zip(self.targets(range(self.size)), attrs, strict=True):
                 set_attrs(target, values)

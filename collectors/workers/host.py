@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -59,7 +60,12 @@ class Host:
         return [derive(seeding.seed, Use.ENV, self._first + i, seeding.epoch) for i in range(self.group.size)]
 
     def start(self, seeding: Seeding) -> tuple[list[Description], bool]:
+        for source in {id(source): source for source in self._settings.sources}.values():
+            source.import_code()  # first: torch's generator can be seeded only once torch is there
+        had_torch = "torch" in sys.modules
         descriptions = self.group.start(self._seed(seeding), seeding.attrs)
+        if "torch" in sys.modules and not had_torch:
+            self._seed(seeding._replace(epoch=seeding.epoch + 2**32))
         # Equal ones become one object, which is pickled and parsed once.
         distinct: dict[Any, Any] = {}
         return [d._replace(specs=distinct.setdefault(d.specs, d.specs)) for d in descriptions], self.group.ragged

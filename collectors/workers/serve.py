@@ -80,8 +80,6 @@ def serve(connection: socket.socket, arena: int, where: Region) -> None:
     del host
     gc.collect()  # so that files which the envs left open are flushed
     atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
 
 
 def _host(orders: Orders, arena: int, progress: Progress) -> Host:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+_PR_SET_CHILD_SUBREAPER = 36
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -56,6 +58,12 @@ def yield_on_waking() -> None:
     """A worker that is woken must not take the caller's core before the caller has woken the others."""
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def adopt_orphans() -> None:
+    """Become the parent of what a dead worker's envs had started, so that it can still be found and ended."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def kill_family(pid: int) -> None:

@@ -19,13 +19,16 @@ import signal
 import socket
 import struct
 import subprocess
+import sys
 import threading
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ...specs.probe import python_command
+import psutil
+
+from ...specs.probe import end_children, python_command
 from .memory import Region
-from .system import kill_family
+from .system import adopt_orphans, kill_family
 
 _HANDLED = [getattr(signal, name) for name in ("SIGCHLD", "SIGINT", "SIGTERM") if hasattr(signal, name)]
 _REQUEST = struct.Struct("qq")
@@ -104,9 +107,18 @@ def main(argument: str) -> None:
         watcher.join()
     gc.freeze()  # a collection would write to every object, and unshare its page
     gc.enable()
-    if (work := _Nursery(control, int(caller)).run()) is not None:
-        serve(*work)
-    os._exit(0)
+    adopt_orphans()
+    code = 0
+    if (work := _Nursery(control, int(caller)).run()) is None:
+        end_children(psutil.Process())
+    else:
+        try:
+            serve(*work)
+        except SystemExit as stop:  # from an env; the interpreter's own exit would wait for that env's threads
+            code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def _exit_if_abandoned(control: socket.socket, caller: int, imported: threading.Event) -> None:
@@ -139,8 +151,10 @@ class _Nursery:
             for pid, lifeline in list(self._lifelines.items()):
                 if lifeline.fileno() in ready:
                     self._end(pid)
-                elif self._alarm.fileno() in ready and (status := os.waitpid(pid, os.WNOHANG))[0]:
-                    self._end(pid, status[1])
+            with contextlib.suppress(ChildProcessError):
+                while (status := os.waitpid(-1, os.WNOHANG))[0]:
+                    if status[0] in self._lifelines:  # otherwise an orphan
+                        self._end(*status)
             if self._control.fileno() in ready:
                 request, descriptors, *_ = socket.recv_fds(self._control, _REQUEST.size, 3)
                 if not request:

@@ -76,6 +76,8 @@ def test_groups_bring_what_they_need(arguments):
         ("+eval.episode=1", "no option 'episode'"),
         ("algo.gamma=high", "gamma must be a number"),
         ("policy._target_=nowhere.f", "nowhere"),
+        ("+total_frame=5", "Did you mean total_frames"),
+        ("algo.mixed_precision=no", "true or false"),
         ("resume=missing", "not a run folder"),
     ],
 )
@@ -99,7 +101,7 @@ def test_the_users_own_env_factory_loss_and_callback_plug_in():
     class Callback:
         def after_update(self, progress, metrics): metrics["called"] = 1
     """
-    script(source, "policies.py")
+    script(source, "conf/policies.py")
     Path("conf/policy").mkdir()
     script("{_target_: policies.factory, width: 5}", "conf/policy/mine.yaml")
     config = """\
@@ -110,7 +112,7 @@ def test_the_users_own_env_factory_loss_and_callback_plug_in():
     callbacks: {mine: {_target_: policies.Callback}}
     """
     script(config, "conf/experiment/mine.yaml")
-    rollspec("train", "-cd", "conf", "experiment=mine", *SHORT, "hydra.run.dir=run")
+    rollspec("train", "--config-dir=conf", "experiment=mine", *SHORT, "hydra.run.dir=run")
     assert [rows("run/metrics.csv")[-1][key] for key in ("length_mean", "mine", "called")] == [
         "4.0",
         "1.0",

@@ -167,6 +167,25 @@ def test_an_envs_own_child_process_works_and_ends_with_it(process_mode):
     wait_until(lambda: all(map(gone, family)), 2)
 
 
+def test_a_detached_child_of_a_dead_worker_ends_with_the_collector():
+    recipe = EnvRecipe("toy_envs:Parent", kwargs={"detached": True}, environ={"OWN_TEMPLATE": 1})
+    with make(recipe, num_envs=1, inference="central") as collector:
+        child = psutil.Process(collector.call_env("child")[0])
+        os.kill(collector.call_env("pid")[0], signal.SIGKILL)
+        with pytest.raises(EnvError):
+            take(collector)
+    wait_until(lambda: gone(child), 2)
+
+
+def test_an_env_that_brings_torch_to_a_torch_free_worker_repeats(monkeypatch, tmp_path):
+    script(
+        "import torch, toy_envs\nclass Env(toy_envs.Counter):\n def observe(self): return torch.rand(1)", "torchy.py"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    one, other = (collect("torchy:Env", num_envs=1, inference="central")["observation"] for _ in range(2))
+    assert (one == other).all()
+
+
 def test_closing_closes_the_envs(mode):
     class Tidy(Counter):
         def close(self):

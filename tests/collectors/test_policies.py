@@ -145,6 +145,18 @@ def test_a_hook_on_a_built_in_policy_is_not_skipped(mode):
         assert not take(collector)["action"].any()
 
 
+def test_a_policy_cannot_overwrite_the_envs_data_or_ask_for_a_state_other_than_zero():
+    with pytest.raises(ValueError, match="the env's data"):
+        collect(
+            Counter,
+            acts(lambda x: (x[:, 0].long() * 0, -x), out_keys=["action", ("next", "observation")]),
+            num_workers=0,
+        )
+    dropout = modules.ConsistentDropoutModule(0.2, in_keys="observation", input_shape=(1,))
+    with pytest.raises(ValueError, match="other values than zero"):
+        collect(Counter, TensorDictSequential(dropout, acts(lambda x: x[:, 0].long() * 0)), num_workers=0)
+
+
 def test_a_policy_that_cannot_travel_names_the_mend():
     policy = acts(lambda x, lock=threading.Lock(): x[:, 0].long() * 0)  # noqa: B008
     with pytest.raises(TypeError, match='inference="central"'):

@@ -1,5 +1,7 @@
 import io
+import random
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,6 +90,26 @@ def test_attribute_changes_and_calls_are_replayed_where_they_happened(events, st
             EVENTS[name](one, number)
         other.load_state_dict(stored(one.state_dict()))
         assert_same(take(one, 2), take(other, 2))
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_an_envs_own_generator_and_a_call_from_long_ago_are_restored(kind, monkeypatch):
+    class Own(toy_envs.Walk):
+        def reset(self, *, seed=None, options=None):
+            self.own = self.own if seed is None else kind(seed)
+            self.drift = self.own.random()
+            return super().reset(seed=seed)
+
+        def set_length(self, path):
+            self.length = int(path.name)
+
+    monkeypatch.setattr(journal, "MAX_CALLS", 3)
+    with make(Own, num_workers=0) as one, make(Own, num_workers=0) as other:
+        one.call_env("set_length", Path("20"))
+        for _ in range(6):
+            one.call_env("push", 1.0), take(one)
+        other.load_state_dict(stored(one.state_dict()))
+        assert_same(take(one, 4), take(other, 4))
 
 
 def test_text_and_nested_actions_resume(mode):

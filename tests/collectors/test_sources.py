@@ -56,6 +56,10 @@ def test_where_envs_only_step_together_the_surplus_is_an_interruption(mode):
         assert len(own) >= following[env, -1] // 100
 
 
+def test_a_same_step_vector_env_whose_members_reuse_their_array():
+    assert_counts(collect(counters(mode="SameStep", reusing=True), num_workers=0))
+
+
 def test_a_lost_final_observation_is_an_error(mode):
     with pytest.raises(EnvError, match="final observation is lost"):
         collect(counters(mode="SameStep", opaque=True, final_obs=False), **mode)

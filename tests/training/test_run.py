@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import toy_envs
-from support import SAMPLES, At, python, rows, run, script
+from support import SAMPLES, At, make, python, rows, run, script
 
 from rollspec.collectors import evaluate
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
-from rollspec.training import DQN, PPO, SAC, load_policy
+from rollspec.training import DQN, PPO, SAC, load_policy, train
 
 RUNS = {
     "ppo": {
@@ -93,6 +93,33 @@ def test_a_fault_in_mid_write_leaves_the_previous_checkpoint(fault):
     assert fault == "kill" or "File too large. The earlier checkpoints are intact" in result.stderr
     assert torch.load("run/checkpoints/000000000064.pt", weights_only=True)["frames"] == 64
     assert run(resume=True)["frames"] == 192 and not list(Path("run/checkpoints").glob(".*"))
+
+
+def test_an_evaluation_that_fails_costs_no_checkpoint_and_wrong_options_fail_at_once():
+    with pytest.warns(UserWarning, match="evaluating at 64 frames failed"):
+        assert run(batches=2, evaluation={"key": "absent", "final_episodes": 0})["best_frames"] == 64
+    for options in ({"num_envs": 0}, {"env_attrs": {"drif": 1}}, {"greedy": "no"}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            run("other", evaluation=options)
+        assert not Path("other/run.json").exists()
+
+
+def test_resuming_with_other_settings():
+    run(batches=2, evaluation={"key": "score"})
+    with pytest.raises(ValueError, match="keeps its policy"):
+        run(resume=True, factory=partial(actor_critic, activation="relu"))
+    with make(
+        "toy_envs:Walk", policy_factory=actor_critic, num_envs=4, steps=12, total_frames=96, num_workers=0
+    ) as collector:
+        options = {"evaluation": {"key": "lines", "final_episodes": 0}, "replays": {"count": 0}, "progress": False}
+        summary = train(collector, PPO, "run", resume=True, checkpoint_every=1000, **options)
+    assert summary["frames"] == summary["best_frames"] == 112  # though 3 lines are fewer than a score of 6
+
+
+def test_a_collector_that_was_looked_at_trains_for_what_is_left():
+    with make("toy_envs:Walk", policy_factory=actor_critic, total_frames=72, num_workers=0) as collector:
+        next(iter(collector))
+        assert train(collector, PPO, "run", replays={"count": 0}, progress=False)["frames"] == 72
 
 
 def test_two_processes_cannot_write_one_run():

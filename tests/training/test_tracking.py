@@ -66,7 +66,8 @@ def test_mlflow_gets_parameters_metrics_and_checkpoints_in_one_run_across_a_resu
     history = client.get_metric_history(found.info.run_id, "loss_critic")
     expected = [(int(row["frames"]), pytest.approx(float(row["loss_critic"]))) for row in rows("run/metrics.csv")]
     assert sorted((point.step, point.value) for point in history) == expected
-    assert found.data.metrics["episode/score"] == 6
+    scores = client.get_metric_history(found.info.run_id, "episode/score")
+    assert len(scores) == sum(int(row["frames"]) <= 128 for row in rows("run/episodes.csv"))
     assert len(client.list_artifacts(found.info.run_id, "checkpoints")) == 3
 
 

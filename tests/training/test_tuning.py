@@ -33,6 +33,13 @@ def test_an_edit_holds_from_the_next_batch_is_logged_and_survives_a_resume():
     ]
 
 
+def test_an_override_on_resuming_beats_an_earlier_edit_for_good():
+    run(batches=2, callbacks=[edit(32, "lr: 0.01")])
+    for batches in (3, 4):
+        run(batches=batches, resume=True, algorithm=partial(PPO, lr=1e-5))
+    assert column("lr") == [3e-4, 0.01, 1e-5, 1e-5]
+
+
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
@@ -58,6 +65,8 @@ def test_a_file_as_people_save_it(text, encoding):
         ("lr: 0.7", "duplicate key"),
         ("env: {drift: 1, drif: 1}", "Did you mean 'drift'"),
         ("env: {drift: high}", "cannot be 'high'"),
+        ("env: {drift: .inf}", "cannot be inf"),
+        ("env: {drift: true}", "cannot be True"),
         ("env: {push: 1}", "cannot be 1"),
         ("a: &a [1]\nb: *a", "alias"),
         ("a: " + "[" * 1000, "nesting limit"),
