@@ -155,8 +155,9 @@ def initial_state(policy: Any, size: int, device: torch.device) -> Values:
     found = get_primers_from_module(policy, warn=False)
     primers = [] if found is None else getattr(found, "transforms", [found])
     for primer in primers:
-        defaults = primer.default_value if isinstance(primer.default_value, dict) else {"": primer.default_value}
-        if primer.random or any(callable(value) or value for value in defaults.values()):
+        default = primer.default_value
+        defaults = default.values() if isinstance(default, Mapping) else [default]
+        if primer.random or any(callable(value) or np.any(np.asarray(value) != 0) for value in defaults):
             raise ValueError(
                 f"the policy wants {list(primer.primers.keys())} to start from other values than zero, but a reset "
                 "zeroes a policy's state. Set them where is_init is true, inside the policy."

@@ -79,7 +79,7 @@ class Replays:
         )
 
     def before_training(self, progress: Any) -> None:
-        if progress.frames and not any(self._run.path.glob(f"replays/{progress.frames:012d}-*")):
+        if self._run.checkpoints() and not any(self._run.path.glob(f"replays/{progress.frames:012d}-*")):
             self.after_checkpoint(progress, self._run.find("latest"))  # the run was killed in between
 
     def after_checkpoint(self, progress: Any, path: Path) -> None:
