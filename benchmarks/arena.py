@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import tempfile
 import time
 
 import psutil
+
+PATIENCE = 45  # seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +39,15 @@ class Runner:
         self.first_batch = time.perf_counter() - start
 
     def _read(self):
-        if not (line := self._process.stdout.readline()):
+        answered = select.select([self._process.stdout], [], [], PATIENCE)[0]
+        if not answered or not (line := self._process.stdout.readline()):
+            # TorchRL waits for ever on a worker that has failed.
+            for process in [*self._process.children(recursive=True), self._process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
             self._process.wait()
             self._log.seek(0)
-            raise RuntimeError(self._log.read().strip().splitlines()[-1])
+            raise RuntimeError((self._log.read().strip().splitlines() or ["no answer"])[-1])
         return float(line)
 
     def rate(self, seconds):

@@ -1,5 +1,5 @@
 # @package _global_
-# CleanRL's settings for classic control.
+# CleanRL's settings for classic control, with normalised rewards.
 defaults:
   - override /env: acrobot
 

@@ -1,4 +1,5 @@
 # @package _global_
+# Its networks are 128 wide, not the Zoo's 256.
 defaults:
   - override /env: pendulum
   - override /algo: sac
