@@ -49,7 +49,8 @@ def main(argv: Sequence[str]) -> None:
     experiments: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         description = read_json(run / "run.json", "rollspec-run", 1)
-        env = " + ".join(dict.fromkeys(recipe["id"] for recipe in description["envs"] or [])) or "env"
+        ids = [part["id"] for recipe in description["envs"] or [] for part in (recipe, *recipe["wrappers"])]
+        env = " + ".join(dict.fromkeys(id.rpartition(".")[2] for id in ids)) or "env"
         settings = _flat(
             description["config"] or {key: description[key] for key in ("algorithm", "policy", "batch", "envs")}
         )
@@ -67,14 +68,14 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _label(settings: Mapping[str, Any], others: Sequence[Mapping[str, Any]], runs: int) -> str:
-    """The algorithm, and a few of the settings that tell it from the other lines of that algorithm."""
+    """The algorithm, and just enough settings to tell it from the other lines of that algorithm."""
     algorithm = settings.get(name := "algo._target_" if "algo._target_" in settings else "algorithm.id")
-    peers = [other for other in others if other.get(name) == algorithm]
-    differing = [f"{k}={v}" for k, v in settings.items() if any(other.get(k) != v for other in peers)]
-    words = [
-        str(algorithm or "run").rpartition(".")[2],
-        *sorted(differing, key=lambda w: not w.startswith("policy"))[:2],
-    ]
+    alike = [other for other in others if other.get(name) == algorithm]
+    words = [str(algorithm or "run").rpartition(".")[2]]
+    for key, value in settings.items():
+        if any(other.get(key) != value for other in alike):
+            words.append(f"{key}={value}")
+            alike = [other for other in alike if other.get(key) == value]
     return f"{' '.join(words)} ({runs} {'seed' if runs == 1 else 'seeds'})"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import site
 import tempfile
@@ -14,6 +15,12 @@ from unittest import mock
 _users = 0  # the open collectors that share a connection which we made
 _environ: dict[str, str] = {}
 _connection = contextlib.ExitStack()
+
+
+@functools.cache
+def _home() -> tempfile.TemporaryDirectory[str]:
+    """One for the process: Ray keeps an authentication token there, and reads it only once."""
+    return tempfile.TemporaryDirectory(prefix="rollspec-ray-")
 
 
 def import_ray() -> Any:
@@ -32,8 +39,6 @@ def keeping_to_this_machine(home: Path) -> Iterator[None]:
     running, unless it finds a cluster config in the home folder. So it gets `home`, with an empty one.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (Path.home() / ".ray").mkdir(exist_ok=True)
-    (home / ".ray").symlink_to(Path.home() / ".ray")  # its authentication token, which it reads once a process
     environ = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -62,8 +67,7 @@ def connected(address: str | None, cpus: int) -> Iterator[dict[str, str]]:
             if address:
                 ray.init(address, logging_level="ERROR")
             else:
-                home = stack.enter_context(tempfile.TemporaryDirectory(prefix="rollspec-ray-"))
-                with keeping_to_this_machine(Path(home)):
+                with keeping_to_this_machine(Path(_home().name)):
                     ray.init(
                         "local",
                         num_cpus=max(cpus, os.cpu_count() or 1),
