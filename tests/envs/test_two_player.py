@@ -71,7 +71,7 @@ def test_self_play_refreshes_its_opponents_resumes_exactly_and_replays(capsys):
     torch.testing.assert_close(*(load_policy(f).state_dict() for f in ("whole", "parts")), rtol=0, atol=0)
     opponents = torch.load("whole/checkpoints/000000000192.pt")["env_attrs"]["opponents"]
     assert [int(Path(path).stem) for path in opponents] == [160, 192]
-    for opponent in ("self", "64", "parts"):
+    for opponent in ("self", "192", "parts"):
         main(
             [
                 "eval",
