@@ -4,6 +4,7 @@ All keep observations, actions, log-probabilities, rewards and end flags, except
 """
 
 import functools
+import itertools
 import multiprocessing
 import time
 
@@ -126,12 +127,13 @@ def _bare(workload, num_envs, pipe, with_network):
     # The quickest form of the network that we know is our own.
     network = actor_critic(EnvSpecs(envs[0].observation_space, envs[0].action_space)).network
     inputs = {("observation",): torch.from_numpy(observations)}
+    drawn = itertools.cycle([np.array([env.action_space.sample() for env in envs]) for _ in range(STEPS)])
     while pipe.recv():
         with torch.inference_mode():
-            body, mlp = network.body.frozen(), network.mlp.frozen()
-            for noise in network.head.noise((STEPS, num_envs, workload.outputs), "cpu"):
-                output = mlp(body(inputs)[0]) + noise if with_network else noise
-                actions = (output.clamp(-1, 1) if workload.continuous else output.argmax(-1)).numpy()
+            act = network.frozen(greedy=False)
+            for _ in range(STEPS):
+                actions = np.asarray(act(inputs)["action",]) if with_network else next(drawn)
+                actions = actions.clip(-1, 1) if workload.continuous else actions
                 for index, env in enumerate(envs):
                     observation, _, terminated, truncated, _ = env.step(actions[index])
                     observations[index] = env.reset()[0] if terminated or truncated else observation

@@ -17,7 +17,7 @@ import torch
 from ..specs.leaves import Array, Key
 from .layout import IS_INIT, Layout, allocate, as_key
 
-Values = dict[Key, Any]  # tensors, and object arrays for text
+Values = dict[Key, Any]  # tensors or arrays; text is in object arrays
 _FLAGS = (("done",), ("terminated",), ("truncated",))
 
 

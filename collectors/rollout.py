@@ -185,7 +185,7 @@ class Rollout:
         actions, log_prob = self._random(self._envs.arrays)
         for key, action in actions.items():
             if action.dtype != object:
-                action = torch.from_numpy(action).to(values.get(key, device))  # type: ignore[assignment]
+                action = torch.from_numpy(action).to(torch.as_tensor(values[key]) if key in values else device)  # type: ignore[assignment]
             values[key] = action
         if LOG_PROB in values and values[LOG_PROB].numel() == len(log_prob):
             values[LOG_PROB] = torch.from_numpy(log_prob).to(values[LOG_PROB]).view_as(values[LOG_PROB])
@@ -213,21 +213,21 @@ class Rollout:
     def _drop_surplus(self, piece: Piece) -> Piece:
         """Keep each env's first real rows. Where it had more, its episode is interrupted."""
         steps, real = self._request.steps, ~self._record[FILLER][:, : piece.rows]
-        envs, rows = np.arange(self._size)[:, None], np.argsort(~real, axis=1, kind="stable")[:, :steps]
+        rows = np.argsort(~real, axis=1, kind="stable")[:, :steps]
         for key, target in self._out.items():
-            target[...] = self._record[key][envs, rows]
+            target[...] = _take(self._record[key], rows)
         counts = real.cumsum(1)
         was_over = self._out[TERMINATED][:, -1, 0] | self._out[TRUNCATED][:, -1, 0]
         ended = []
         for row, episode in piece.ended:
             index = episode.env - self._envs.first
-            if (row := int(counts[index, row]) - 1) >= steps:
+            if (row := counts.item(index, row) - 1) >= steps:
                 row, was_over[index] = -1 if was_over[index] else steps - 1, True
             ended.append((row, episode))
         cut = np.flatnonzero(counts[:, -1] > steps).tolist()
         interrupt(self._out, cut, steps - 1)
         self._envs.arrays[IS_INIT][cut] = True
-        return Piece(steps, {key: _take(value, envs, rows) for key, value in piece.values.items()}, ended, piece.state)
+        return Piece(steps, {key: _take(value, rows) for key, value in piece.values.items()}, ended, piece.state)
 
 
 def interrupt(out: Arrays, envs: Sequence[int], row: int) -> None:
@@ -245,5 +245,10 @@ def _patched(values: Any, others: Any, rows: list[int]) -> Any:
     return values
 
 
-def _take(values: Any, envs: Array, rows: Array) -> Any:
-    return values[envs, rows] if isinstance(values, np.ndarray) else values[torch.tensor(envs), torch.tensor(rows)]
+def _take(values: Any, rows: Array) -> Any:
+    """Each env's own rows. One flat index is several times quicker than two."""
+    places = (rows + np.arange(len(rows))[:, None] * values.shape[1]).ravel()
+    flat = values.reshape(len(rows) * values.shape[1], *values.shape[2:])
+    if isinstance(flat, np.ndarray):
+        return flat.take(places, 0).reshape(*rows.shape, *flat.shape[1:])
+    return flat.index_select(0, torch.from_numpy(places).to(flat.device)).unflatten(0, rows.shape)

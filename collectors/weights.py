@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         kind = type(item)
+        if kind is OrderedDict and not item and not vars(item):  # a module has a dozen, which are slow to pickle
+            return OrderedDict, ()
         if (kind is not torch.nn.Parameter and kind is not torch.Tensor) or item.layout is not torch.strided:
             return super().reducer_override(item)
         last = item.ndim == 4 and not item.is_contiguous() and item.is_contiguous(memory_format=torch.channels_last)

@@ -47,7 +47,10 @@ class Normalizer(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) * torch.rsqrt(self.variance + 1e-8)).clamp(-CLIP, CLIP)
+        return ((values - self.mean) * self.factor()).clamp(-CLIP, CLIP)
+
+    def factor(self) -> Tensor:
+        return torch.rsqrt(self.variance + 1e-8)
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..specs import EnvSpecs
-from ..specs.leaves import MASK, Array, Key, Leaf
+from ..specs.leaves import MASK, Key, Leaf
+from .arrays import NOISE_STEPS, act_function, layers_function
 from .encoders import Image, Vector, encoder_for, flat, initialized
 from .heads import LOG_PROB, Head
 from .memory import Memory
@@ -19,12 +19,6 @@ from .memory import Memory
 Values = dict[Key, Tensor]
 PREVIOUS_ACTION: Key = ("previous_action",)
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
-_NUMPY_ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
-    "tanh": lambda values: np.tanh(values, values),
-    "relu": lambda values: np.maximum(values, 0, out=values),
-}
-_SMALL = 128 * 128  # weights in a layer; past this NumPy would start threads of its own
-_NOISE_STEPS = 32
 
 
 class MLP(nn.Module):
@@ -49,27 +43,6 @@ class MLP(nn.Module):
         output: Tensor = last(features)
         return output
 
-    def frozen(self) -> Callable[[Tensor], Tensor]:
-        """`forward` for today's weights, without gradients. On small layers NumPy takes half of torch's time."""
-        if self.activation not in _NUMPY_ACTIVATIONS or not all(
-            weight.is_cpu and weight.dtype is torch.float32 and weight.numel() <= _SMALL for weight in self.parameters()
-        ):
-            return self.forward
-        *hidden, last = (
-            (layer.weight.numpy(force=True).T.copy(), layer.bias.numpy(force=True)) for layer in self.layers
-        )
-        activation = _NUMPY_ACTIVATIONS[self.activation]
-
-        def run(features: Tensor) -> Tensor:
-            values = features.numpy()
-            for weight, bias in hidden:
-                values = values.dot(weight)
-                values += bias
-                activation(values)
-            return torch.from_numpy(values.dot(last[0]) + last[1])
-
-        return run
-
 
 class RowScorer(MLP):
     """Gives each action a score from its own row of the features, by one MLP that all rows share."""
@@ -80,9 +53,6 @@ class RowScorer(MLP):
 
     def forward(self, features: Tensor) -> Tensor:
         return super().forward(features.unflatten(-1, (self.rows, -1))).squeeze(-1)
-
-    def frozen(self) -> Callable[[Tensor], Tensor]:
-        return self.forward
 
 
 class Body(nn.Module):
@@ -163,8 +133,15 @@ class Network(nn.Module):
         return outputs
 
     def frozen(self, greedy: bool) -> Callable[[Any], Values]:
-        """For a collector: a function that acts with today's weights, and leaves the rest to `finish`."""
-        return self._function(self.body.frozen(), self.mlp.frozen(), greedy, _NOISE_STEPS)
+        """For a collector: a function that acts with today's weights, on a fixed number of rows.
+
+        It may give arrays in place of tensors, and leaves the rest to `finish`.
+        """
+        if type(self.mlp) is not MLP or (layers := layers_function(self.mlp)) is None:
+            return self._function(self.body.frozen(), self.mlp.forward, greedy, NOISE_STEPS)
+        return act_function(self, layers, greedy) or self._function(
+            self.body.frozen(), lambda features: torch.from_numpy(layers(features.numpy())), greedy, NOISE_STEPS
+        )
 
     def _function(self, body: Any, mlp: Any, greedy: bool, noise_steps: int) -> Callable[[Any], Values]:
         head, masked, keys = self.head, self.masked, [(key,) for key in self.head.keys]
@@ -205,11 +182,13 @@ class Network(nn.Module):
     @torch.no_grad()
     def finish(self, outputs: Values) -> None:
         """Complete the outputs of many steps at once, which is much quicker than at each step."""
+        for key in (self.head.key, *((name,) for name in self.head.keys)):
+            outputs[key] = torch.as_tensor(outputs[key])
         self.check(outputs)
         self._add_log_prob(outputs)
 
     def check(self, outputs: Values) -> None:
-        if outputs[self.head.keys[0],].isnan().any():  # argmax would have turned it into a valid action
+        if torch.as_tensor(outputs[self.head.keys[0],]).isnan().any():  # argmax would have made it a valid action
             raise ValueError(f"the policy's {self.head.keys[0]}, and so its action, hold NaN. Has training diverged?")
 
 

@@ -90,7 +90,7 @@ def checkpoint_player(path: str) -> Callable[[Any, Any, np.random.Generator], An
             torch.default_generator.manual_seed(int(rng.integers(2**31)))
             outputs = act(inputs | state)
         state, moves = next_state(state, state_keys(outputs), outputs), moves + 1
-        action_writer(leaf, action := np.zeros((1, *leaf.shape), leaf.env_dtype), 0)(outputs[leaf.key].numpy())
+        action_writer(leaf, action := np.zeros((1, *leaf.shape), leaf.env_dtype), 0)(np.asarray(outputs[leaf.key]))
         return action[0]
 
     return play

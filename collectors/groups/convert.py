@@ -77,6 +77,16 @@ def observation_writer(leaves: Sequence[Leaf], targets: Sequence[Array]) -> Writ
 def _leaf_writer(leaf: Leaf, target: Array) -> Writer:
     """The usual value is recognised in a few comparisons; anything else gets the full check."""
     shape, dtype, ndarray, is_box = leaf.shape, leaf.env_dtype, np.ndarray, leaf.kind == "box"
+    if is_box and len(shape) == 1 and dtype == target.dtype and dtype != np.float16:
+        rows = [row.data for row in target]
+
+        def write_vector(index: int, value: Any) -> None:
+            try:
+                rows[index][:] = value  # a memoryview takes only its own shape and dtype
+            except (TypeError, ValueError):
+                target[index] = to_batch(leaf, value)
+
+        return write_vector
 
     def write(index: int, value: Any) -> None:
         if is_box and type(value) is ndarray and value.shape == shape and value.dtype == dtype:

@@ -110,11 +110,12 @@ class SingleEnvs(Group):
                     observation, terminated, truncated, info = self._unusual(index, result)
                 write(index, observation)  # at once: envs reuse arrays, even between instances
                 if terminated or truncated:
-                    finished.append((index, bool(terminated), bool(truncated), snapshot(dict(info))))
+                    finished.append((index, bool(terminated), bool(truncated), snapshot(dict(info)) if info else {}))
                 if extras:
                     self._write_extras(index, observation, info, bool(terminated or truncated))
             self.finish_step()
-            self.terminated[:] = self.truncated[:] = self.is_init[:] = False
+            for flags in (self.terminated, self.truncated, self.is_init):
+                flags.fill(False)
             return self._turn_over(finished) if finished else []
         except Exception as error:
             raise self.fault(error) from None

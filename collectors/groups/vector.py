@@ -138,7 +138,7 @@ class VectorEnvs(Group):
             else:
                 infos = [snapshot(unbatch(info, index)) if info else {} for index in done]
             self.finish_step()
-            self.is_init[:] = False
+            self.is_init.fill(False)
             ended = [self.end_episode(index, final) for index, final in zip(done, infos, strict=True)]
             if self.ragged:
                 self._await_resets(done)
