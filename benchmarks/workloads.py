@@ -1,6 +1,5 @@
 """The envs and networks that every contestant runs."""
 
-import functools
 from dataclasses import dataclass
 
 import gymnasium as gym
@@ -43,7 +42,3 @@ WORKLOADS = {
 
 def vector_env(workload, num_envs, kind=gym.vector.SyncVectorEnv):
     return kind([workload.make] * num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
-
-
-def vector_maker(workload, num_envs):
-    return functools.partial(vector_env, workload, num_envs)
