@@ -108,6 +108,8 @@ def _draw(experiments: Mapping[str, Mapping[str, list[Path]]], metrics: Sequence
     rows = math.ceil(len(panels) / columns)
     with matplotlib.rc_context({"text.parse_math": False}):  # names are text, not formulas
         figure = Figure(figsize=(5.5 * columns, 3.6 * rows), layout="constrained")
+        if output.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+            raise ValueError(f"{output} does not end as a picture's name does. Use .png, .svg or .pdf.")
         for number, (env, metric) in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, number, title=env, xlabel="frames", ylabel=metric)
             settings = [json.loads(key) for key in experiments[env]]

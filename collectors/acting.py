@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..specs import EnvSpecs
 from ..specs.leaves import Array, Key
 from .layout import IS_INIT, Layout, allocate, as_key
 
@@ -33,6 +34,12 @@ class Actor(NamedTuple):
 def as_actor(policy: Any, exploration: Any) -> Actor:
     plain = policy._plain_module() if hasattr(type(policy), "_plain_module") else None
     return Actor(policy if plain is None else plain, plain is not None, getattr(exploration, "name", None))
+
+
+def check_fit(policy: Any, specs: EnvSpecs) -> None:
+    """Only a built-in policy knows the specs that it was built for."""
+    if hasattr(type(policy), "_check_fit"):
+        policy._check_fit(specs)
 
 
 @contextlib.contextmanager

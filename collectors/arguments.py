@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -25,6 +26,14 @@ def seconds(name: str, value: Any) -> float:
     if not isinstance(value, int | float) or not value > 0:
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
     return float(value)
+
+
+def check_policy(policy: Any) -> None:
+    if not callable(policy):
+        raise TypeError(f"a policy is a module or function that takes a TensorDict, not {policy!r}")
+    is_function = inspect.isfunction(policy.func if isinstance(policy, functools.partial) else policy)
+    if is_function and next(iter(inspect.signature(policy).parameters), None) == "specs":
+        raise TypeError("this policy takes specs, so it is a factory. Pass it as policy_factory=.")
 
 
 def exploration(value: Any) -> Any:

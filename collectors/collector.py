@@ -18,7 +18,7 @@ from ..specs import EnvSpecs, SpecMismatchError, SpecRegistry
 from ..specs.files import check_format
 from ..specs.registry import EnvLike
 from . import arguments
-from .acting import Values, as_actor, initial_state, materialize
+from .acting import Values, as_actor, check_fit, initial_state, materialize
 from .batch import Episode, assemble
 from .engine import Engine
 from .groups.group import Operation, copied
@@ -160,8 +160,7 @@ class MultiSyncCollector(BaseCollector):
 
     def set_policy(self, policy: Policy) -> None:
         """Attach or replace the policy. Episodes go on; a different policy's recurrent state starts at zero."""
-        if not callable(policy):
-            raise TypeError(f"a policy is a module or function that takes a TensorDict, not {policy!r}")
+        arguments.check_policy(policy)
         if self.device.type != "cpu" and isinstance(policy, torch.nn.Module):
             policy.to(self.device)
         if self._policy is not None and policy is not self._policy:
@@ -197,6 +196,7 @@ class MultiSyncCollector(BaseCollector):
     def _prepared_policy(self) -> Any:
         if (policy := self.policy) is not None:
             if not self._materialized:
+                check_fit(policy, self.specs)
                 with Streams(derive(self.seed, Use.FACTORY)):
                     materialize(policy, Layout(self.specs), self.device)
                 self._materialized = True

@@ -15,7 +15,7 @@ from torchrl.envs import ExplorationType
 from ..specs import SpecRegistry
 from ..specs.leaves import Array
 from ..specs.registry import EnvLike
-from .acting import Values, acting, as_actor, in_eval_mode, initial_state, next_state, state_keys, zero_state
+from .acting import Values, acting, as_actor, check_fit, in_eval_mode, initial_state, next_state, state_keys, zero_state
 from .actions import RandomActions, action_writer
 from .engine import Engine
 from .groups.planned import CAPPED
@@ -157,6 +157,7 @@ def play_episodes(
     try:
         descriptions = engine.describe()
         check_agreement(descriptions[0].specs, "env 0", descriptions, 0)
+        check_fit(policy, descriptions[0].specs)
         engine.bind(Layout(descriptions[0].specs))
         with engine.context(), in_eval_mode(policy):
             played = _play(engine, policy, greedy, device, len(settings.episode_seeds))

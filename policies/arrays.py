@@ -1,7 +1,7 @@
 """Acting in NumPy, which on a small network takes less than half of torch's time.
 
 Each function here is for today's weights, has no gradients, and is None where it does not apply.
-Only the exact built-in classes are taken.
+A policy with hooks or layers of the user's never comes here.
 """
 
 from __future__ import annotations

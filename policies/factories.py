@@ -8,7 +8,7 @@ from typing import Literal
 from ..specs import EnvSpecs
 from .heads import EpsilonGreedy, SquashedGaussian, head_for
 from .modules import ActionCritic, ActorCritic, QPolicy, SoftActorCritic
-from .network import MLP, Body, Network, RowScorer, obeys_mask, only_action
+from .network import MLP, Body, Network, RowScorer, only_action
 
 
 def actor_critic(
@@ -58,10 +58,11 @@ def actor_critic(
     shapes = [leaf.shape for leaf in specs._leaves["observation"] if leaf.key in body.keys]
     if score_rows and not (head.maskable and shapes == [(head.size, body.size / head.size)]):
         raise ValueError(
-            f"score_rows needs discrete actions, no memory, and one observation of {head.size} rows, not {shapes}"
+            f"score_rows needs discrete actions, neither recurrent nor previous_action, and one observation of "
+            f"{head.size} rows. The observation's shapes are {shapes}."
         )
     mlp = (RowScorer if score_rows else MLP)([*sizes, head.size], activation, 0.01)
-    network = Network(body, mlp, head, obeys_mask(specs, head, masked))
+    network = Network(body, mlp, head, specs, masked)
     return ActorCritic(network, MLP([*sizes, specs._leaves["reward"][0].size], activation, 1.0))
 
 
@@ -84,7 +85,7 @@ def q_network(
     """
     head, body = EpsilonGreedy(only_action(specs), epsilon), Body(specs)
     mlp = MLP([body.size, *_hidden(hidden_sizes, body, (256, 256)), head.size], activation, None)
-    network = Network(body, mlp, head, obeys_mask(specs, head, masked))
+    network = Network(body, mlp, head, specs, masked)
     return QPolicy(network, "one-hot" if head.one_hot else "categorical")
 
 
@@ -103,7 +104,7 @@ def soft_actor_critic(
     """
     head, body = SquashedGaussian(only_action(specs)), Body(specs)
     hidden = _hidden(hidden_sizes, body, (256, 256))
-    network = Network(body, MLP([body.size, *hidden, head.size], activation, None), head, masked=False)
+    network = Network(body, MLP([body.size, *hidden, head.size], activation, None), head, specs, masked=False)
     sizes = [body.size + head.encoded_size, *hidden, 1]
     return SoftActorCritic(
         network, [ActionCritic(Body(specs), MLP(sizes, activation, None), head.key) for _ in range(2)]

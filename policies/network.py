@@ -13,6 +13,7 @@ from ..specs import EnvSpecs
 from ..specs.leaves import MASK, Key, Leaf
 from .arrays import NOISE_STEPS, act_function, layers_function
 from .encoders import Image, Vector, encoder_for, flat, initialized
+from .fit import Fit
 from .heads import LOG_PROB, Head
 from .memory import Memory
 
@@ -118,9 +119,10 @@ class Body(nn.Module):
 class Network(nn.Module):
     """A body, an MLP and a head. This is what a collector's workers get of a built-in policy."""
 
-    def __init__(self, body: Body, mlp: MLP, head: Head, masked: bool) -> None:
+    def __init__(self, body: Body, mlp: MLP, head: Head, specs: EnvSpecs, masked: bool) -> None:
         super().__init__()
-        self.body, self.mlp, self.head, self.masked = body, mlp, head, masked
+        self.body, self.mlp, self.head, self.masked = body, mlp, head, _obeys_mask(specs, head, masked)
+        self.fit = Fit(specs, body.keys, masked)
 
     def arguments(self, inputs: Any, sequences: bool = False) -> tuple[Tensor, ...]:
         """The arguments of the action's distribution."""
@@ -202,7 +204,7 @@ def only_action(specs: EnvSpecs) -> Leaf:
     return leaves[0]
 
 
-def obeys_mask(specs: EnvSpecs, head: Head, masked: bool) -> bool:
+def _obeys_mask(specs: EnvSpecs, head: Head, masked: bool) -> bool:
     mask = next((leaf for leaf in specs._leaves["observation"] if leaf.key == MASK), None)
     if not masked or mask is None:
         return False

@@ -179,6 +179,8 @@ def test_a_sweep_of_seeds_and_its_report():
     assert not (abs(picture - matplotlib.colors.to_rgb("C2")).max(-1) < 0.02).any()
     with pytest.raises(SystemExit, match="has no column 'retrun'"):
         main(["report", "sweep/0", "--metric", "retrun"])
+    with pytest.raises(SystemExit, match=r"Use \.png"):
+        main(["report", "sweep/0", "-o", "curves.pgn"])
 
 
 def test_optuna_gets_the_chosen_trackers_value():

@@ -4,6 +4,7 @@ import torch
 from gymnasium import spaces
 from support import make, take
 from tensordict import TensorDict
+from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from toy_envs import Masked, box
 
@@ -61,3 +62,24 @@ def test_a_batch_from_numpy_holds_what_the_actor_computes(env, random_frames, mo
     for key in actor[1].in_keys:
         torch.testing.assert_close(batch[key], expected[key], rtol=1e-4, atol=1e-4)
     assert torch.allclose(batch["action_log_prob"], log_prob, atol=1e-3) == (not random_frames)
+
+
+class Doubled(nn.Linear):
+    def forward(self, values):
+        return 2 * super().forward(values)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: Doubled(64, 2),
+        lambda: nn.Linear(64, 2, bias=False),
+        lambda: nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 2)),
+    ],
+)
+def test_a_layer_that_the_user_swaps_in_is_called(layer):
+    with make("CartPole-v1", policy_factory=scrambled, num_workers=0) as collector:
+        assert collector.policy._plain_module() is not None
+        collector.policy.network.mlp.layers[-1] = layer()
+        batch, actor = take(collector), collector.policy.actor
+    torch.testing.assert_close(batch["action_log_prob"], actor.get_dist(batch.copy()).log_prob(batch["action"]))
