@@ -31,7 +31,7 @@ torch.set_num_threads(1)
 env = VecNormalize(make_vec_env({id!r}, {envs}, seed=0), norm_obs={normalize}, gamma={gamma})
 PPO("MlpPolicy", env, gamma={gamma}, seed=0, device="cpu", {settings}).learn({frames}).save("model")
 """
-CARTPOLE = "n_steps=32, batch_size=256, n_epochs=20, gae_lambda=0.8, "
+CARTPOLE = "n_steps=32, batch_size=256, n_epochs=20, gae_lambda=0.95, "
 CARTPOLE += "learning_rate=lambda p: 1e-3 * p, clip_range=lambda p: 0.2 * p"
 CHEETAH = "n_steps=512, batch_size=128, n_epochs=10, gae_lambda=0.95, learning_rate=lambda p: 3e-4 * p"
 TRAININGS = {

@@ -1,11 +1,12 @@
 # RL Baselines3 Zoo's settings for CartPole, with normalised rewards so that they suit other small envs.
+# With those, its lmbda of 0.8 leaves some seeds short of 500.
 _target_: rollspec.training.PPO
 lr: 1e-3
 weight_decay: 0.0
 epochs: 20
 minibatch_size: 256
 gamma: 0.98
-lmbda: 0.8
+lmbda: 0.95
 clip_epsilon: 0.2
 entropy_coeff: 0.0
 critic_coeff: 0.5

@@ -4,7 +4,7 @@ defaults:
 
 total_frames: 81_920
 collector: {num_envs: 32, frames_per_batch: 1024}
-algo: {epochs: 3, gamma: 0.95, entropy_coeff: 0.01, normalize_rewards: false, schedules: {clip_epsilon: constant}}
+algo: {epochs: 3, gamma: 0.95, lmbda: 0.8, entropy_coeff: 0.01, normalize_rewards: false, schedules: {clip_epsilon: constant}}
 callbacks:
   self_play: {_target_: rollspec.training.SelfPlay, every: 8192, recent: 4, others: [random]}
 checkpoint: {every: 20_480}

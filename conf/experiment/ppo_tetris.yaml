@@ -9,6 +9,7 @@ algo:
   lr: 3e-3
   epochs: 4
   gamma: 0.9
+  lmbda: 0.8
   reward_weights: [1.0, 1.0, 1.0]  # lines, holes, losing
   schedules: {clip_epsilon: constant}
 checkpoint: {every: 20_480}
