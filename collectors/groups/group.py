@@ -145,12 +145,8 @@ class Group(ABC):
         """Raise `AttributeError` unless each of these envs has the name."""
         for index, target in zip(indices, self.targets(indices), strict=True):
             if _owner(target, operation.name) is None:
-                known = {name for layer in layers(target) for name in dir(layer)}
-                close = difflib.get_close_matches(operation.name, known, 1)
-                raise AttributeError(
-                    f"env {self.first + index} ({self.sources[index].label}) and its wrappers have no attribute "
-                    f"{operation.name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
-                )
+                subject = f"env {self.first + index} ({self.sources[index].label})"
+                raise AttributeError(_lacks(subject, target, operation.name))
 
     def operate(self, indices: Sequence[int], operation: Operation) -> list[Any]:
         results: dict[int, Any] = {}  # by target, since one vector env can stand for all its envs
@@ -184,6 +180,11 @@ def _owner(env: Any, name: str) -> Any:
     return owners[0] if owners else None
 
 
+def _lacks(subject: str, env: Any, name: str) -> str:
+    close = difflib.get_close_matches(name, {known for layer in layers(env) for known in dir(layer)}, 1)
+    return f"{subject} and its wrappers have no attribute {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
+
+
 def _is_method(env: Any, name: str) -> bool:
     return callable(getattr(_owner(env, name), name))
 
@@ -197,7 +198,7 @@ def perform(env: Any, operation: Operation) -> Any:
     # Each env gets its own copy, as it would in a process of its own.
     name, args, kwargs = copied(operation)
     if (owner := _owner(env, name)) is None:
-        raise BadDataError(f"it has no attribute {name!r}")
+        raise BadDataError(_lacks("it", env, name))
     if kwargs is None:
         return setattr(owner, name, args[0]) if args else getattr(owner, name)
     member = getattr(owner, name)
@@ -205,6 +206,9 @@ def perform(env: Any, operation: Operation) -> Any:
 
 
 def set_attrs(env: Any, attrs: Mapping[str, Any]) -> None:
+    if hasattr(type(core := [*layers(env)][-1]), "set_vector_attrs"):  # a vector env that is played as one env
+        core.set_vector_attrs(attrs)
+        return
     for name, value in attrs.items():
         perform(env, Operation(name, (value,), None))
 

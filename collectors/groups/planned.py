@@ -13,11 +13,11 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from ...specs.describe import check_kind, unbatch
 from ...specs.source import EnvSource
 from ..layout import Ended
-from .group import Description
+from .group import Description, set_attrs
 from .progress import Progress
 from .recording import RECORD, Recorder
 from .single import SingleEnvs
-from .vector import autoreset_mode, final_of, is_envpool, seeded_reset
+from .vector import autoreset_mode, final_of, holder_of, is_envpool, seeded_reset
 
 CAPPED = "rollspec.capped"  # in the final info of an episode that `max_steps` ended
 
@@ -91,6 +91,7 @@ class OneOfVector(Env[Any, Any]):
 
     def __init__(self, source: EnvSource, seed: int) -> None:
         self._source, self._fresh_seed = source, seed
+        self._attrs: dict[str, Any] = {}
         self.vector = source.build(1, seed)
         check_kind(self.vector, batched=True)
         self.observation_space = self.vector.single_observation_space
@@ -102,11 +103,17 @@ class OneOfVector(Env[Any, Any]):
             raise AttributeError(name)
         return self.vector.unwrapped.reward_space
 
+    def set_vector_attrs(self, attrs: Mapping[str, Any]) -> None:
+        """Set them where a collector would."""
+        set_attrs(holder_of(self.vector, 0), attrs)
+        self._attrs |= attrs
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         assert seed is not None
         if is_envpool(self.vector) and seed != self._fresh_seed:
             self.vector.close()
             self.vector = self._source.build(1, seed)
+            self.set_vector_attrs(self._attrs)
         self._fresh_seed = -1
         observation, info = seeded_reset(self.vector, [seed])
         return unbatch(observation, 0), unbatch(info, 0)

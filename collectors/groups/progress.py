@@ -12,17 +12,19 @@ SIZE = 64  # a cache line, so that workers do not slow each other
 class Call(IntEnum):
     STARTUP = 0
     CONSTRUCTOR = 1
-    FIRST_RESET = 2
-    RESET = 3
-    STEP = 4
-    POLICY = 5
-    METHOD = 6
+    ATTRIBUTES = 2
+    FIRST_RESET = 3
+    RESET = 4
+    STEP = 5
+    POLICY = 6
+    METHOD = 7
 
     @property
     def text(self) -> str:
         names = (
             "start-up",
             "constructor",
+            "setting its attributes",
             "reset()",
             "reset()",
             "step()",

@@ -51,6 +51,7 @@ class SingleEnvs(Group):
                 self.progress.begin(Call.CONSTRUCTOR, index)
                 self.envs.append(env := self.build(source, seeds[index]))
                 self.players.append(self.adapt(env))
+                self.progress.begin(Call.ATTRIBUTES, index)
                 set_attrs(env, attrs[index])
             # No env is reset before all are built, since constructors can disturb shared state too.
             for index, (source, env) in enumerate(zip(self.sources, self.envs, strict=True)):

@@ -68,6 +68,12 @@ def final_of(info: Mapping[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
     return observation, unbatch(info.get("final_info", {}), index)
 
 
+def holder_of(env: Any, index: int) -> Any:
+    """What holds a member's attributes: itself where it can be reached, or else the whole vector env."""
+    core = [*layers(env)][-1]
+    return core.envs[index] if isinstance(core, SyncVectorEnv) else env
+
+
 def _resets_singly(env: Any) -> bool:
     """Whether `reset_mask` is known to work. A vector env that does not know it resets every env."""
     *outer, core = layers(env)
@@ -96,8 +102,9 @@ class VectorEnvs(Group):
             if self._mode is AutoresetMode.SAME_STEP and isinstance(core := [*layers(env)][-1], SyncVectorEnv):
                 core.envs = [_KeepsItsEnd(member) for member in core.envs]
             self.ragged = self._mode is AutoresetMode.NEXT_STEP and not _resets_singly(env)
-            for target, values in zip(self.targets(range(self.size)), attrs, strict=True):
-                set_attrs(target, values)
+            for index, target in enumerate(self.targets(range(self.size))):
+                self.progress.begin(Call.ATTRIBUTES, index)
+                set_attrs(target, attrs[index])
             self.progress.begin(Call.FIRST_RESET)
             self._first_result = copy.deepcopy(seeded_reset(env, seeds))
             return [Description(describe(env, self._first_result[1]), modules_of(env, self.sources[0]))] * self.size
@@ -212,14 +219,12 @@ class VectorEnvs(Group):
 
     def targets(self, indices: Sequence[int]) -> list[Any]:
         core = [*layers(self.envs[0])][-1]
-        if isinstance(core, SyncVectorEnv):
-            return [core.envs[index] for index in indices]
-        if len(set(indices)) != self.size:
+        if not isinstance(core, SyncVectorEnv) and len(set(indices)) != self.size:
             raise ValueError(
                 f"envs {self.first} to {self.first + self.size - 1} are one {type(core).__name__}, so "
                 "indices must hold all of them or none"
             )
-        return [self.envs[0] for _ in indices]
+        return [holder_of(self.envs[0], index) for index in indices]
 
     def save(self) -> list[dict[str, Any]]:
         return [{"lost": "a batched env cannot replay one episode"} for _ in range(self.size)]

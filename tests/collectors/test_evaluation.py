@@ -7,7 +7,7 @@ import torch
 import toy_envs
 from support import assert_same, counting_policy, make, take
 
-from rollspec.collectors import Evaluation, evaluate
+from rollspec.collectors import EnvError, Evaluation, evaluate
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
 
@@ -69,6 +69,19 @@ def test_a_cap_is_reported_and_attributes_are_set():
     with pytest.warns(UserWarning, match="3 of 3 episodes were cut off"):
         result = evaluate(partial(toy_envs.Counter, 10**9), None, episodes=3, max_steps=7, env_attrs={"pay": 2})
     assert result.returns.tolist() == [14] * 3
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_mistyped_attribute_is_named_with_the_likely_one(batched):
+    with pytest.raises(EnvError, match=r"setting its attributes: .* 'gravty'\. Did you mean 'gravity'"):
+        evaluate(EnvRecipe("CartPole-v1", batched=batched), None, episodes=1, env_attrs={"gravty": 2})
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"vectorization_mode": "sync"}])
+def test_attributes_reach_a_batched_env(kwargs):
+    recipe = EnvRecipe("CartPole-v1", kwargs=kwargs, batched=True)
+    assert evaluate(recipe, None, episodes=3).lengths.min() > 5
+    assert evaluate(recipe, None, episodes=3, env_attrs={"x_threshold": 0.0}).lengths.tolist() == [1] * 3
 
 
 def test_masks_hold_while_some_envs_have_finished():

@@ -144,3 +144,8 @@ def test_watch_plays_in_a_window_in_real_time(monkeypatch, capsys):
     lengths = [int(line.split()[-2]) for line in capsys.readouterr().out.splitlines()]
     assert len(shown) == sum(lengths) + 2
     assert shown[-1] - shown[0] > 0.9 * (len(shown) - 2) / 50
+
+
+def test_a_batched_envs_replay_keeps_its_attributes(capsys):
+    main(["replay", str(recorded(EnvRecipe("CartPole-v1", batched=True), x_threshold=0.0))])
+    assert "all 1 steps match" in capsys.readouterr().out
