@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..specs import EnvRecipe
+from ..specs.source import EnvSource
 from .env_argument import ENV_HELP, env_from
 
 
@@ -36,7 +37,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str) -> None:
 
 @dataclass(frozen=True)
 class Stored:
-    envs: list[str | EnvRecipe]
+    envs: list[Any]
     policy: Any
     frames: int
     env_attrs: dict[str, Any]  # as in the run's own evaluations
@@ -56,12 +57,14 @@ def open_run(args: argparse.Namespace) -> Stored:
     if description["policy"] is None and isinstance(config, dict) and "policy" in config:
         factory = target(config["policy"], "policy")
     policy = policy_from(description, state, factory)
+    envs: list[Any]
     if args.env:
         envs, attrs = [env_from(args.env)], {}
     elif description["envs"] is None:
         raise ValueError("this run's env was built by a function, which is not stored. Name it with --env.")
     else:
-        envs = list(map(EnvRecipe.from_dict, description["envs"]))
+        # Complete as they are: a name that shadows the id must not add its wrappers again.
+        envs = [EnvSource(EnvRecipe.from_dict(recipe)) for recipe in description["envs"]]
         attrs = from_plain(state.get("env_attrs", {})) | (evaluation["env_attrs"] or {})
     attrs |= dict(map(_assignment, args.set))
     if (opponent := args.opponent) == SELF:

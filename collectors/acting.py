@@ -7,6 +7,7 @@ itself: that is several times quicker than TensorDict modules are, and a worker 
 from __future__ import annotations
 
 import contextlib
+import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from ..specs.leaves import Array, Key
 from .layout import IS_INIT, Layout, allocate, as_key
 
 Values = dict[Key, Any]  # tensors or arrays; text is in object arrays
+GENERATORS = (np.random.BitGenerator, random.Random, torch.Generator)
 _FLAGS = (("done",), ("terminated",), ("truncated",))
 
 
@@ -29,11 +31,23 @@ class Actor(NamedTuple):
     plain: bool
     exploration: str | None  # the name of an ExplorationType
     is_copy: bool = False
+    # The caller's global settings, which a copy acts under.
+    dtype: torch.dtype = torch.float32
+    joint_log_prob: bool = False
+    generators: tuple[Any, ...] = ()  # those that a copy owns
 
 
 def as_actor(policy: Any, exploration: Any) -> Actor:
+    from tensordict.nn import composite_lp_aggregate
+
     plain = policy._plain_module() if hasattr(type(policy), "_plain_module") else None
-    return Actor(policy if plain is None else plain, plain is not None, getattr(exploration, "name", None))
+    return Actor(
+        policy if plain is None else plain,
+        plain is not None,
+        getattr(exploration, "name", None),
+        dtype=torch.get_default_dtype(),
+        joint_log_prob=bool(composite_lp_aggregate(nowarn=True)),
+    )
 
 
 def check_fit(policy: Any, specs: EnvSpecs) -> None:
@@ -49,11 +63,17 @@ def acting(actor: Actor, layout: Layout, size: int) -> Iterator[Callable[[Values
         with torch.inference_mode():
             yield actor.module.frozen(greedy=actor.exploration not in ("RANDOM", None))
         return
-    from tensordict.nn import InteractionType, set_interaction_type
+    from tensordict.nn import InteractionType, set_composite_lp_aggregate, set_interaction_type
 
     from .direct import direct_call
 
     with contextlib.ExitStack() as stack:
+        if actor.is_copy:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(actor.dtype)
+            stack.enter_context(set_composite_lp_aggregate(actor.joint_log_prob))
+            for generator in actor.generators:  # or every worker would draw the same numbers, in every batch
+                reseed(generator, int(torch.randint(2**62, ())))
         # Inference mode is quicker, but a tensor that the policy made there and kept could not be trained.
         stack.enter_context(torch.inference_mode() if actor.is_copy else torch.no_grad())
         stack.enter_context(set_interaction_type(actor.exploration and InteractionType[actor.exploration]))
@@ -61,6 +81,15 @@ def acting(actor: Actor, layout: Layout, size: int) -> Iterator[Callable[[Values
             stack.enter_context(modules.set_recurrent_mode(False))
         direct = direct_call(actor.module, layout) if actor.exploration == "RANDOM" else None
         yield direct or _TensorDictCall(actor.module, layout, size)
+
+
+def reseed(generator: np.random.BitGenerator | random.Random | torch.Generator, seed: int) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(seed).state
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)
 
 
 class _TensorDictCall:
@@ -92,20 +121,37 @@ class _TensorDictCall:
                 "given and return that. Wrap it in TensorDictModule."
             )
         outputs: Values = {}
-        self._gather(result, (), given, outputs)
+        self._gather(result, (), outputs)
         return outputs
 
-    def _gather(self, data: Any, prefix: Key, given: Values, outputs: Values) -> None:
+    def _gather(self, data: Any, prefix: Key, outputs: Values) -> None:
         for name, value in data.items():
             key = (*prefix, name)
-            if key in self._ours or value is given.get(key):
+            if key in self._ours:  # but not the policy's state, which it may have changed in place
                 continue
             if isinstance(value, torch.Tensor):
                 outputs[key] = value.clone()  # it may be a buffer that the policy writes again
             elif self._is_non_tensor(value):
                 outputs[key] = objects(value.tolist())
             else:
-                self._gather(value, key, given, outputs)
+                self._gather(value, key, outputs)
+
+
+def overrule(actor: Actor, values: Values, log_prob: torch.Tensor) -> None:
+    """A random action, of this log-probability, has replaced the policy's. Mend the outputs that described that."""
+    if actor.plain:
+        actor.module.overruled(values, log_prob.float())
+        return
+    parts = list(actor.module.modules()) if isinstance(actor.module, torch.nn.Module) else []
+    samplers = [part for part in parts if getattr(part, "return_log_prob", False) and hasattr(part, "log_prob_keys")]
+    named = {as_key(key) for sampler in samplers for key in sampler.log_prob_keys}
+    keys = [key for key in values if key in named or key == ("action_log_prob",)]
+    for key in keys:
+        joint = len(keys) == 1 and values[key].numel() == len(log_prob)
+        values[key] = log_prob.to(values[key]).view_as(values[key]) if joint else torch.full_like(values[key], np.nan)
+    for part in parts if ("next", "previous_action") in values else ():
+        if hasattr(type(part), "overruled"):  # a built-in network, inside some other module
+            part.overruled(values, log_prob.float())
 
 
 def objects(items: list[Any]) -> Array:

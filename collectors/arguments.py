@@ -36,6 +36,11 @@ def check_policy(policy: Any) -> None:
         raise TypeError("this policy takes specs, so it is a factory. Pass it as policy_factory=.")
 
 
+def check_factory(factory: Any) -> None:
+    if factory is not None and (isinstance(factory, torch.nn.Module) or not callable(factory)):
+        raise TypeError("policy_factory is a function from specs to a policy. Pass a built policy as policy=.")
+
+
 def exploration(value: Any) -> Any:
     if value is None or isinstance(value, ExplorationType):
         return value

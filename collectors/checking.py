@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,13 +16,14 @@ from ..specs.errors import EnvError
 from ..specs.registry import EnvLike
 from .acting import Values
 from .engine import Engine
-from .layout import Layout
+from .layout import TERMINATED, TRUNCATED, Layout
 from .rollout import Request
 from .seeds import Use, sequence
 from .settings import Settings, arrange, whole_number
 from .workers.pool import check_agreement
 
 _CHUNK = 50  # steps compared at a time, to keep few images in memory
+_PATIENCE = 10  # times the steps asked for, to see an episode end
 
 
 class Finding(NamedTuple):
@@ -53,7 +55,8 @@ def check(
     """Play the same seeds and random actions in several arrangements, and compare what comes back.
 
     It tests that the env stays inside its spaces, repeats from a seed, is not disturbed by other
-    instances in its process, and can be resumed in mid-episode.
+    instances in its process, and can be resumed in mid-episode. It plays more than `steps` where that
+    takes it into a second episode.
 
     Raises:
         EnvError: The env could not be built.
@@ -69,6 +72,11 @@ def check(
         findings = [_guarded("spaces", _spaces(run, steps))]
     if not run.finished:
         return CheckReport(tuple(findings))
+    if run.first_end is None:
+        detail = f"no episode ended in {run.steps} steps, so only the first reset is tested. Ask for more steps."
+        findings.append(Finding("later episodes", None, detail))
+    else:
+        steps = max(steps, 2 * (run.first_end + 2))  # so that even the half before the resume has a second episode
     findings.append(_guarded("repeats", _repeats(alone, again, steps)))
     if recipe.batched:
         findings.append(Finding("independent", None, "a batched env is one instance in its process"))
@@ -97,6 +105,7 @@ def _guarded(name: str, verdict: Verdict) -> Finding:
 class _Run:
     def __init__(self, settings: Settings) -> None:
         self.engine, self.steps, self.finished = Engine(settings, torch.device("cpu")), 0, False
+        self.first_end: int | None = None  # the step at which an episode first ended
 
     def __enter__(self) -> _Run:
         self._descriptions = self.engine.describe()
@@ -119,8 +128,14 @@ class _Run:
         while (count := min(_CHUNK, end - self.steps)) > 0:
             request = Request(count, settings.num_envs, sequence(settings.seed, Use.ACTIONS, self.steps), {})
             values = self.engine.collect(None, request).values
+            if self.first_end is None and (ended := (values[TERMINATED] | values[TRUNCATED]).any((0, 2))).any():
+                self.first_end = self.steps + int(ended.argmax())
             self.steps += count
             yield self.steps - count, {key: np.asarray(values[key]) for key in self.layout.row}
+
+    def play_to_an_end(self, limit: int) -> Iterator[tuple[int, Values]]:
+        while self.first_end is None and self.steps < limit:
+            yield from self.play(min(_CHUNK, limit - self.steps))
 
 
 def _first_difference(one: _Run, other: _Run, steps: int) -> str | None:
@@ -138,7 +153,7 @@ def _first_difference(one: _Run, other: _Run, steps: int) -> str | None:
 
 def _spaces(run: _Run, steps: int) -> Verdict:
     problem = None
-    for start, values in run.play(steps):
+    for start, values in itertools.chain(run.play(steps), run.play_to_an_end(_PATIENCE * steps)):
         for leaf in (leaf for leaf in run.layout.observation + run.layout.reward if leaf.kind == "box"):
             for key in (key for key in (leaf.key, ("next", *leaf.key)) if key in values):
                 if not problem and (outside := (values[key] < leaf.low) | (values[key] > leaf.high)).any():
@@ -148,7 +163,7 @@ def _spaces(run: _Run, steps: int) -> Verdict:
                         f"outside {leaf.low[*rest]} to {leaf.high[*rest]}. Widen the space, or clip the value."
                     )
     run.finished = True
-    yield not problem, problem or f"everything stayed inside its space in {steps} steps"
+    yield not problem, problem or f"everything stayed inside its space in {run.steps} steps"
 
 
 def _repeats(alone: Settings, again: Settings, steps: int) -> Verdict:
@@ -191,11 +206,12 @@ def _resumes(settings: Settings, steps: int) -> Verdict:
         problem = next(iter(lost.values()), None)
         if not problem and (difference := _first_difference(one, other, steps - steps // 2)):
             problem = f"the resumed run first differs at {difference}"
+    seeded = settings.sources[0].recipe.seed_each_episode
+    otherwise = "" if seeded else "; if it has other generators, set seed_each_episode=True in the recipe"
     yield (
         not problem,
         (
-            f"{problem}. Keep nothing from one episode to the next but self.np_random; if it has other generators, "
-            "set seed_each_episode=True in the recipe."
+            f"{problem}. Keep nothing from one episode to the next but self.np_random{otherwise}."
             if problem
             else f"resumed in new processes at step {steps // 2}, it went on exactly"
         ),

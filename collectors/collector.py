@@ -55,7 +55,7 @@ class MultiSyncCollector(BaseCollector):
         inference: Where the policy runs: in the `"workers"`, or here (`"central"`). `"auto"` means the
             workers, unless the device is not the CPU or the recipe is isolated.
         registry: Where specs are cached.
-        info_keys: Numeric entries of info to record under `("next", "info")`. A tuple names a nested one.
+        info_keys: Numeric entries of info to record under `("next", "info")`. A tuple or dots name a nested one.
         init_random_frames: Until this many frames, rounded up to whole batches, actions are random.
         exploration_type: How the policy picks its actions.
         step_timeout: Seconds that one step or reset in a worker may take.
@@ -91,6 +91,7 @@ class MultiSyncCollector(BaseCollector):
         # BaseCollector's own constructor only makes shared counters, which would leave a process behind.
         if policy is not None and policy_factory is not None:
             raise ValueError("give policy_factory if policy is None else policy, not both")
+        arguments.check_factory(policy_factory)
         self._registry = registry or SpecRegistry()
         sources, self.num_workers = arrange(env, self._registry, num_envs, num_workers)
         self.num_envs = len(sources)
@@ -266,6 +267,10 @@ class MultiSyncCollector(BaseCollector):
             AttributeError: An env lacks the name. None is called then.
             EnvError: The method raised. The collector stays open.
         """
+        if name in ("reset", "step", "close"):
+            raise ValueError(
+                f"only the collector may call {name}(), or its batches would be wrong. set_seed begins new episodes."
+            )
         return self._operate(indices, Operation(name, args, kwargs))
 
     def _read_env_attr(self, name: str) -> list[Any]:
@@ -273,6 +278,8 @@ class MultiSyncCollector(BaseCollector):
         return self._operate(None, Operation(name, (), None))
 
     def _operate(self, indices: Iterable[int] | None, operation: Operation) -> list[Any]:
+        if not isinstance(indices, Iterable | None):
+            raise TypeError(f"indices is a list such as [{indices!r}], not {indices!r}")
         chosen = list(range(self.num_envs)) if indices is None else [whole_number("an index", i, 0) for i in indices]
         if max(chosen, default=0) >= self.num_envs or len(set(chosen)) != len(chosen):
             raise ValueError(f"indices must be distinct and below num_envs={self.num_envs}, not {chosen}")
@@ -280,7 +287,7 @@ class MultiSyncCollector(BaseCollector):
         return list(self._engine.operate(chosen, copied(operation)))
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Begin new episodes, as a collector built with this seed would. Return a seed for the next user."""
+        """Begin new episodes, on the env seeds that this seed gives. Return a seed for the next user."""
         if static_seed:
             raise ValueError("static_seed=True would make every env play the same episodes")
         self._wait_for_envs()
@@ -316,6 +323,8 @@ class MultiSyncCollector(BaseCollector):
         state = check_format(dict(state_dict), "this state", "rollspec-collector", STATE_VERSION)
         if len(state["envs"]) != self.num_envs:
             raise ValueError(f"the state is of {len(state['envs'])} envs, but num_envs is {self.num_envs}")
+        if state["policy"] and self._policy is None and self._factory is None:
+            raise ValueError("the state holds a policy's weights, which would be lost. Call set_policy before loading.")
         self._wait_for_envs()
         if (saved := EnvSpecs.from_dict(state["specs"])) != self.specs:
             raise SpecMismatchError(

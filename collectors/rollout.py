@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from ..specs.leaves import MASK, Array, Key
-from .acting import Actor, Values, acting, next_state, state_keys, zero_state
+from ..specs.leaves import MASK, Array
+from .acting import Actor, Values, acting, next_state, overrule, state_keys, zero_state
 from .actions import RandomActions, action_writer, mask_segments
 from .feed import Feed
 from .layout import FILLER, IS_INIT, TERMINATED, TRUNCATED, Arrays, Ended, Layout
 
-LOG_PROB: Key = ("action_log_prob",)
 _NUMPY_DTYPES = {
     torch.float32,
     torch.float64,
@@ -182,15 +181,16 @@ class Rollout:
     def _randomize(self, values: Values, device: torch.device) -> None:
         """The policy, if any, has still run: its state stays true, and every batch has the same keys."""
         assert self._random is not None
+        for key, write in self._writers if not self._rows else ():
+            if key in values:  # so that an action which does not fit is an error now, and not after the warm-up
+                write(self._feed.fetch(values[key]))
         actions, log_prob = self._random(self._envs.arrays)
         for key, action in actions.items():
             if action.dtype != object:
                 action = torch.from_numpy(action).to(torch.as_tensor(values[key]) if key in values else device)  # type: ignore[assignment]
             values[key] = action
-        if LOG_PROB in values and values[LOG_PROB].numel() == len(log_prob):
-            values[LOG_PROB] = torch.from_numpy(log_prob).to(values[LOG_PROB]).view_as(values[LOG_PROB])
-        elif self._actor is not None and self._actor.plain:
-            self._actor.module.overruled(values, torch.from_numpy(log_prob).to(device, torch.float32))
+        if self._actor is not None:
+            overrule(self._actor, values, torch.from_numpy(log_prob).to(device))
 
     def _carry_state(self, values: Values) -> None:
         if not self._rows:

@@ -61,6 +61,8 @@ def arrange(
     workers_by_default: bool = True,
 ) -> tuple[tuple[EnvSource, ...], int]:
     """Return a source for each env, and the number of workers."""
+    if not isinstance(registry, SpecRegistry):
+        raise TypeError(f"registry must be a SpecRegistry(folder), not {registry!r}")
     listed = isinstance(env, Sequence) and not isinstance(env, str)
     given: list[Any] = list(env) if listed else [env]  # type: ignore[arg-type]
     if not given:

@@ -17,7 +17,7 @@ import cloudpickle
 import torch
 
 from ..specs.leaves import Array
-from .acting import Actor
+from .acting import GENERATORS, Actor
 from .workers.memory import ALIGNMENT, Arena, Region, as_bytes, round_up
 
 
@@ -109,7 +109,9 @@ def unpack(pickled: bytes, memory: torch.Tensor) -> tuple[Actor, list[torch.Tens
         def find_class(self, module: str, name: str) -> Any:
             return tensor if (module, name) == (__name__, "_tensor") else super().find_class(module, name)
 
-    return Unpickler(io.BytesIO(pickled)).load()._replace(is_copy=True), tensors, views
+    actor = (unpickler := Unpickler(io.BytesIO(pickled))).load()
+    generators = tuple(item for item in unpickler.memo.copy().values() if isinstance(item, GENERATORS))  # type: ignore[attr-defined]
+    return actor._replace(is_copy=True, generators=generators), tensors, views
 
 
 class Publisher:

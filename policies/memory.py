@@ -7,6 +7,7 @@ worker import it.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ class Memory(nn.Module):
         super().__init__()
         if kind not in _KEYS:
             raise ValueError(f"recurrent must be 'lstm', 'gru' or None, not {kind!r}")
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"recurrent_size must be a positive whole number, not {size!r}")
         self.keys, self.size = _KEYS[kind], size
         gates = 4 if kind == "lstm" else 3
         self.input = initialized(nn.Linear(inputs, gates * size), 1.0)
@@ -34,9 +37,18 @@ class Memory(nn.Module):
         """Take one step for each row. The first tensor of the new state is the output."""
         return self._step(self.input(features), state)
 
-    def unroll(self, features: Tensor, stored: Sequence[Tensor], is_init: Tensor) -> Sequence[Tensor]:
-        """Run along the last batch dimension, from the stored state at its start and at each new episode."""
-        columns = [tensor.unbind(-2) for tensor in (self.input(features), is_init, *stored)]
+    def unroll(self, features: Tensor, data: Any, stored: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Run along the last batch dimension, from the stored state at its start and at each new episode.
+
+        TorchRL's losses ask for this whatever they are given. A flat batch may be shuffled rows or joined slices,
+        so there a row goes on from the one before only if that one left the state which it stores.
+        """
+        starts = data["is_init",]
+        if starts.ndim == 2:
+            if (left := data.get(("next", *self.keys[0]), None)) is None:
+                return self(features, stored)
+            starts = starts | (left.roll(1, 0) != stored[0]).any(-1, keepdim=True)
+        columns = [tensor.unbind(-2) for tensor in (self.input(features), starts, *stored)]
         states: list[Sequence[Tensor]] = []
         for projected, new, *state in zip(*columns, strict=True):
             if states:

@@ -105,7 +105,7 @@ class Body(nn.Module):
             if memory is None:
                 return features, {}
             stored = [state[key] for key in memory.keys]
-            new = memory.unroll(features, stored, inputs["is_init",]) if sequences else memory(features, stored)
+            new = memory.unroll(features, inputs, stored) if sequences else memory(features, stored)
             return new[0], {("next", *key): value for key, value in zip(memory.keys, new, strict=True)}
 
         return run
@@ -195,6 +195,10 @@ class Network(nn.Module):
 
 
 def only_action(specs: EnvSpecs) -> Leaf:
+    if not isinstance(specs, EnvSpecs):
+        raise TypeError(
+            f"a policy is built from specs, such as collector.specs or SpecRegistry().get(env), not {specs!r}"
+        )
     leaves = specs._leaves["action"]
     if len(leaves) != 1:
         raise ValueError(

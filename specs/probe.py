@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import pickle
 import subprocess
@@ -24,12 +25,15 @@ TIMEOUT = 600.0
 
 
 def python_command(module: str, argument: str) -> list[str]:
-    """The command that runs `module.main(argument)` with this process's import path.
+    """The command that runs `module.main(argument)` with this process's import path and arguments.
 
     Unlike `multiprocessing`, it does not run the user's script again, so that needs no main guard.
     """
-    code = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main(sys.argv[1])"
-    return [sys.executable, "-c", code, argument, *map(str, sys.path)]
+    code = (
+        "import json, sys; argument, sys.path[:], sys.argv[:] = json.loads(sys.argv[1]); "
+        f"from {module} import main; main(argument)"
+    )
+    return [sys.executable, "-c", code, json.dumps([argument, sys.path, sys.argv], default=str)]
 
 
 def end_children(process: psutil.Process) -> None:

@@ -73,10 +73,14 @@ class SpecRegistry:
         """
         if not isinstance(name, str) or not name or name != name.strip():
             raise ValueError(f"a name is text with no space around it, not {name!r}")
-        source = self._resolve(env)
+        recipe = EnvRecipe(env) if isinstance(env, str) else env
+        # A name that shadows an id builds on that id, and not on what the name stood for until now.
+        source = EnvSource(recipe) if isinstance(recipe, EnvRecipe) and recipe.id == name else self._resolve(env)
         if source.factory is not None and source.recipe != EnvRecipe(source.recipe.id):
             raise ValueError(f"{source.label!r} stands for a callable, so a recipe over it cannot have a name")
-        target = source.factory or source.recipe
+        self._bind(name, source.factory or source.recipe, replace)
+
+    def _bind(self, name: str, target: EnvRecipe | Callable[[], Any], replace: bool) -> None:
         if self._check_name(name, target, replace):
             return
         _process_names[self.folder, name] = target
@@ -137,7 +141,7 @@ class SpecRegistry:
         for name, recipe in names.items():
             self._check_name(name, recipe, replace)
         for name, recipe in names.items():
-            self.register(name, recipe, replace=replace)
+            self._bind(name, recipe, replace)
         for entry in entries.values():
             if entry.outdated:
                 warnings.warn(

@@ -165,7 +165,8 @@ def _takes_seed(maker: Callable[..., Any]) -> bool:
 
 def _resolve(path: str) -> Any:
     """Import a module or an object in one; a name that is wrong gets a short error."""
-    top = re.split("[.:]", path)[0]
+    if not (top := re.split("[.:]", path)[0]).isidentifier():
+        raise BadDataError(f"cannot import {path}: name a module, such as my_envs:Maze, and not a file")
     try:
         importlib.import_module(top)
     except ModuleNotFoundError as error:

@@ -387,3 +387,39 @@ def rock(observation, mask, rng):
 class Native(Walk):
     def native_replay(self):
         return {".native.txt": str(self.left).encode()}
+
+
+class Reseeding(Counter):
+    """Takes a reset without a seed for a request to draw one from the system."""
+
+    def reset(self, *, seed=None, options=None):
+        self.noise = np.random.default_rng(seed).random()
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.array([self.noise], np.float32)
+
+
+class Levelled(Counter):
+    """Has no `level` until its first reset."""
+
+    def reset(self, *, seed=None, options=None):
+        self.pay = self.level = getattr(self, "level", 1.0)
+        return super().reset(seed=seed)
+
+
+class Large(Counter):
+    def __init__(self):
+        super().__init__(1000)
+        self.observation_space = box(10_000)
+
+    def observe(self):
+        return np.full(10_000, self.t, np.float32)
+
+
+class Scored(Counter):
+    def info(self):
+        return {"game": {"score": self.t}}
+
+    def arguments(self):
+        return sys.argv

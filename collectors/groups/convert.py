@@ -123,9 +123,14 @@ def read_mask(layout: Layout, observation: Any, info: Mapping[str, Any], final: 
     return mask
 
 
+def info_path(info: Mapping[str, Any], key: Key) -> Key:
+    """A name with dots that the info lacks stands for a nested one."""
+    return key if key[0] in info else (*key[0].split("."), *key[1:])
+
+
 def read_info(info: Mapping[str, Any], key: Key) -> Any:
     value: Any = info
-    for part in key:
+    for part in info_path(info, key):
         value = value.get(part) if isinstance(value, Mapping) else None
     if value is None:
         return math.nan

@@ -20,6 +20,8 @@ from ...specs.source import EnvSource
 from ..layout import FILLER, IS_INIT, TERMINATED, TRUNCATED, Arrays, Ended, Layout
 from .progress import CALL, ENV, Call, Progress
 
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
 
 class Operation(NamedTuple):
     """A method call; or, if `kwargs` is None, a change of an attribute to `args[0]`, or with no `args` a read."""
@@ -99,10 +101,12 @@ class Group(ABC):
     def finish_step(self) -> None:
         """Check what the step wrote, add up the rewards, and show the policy the new observations."""
         self._refuse_nan(self._next_floats)
-        finite = np.isfinite(self.rewards)
+        finite = np.abs(self.rewards) <= _LARGEST_REWARD
         if np.count_nonzero(finite) != finite.size:
             self._blame(~finite)
-            raise BadDataError(f"reward is {self.rewards[~finite][0]}, but it should be a finite number")
+            raise BadDataError(
+                f"reward is {self.rewards[~finite][0]}, but it should be a finite number that fits float32"
+            )
         for target, part in self._reward_parts:
             target[...] = part
         self.returns += self.rewards
@@ -209,6 +213,8 @@ def set_attrs(env: Any, attrs: Mapping[str, Any]) -> None:
     if hasattr(type(core := [*layers(env)][-1]), "set_vector_attrs"):  # a vector env that is played as one env
         core.set_vector_attrs(attrs)
         return
+    if any(_owner(env, name) is None for name in attrs):
+        env.reset()  # which is where some envs first make an attribute
     for name, value in attrs.items():
         perform(env, Operation(name, (value,), None))
 

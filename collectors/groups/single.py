@@ -131,9 +131,10 @@ class SingleEnvs(Group):
             )
         reward = numbers_of("reward", result[1])
         if reward.size != self.rewards.shape[1]:
+            mend = "a wrapper that makes it one number must set its own reward_space to None"
             raise BadDataError(
                 f"reward has shape {reward.shape}, but the specs say {self.rewards.shape[1:]} "
-                "(a vector reward needs a reward_space)"
+                f"({mend if reward.size == 1 else 'a vector reward needs a reward_space of its shape'})"
             )
         self.rewards[index] = reward.ravel()
         return result[0], result[2], result[3], result[4]

@@ -16,7 +16,7 @@ from ...specs.describe import check_kind, check_reset, describe, layers, modules
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Array, Key
 from ..layout import Arrays, Ended, Layout
-from .convert import join_actions, numbers_of, pick, read_info, read_mask, to_batch
+from .convert import info_path, join_actions, numbers_of, pick, read_info, read_mask, to_batch
 from .group import Description, Group, set_attrs, snapshot
 from .progress import ENV, Call
 
@@ -237,6 +237,7 @@ class VectorEnvs(Group):
 
 
 def _read_infos(info: Mapping[str, Any], key: Key, size: int) -> Array | list[Any]:
+    key = info_path(info, key)
     value = info.get(key[0])
     if len(key) == 1 and isinstance(value, np.ndarray) and value.shape == (size,) and value.dtype != object:
         return np.where(info.get(f"_{key[0]}", True), numbers_of(f"info[{key[0]!r}]", value), np.nan)

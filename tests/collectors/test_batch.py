@@ -1,6 +1,8 @@
 """The data in a batch, in every mode."""
 
+import os
 import random
+import sys
 from functools import partial
 
 import gymnasium as gym
@@ -219,3 +221,29 @@ def test_every_episode_can_have_its_own_recorded_seed(mode):
         seeds = [episode.seed for episode in collector.episodes]
         assert seeds == [episode.info["seed"] for episode in collector.episodes]
     assert len(set(seeds)) == len(seeds) > 10 and 0 not in seeds
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_batch_does_not_change_under_a_fork_of_the_caller():
+    with make(toy_envs.Large, num_workers=2) as collector:
+        seen, (wait, go) = take(collector)["observation"].numpy(), os.pipe()
+        if not (child := os.fork()):
+            os.read(wait, 1)
+            os._exit(int(seen[0, 0, 0]))
+        del seen
+        take(collector, 2)
+        os.write(go, b"!")
+        assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_dots_name_a_nested_info_key(batched):
+    gym.register("Scored-v0", toy_envs.Scored)
+    batch = collect(EnvRecipe("Scored-v0", batched=batched), num_workers=0, steps=6, info_keys=["game.score"])
+    del gym.registry["Scored-v0"]
+    assert batch["next", "info", "game.score"].tolist() == [[1, 2, 3, 4, 5, 1]] * 3
+
+
+def test_an_env_sees_the_callers_arguments(mode):
+    with make(toy_envs.Scored, **mode) as collector:
+        assert collector.call_env("arguments") == [sys.argv] * 3

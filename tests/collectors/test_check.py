@@ -45,3 +45,10 @@ def test_64_isolated_envs_see_only_their_own_sprites_in_little_memory():
     shared, isolated = python(ROOT / "examples" / "sprite_env.py").stdout.splitlines()
     assert not shared.startswith("isolated=False: 0 wrong")
     assert float(re.fullmatch(r"isolated=True: 0 wrong frames, 64 workers, at most (.*) MB each", isolated)[1]) <= 40
+
+
+def test_it_plays_on_into_a_second_episode_or_says_that_it_saw_none():
+    report = check(partial(toy_envs.Reseeding, 70), steps=20, num_envs=2)
+    assert re.search("FAILED  repeats: .* step 70 ", str(report))
+    report = check(partial(toy_envs.Reseeding, 70), steps=5, num_envs=2)
+    assert report.ok and "no episode ended in 50 steps" in str(report)

@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 import toy_envs
+from gymnasium.wrappers import TransformReward
 from support import acts, assert_counts, collect, counting_policy, gone, make, take, wait_until
 from toy_envs import Counter, Faulty
 
@@ -179,3 +180,45 @@ def test_even_the_template_may_die():
         time.sleep(0.1)
         assert_counts(take(collector, 2))
     wait_until(lambda: all(map(gone, old)), 2)
+
+
+def test_an_attribute_that_a_reset_makes_survives_a_restart(process_mode):
+    with make(toy_envs.Levelled, max_restarts=1, **process_mode) as collector:
+        collector.set_env_attr("level", 3.0)
+        os.kill(collector.call_env("pid")[0], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="SIGKILL"):
+            assert (take(collector)["next", "reward"][0] == 3).all()
+
+
+def test_a_reward_that_would_be_stored_as_infinite_is_refused():
+    with make(Counter, num_workers=0) as collector, pytest.raises(EnvError, match="fits float32"):
+        collector.set_env_attr("pay", 1e300)
+        take(collector)
+
+
+def test_a_summed_vector_reward_names_its_mend():
+    def summed(mended):
+        env = TransformReward(toy_envs.TwoGoals(), sum)
+        vars(env).update({"reward_space": None} if mended else {})
+        return env
+
+    with pytest.raises(EnvError, match="reward_space to None"):
+        collect(partial(summed, False), num_workers=0)
+    assert collect(partial(summed, True), num_workers=0)["next", "reward"].shape == (3, 12, 1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda collector: collector.call_env("reset"), "only the collector"),
+        (lambda collector: collector.call_env("pid", indices=0), r"such as \[0\]"),
+        (lambda collector: make(Counter, registry="cache"), "SpecRegistry"),
+        (lambda collector: make(Counter, policy_factory=actor_critic(collector.specs)), "as policy="),
+    ],
+)
+def test_a_mistaken_call_names_its_mend_and_changes_nothing(mistake, message):
+    with make(Counter, num_workers=0) as collector:
+        first = take(collector)
+        with pytest.raises((TypeError, ValueError), match=message):
+            mistake(collector)
+        assert_counts(torch.cat([first, take(collector)], 1))

@@ -1,13 +1,21 @@
 """Any TensorDict module as the policy, and its weights in every worker."""
 
+import random
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from support import acts, assert_same, collect, counting_policy, make, take
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict.nn import (
+    CompositeDistribution,
+    NormalParamExtractor,
+    TensorDictModule,
+    TensorDictSequential,
+    set_composite_lp_aggregate,
+)
 from torch import nn
 from torchrl import modules
 from torchrl.envs import ExplorationType
@@ -162,3 +170,81 @@ def test_a_policy_that_cannot_travel_names_the_mend():
     with pytest.raises(TypeError, match='inference="central"'):
         collect(Counter, policy, num_workers=2)
     assert not collect(Counter, policy, num_workers=2, inference="central")["action"].any()
+
+
+def test_state_that_is_changed_in_place_is_carried(mode):
+    def policy(data):
+        data.setdefault("_count", torch.zeros(data.shape)).add_(1)
+        return data.set("action", torch.ones(data.shape, dtype=torch.long))
+
+    assert collect(Counter, policy, steps=4, batches=2, **mode)["_count"].tolist() == [[1, 2, 3, 4, 5, 1, 2, 3]] * 3
+
+
+def test_a_policys_own_generators_differ_between_workers_and_batches():
+    class Noisy:
+        def __init__(self):
+            self.generators = np.random.default_rng(0), np.random.RandomState(0), random.Random(0), torch.Generator()
+
+        def __call__(self, data):
+            *others, own = self.generators
+            noise = torch.tensor([*(other.random() for other in others), torch.rand((), generator=own)])
+            return data.update(
+                {"action": torch.ones(data.shape, dtype=torch.long), "noise": noise.repeat(len(data), 1)}
+            )
+
+    def noise():
+        with make(Counter, policy := Noisy(), num_envs=2, num_workers=2, steps=2) as collector:
+            first = take(collector)
+            policy.sigma = 0.5  # so that it is sent again
+            return torch.cat([first, take(collector)], 1)["noise"]
+
+    assert (drawn := noise()).unique().numel() == drawn.numel() and torch.equal(drawn, noise())
+
+
+def test_the_callers_global_settings_hold_in_the_workers(mode):
+    def logits(observation):
+        return torch.zeros(len(observation), 2)
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        with set_composite_lp_aggregate(True):
+            policy = modules.ProbabilisticActor(
+                acts(logits, out_keys=[("params", "action", "logits")]),
+                in_keys=["params"],
+                distribution_class=CompositeDistribution,
+                distribution_kwargs={"distribution_map": {"action": torch.distributions.Categorical}},
+                return_log_prob=True,
+            )
+            batch = collect(Counter, policy, **mode)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert batch["sample_log_prob"].dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    ("distribution", "expected"), [(modules.IndependentNormal, -4 * np.log(2)), (torch.distributions.Normal, np.nan)]
+)
+def test_no_log_prob_describes_an_action_that_the_warm_up_replaced(distribution, expected):
+    network = acts(nn.Sequential(nn.Linear(24, 8), NormalParamExtractor()), out_keys=["loc", "scale"])
+    policy = modules.ProbabilisticActor(
+        network, ["loc", "scale"], distribution_class=distribution, return_log_prob=True, log_prob_key="mine"
+    )
+    np.testing.assert_allclose(
+        collect("BipedalWalker-v3", policy, num_workers=0, init_random_frames=1)["mine"], expected, rtol=1e-6
+    )
+
+
+def test_an_actor_remembers_the_random_action_of_a_warm_up(mode):
+    actor = actor_critic(SpecRegistry().get(Counter), previous_action=True).actor
+    batch = collect(Counter, actor, init_random_frames=1, **mode)
+    assert torch.equal(batch["next", "previous_action"].argmax(-1), batch["action"])
+
+
+def test_an_action_that_does_not_fit_is_an_error_during_the_warm_up():
+    with pytest.raises(ValueError, match="one-hot"):
+        collect(
+            Counter,
+            acts(lambda seen: torch.eye(2, dtype=torch.long)[[0] * len(seen)]),
+            num_workers=0,
+            init_random_frames=1000,
+        )

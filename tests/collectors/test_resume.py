@@ -177,3 +177,14 @@ def test_a_version_1_state_loads():
     with make("FrozenLake-v1", num_workers=0) as collector:
         collector.load_state_dict(sample["state"])
         torch.testing.assert_close(take(collector).to_dict(), sample["next_batch"])
+
+
+def test_saved_weights_are_not_dropped_for_want_of_a_policy():
+    with make("CartPole-v1", policy_factory=actor_critic, num_workers=0) as collector:
+        state, expected = stored(collector.state_dict()), take(collector)
+    with make("CartPole-v1", num_workers=0) as collector:
+        with pytest.raises(ValueError, match="set_policy before"):
+            collector.load_state_dict(state)
+        collector.set_policy(actor_critic(collector.specs))
+        collector.load_state_dict(state)
+        assert_same(take(collector), expected)

@@ -177,3 +177,24 @@ def test_the_policy_runs_in_a_torchrl_rollout():
 def test_what_a_factory_cannot_build_it_says(factory, action, message):
     with pytest.raises(ValueError, match=message):
         factory(EnvSpecs(box(1), action))
+
+
+@pytest.mark.parametrize("recurrent", ["gru", "lstm"])
+def test_a_flat_batch_carries_memory_only_through_rows_that_follow_each_other(recurrent):
+    policy = scrambled(SpecRegistry().get("CartPole-v1"), recurrent=recurrent)
+    flat = collect("CartPole-v1", policy, num_workers=0, steps=6).reshape(-1)
+    shuffled, slices = flat[torch.randperm(18)], flat[[1, 2, 3, 8, 9, 10]]
+    slices["observation"].requires_grad_()
+    for rows in (shuffled, shuffled.exclude("next"), slices):
+        with set_recurrent_mode(True):
+            log_prob = policy.actor.get_dist(rows).log_prob(rows["action"])
+        torch.testing.assert_close(log_prob, rows["action_log_prob"], atol=1e-4, rtol=1e-4)
+    (gradient,) = torch.autograd.grad(log_prob[-1], slices["observation"])
+    assert gradient.any(-1).tolist() == [False] * 3 + [True] * 3
+
+
+def test_a_factory_names_what_it_was_wrongly_given():
+    with pytest.raises(TypeError, match="built from specs"):
+        actor_critic("CartPole-v1")
+    with pytest.raises(ValueError, match="recurrent_size"):
+        actor_critic(SpecRegistry().get("CartPole-v1"), recurrent="gru", recurrent_size=0)

@@ -217,3 +217,21 @@ def test_a_version_1_cache_opens():
     registry = SpecRegistry(shutil.copytree(SAMPLES / "cache-v1", "old"))
     assert registry._entry("taxi").specs.observation_space == spaces.Discrete(500)
     assert registry._entry("torchrl-pendulum").specs.observation_spec["observation"].shape == (3,)
+
+
+def test_shadowing_an_id_again_does_not_stack_its_wrappers():
+    recipe = EnvRecipe(
+        "Pendulum-v1", wrappers=[{"id": "gymnasium.wrappers.FrameStackObservation", "kwargs": {"stack_size": 4}}]
+    )
+    registry = SpecRegistry()
+    for _ in range(2):
+        registry.register("Pendulum-v1", recipe, replace=True)
+    registry.register("alias", "Pendulum-v1")
+    registry.export_file("specs.json")
+    registry.import_file("specs.json", replace=True)
+    assert [registry.get(name).observation_space.shape for name in ("Pendulum-v1", "alias")] == [(4, 3)] * 2
+
+
+def test_a_file_in_place_of_a_module_is_named():
+    with pytest.raises(EnvError, match="not a file"):
+        SpecRegistry().get("./mazes.py:Maze")

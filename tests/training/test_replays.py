@@ -149,3 +149,11 @@ def test_watch_plays_in_a_window_in_real_time(monkeypatch, capsys):
 def test_a_batched_envs_replay_keeps_its_attributes(capsys):
     main(["replay", str(recorded(EnvRecipe("CartPole-v1", batched=True), x_threshold=0.0))])
     assert "all 1 steps match" in capsys.readouterr().out
+
+
+def test_a_run_on_a_shadowed_id_is_evaluated_on_its_own_recipe(capsys):
+    wrappers = [{"id": "gymnasium.wrappers.FrameStackObservation", "kwargs": {"stack_size": 2}}]
+    SpecRegistry().register("CartPole-v1", EnvRecipe("CartPole-v1", wrappers=wrappers), replace=True)
+    run(env="CartPole-v1", batches=1)
+    main(["eval", "run", "--episodes", "2", "--json"])
+    assert len(json.loads(capsys.readouterr().out)["returns"]) == 2
