@@ -130,6 +130,8 @@ class RayEngine:
                 slot = slot_of.pop((ready or waiting)[0])
                 if not isinstance(reply := self._reply(slot, ready), Failure):
                     replies[slot] = reply
+                elif starting and _met_a_dead_node(reply.error):
+                    slot_of[self._launch(slot)] = slot
                 elif isinstance(reply.error, EnvError) and reply.fatal:
                     self.restarts = count_failure(reply.error, self.restarts, self.settings.max_restarts)
                 elif reply.fatal:
@@ -249,6 +251,11 @@ class RayEngine:
             closing = [self._send(slot, "close") for slot in self._actors]
             self._ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIME)
         self._finalizer()
+
+
+def _met_a_dead_node(error: BaseException) -> bool:
+    """Ray may place a replacement on the node that it has yet to find dead. That is no second failure."""
+    return "its node has died" in str(error) and "The actor never ran" in str(error)  # it says so only in words
 
 
 def _kill(ray: Any, actors: Mapping[int, Any]) -> None:

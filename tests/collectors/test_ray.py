@@ -101,6 +101,22 @@ class TestOnTwoNodes:
             assert collector.call_env("drift") == [0, 0, 2]
             assert_same(take(collector, 2), expected)
 
+    def test_an_actor_that_was_placed_on_a_dead_node_costs_no_restart(self, cluster, monkeypatch):
+        from ray.core.generated.common_pb2 import ActorDiedErrorContext
+
+        def first_get(reference):
+            monkeypatch.setattr(ray, "get", get)
+            words = "The actor died because its node has died."
+            raise ray.exceptions.ActorDiedError(
+                ActorDiedErrorContext(actor_id=bytes(16), error_message=words, never_started=True)
+            )
+
+        get = ray.get
+        monkeypatch.setattr(ray, "get", first_get)  # the real race cannot be brought about at will
+        with on_ray(toy_envs.Counter, address=cluster.address) as collector:
+            assert_counts(take(collector))
+            assert ray.get is get and collector.stats()["restarts"] == 0
+
     def test_a_removed_node_is_a_restart_and_past_the_limit_an_error(self, cluster):
         with on_ray(
             partial(toy_envs.Counter, 50), counting_policy, max_restarts=1, address=cluster.address
