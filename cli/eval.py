@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import math
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
         "--key",
         action="append",
         default=[],
-        help="report a final-info key in place of the return; repeatable",
+        help="report the length or a final-info key in place of the return; repeatable",
     )
     parser.add_argument("--percentiles", type=float, nargs="+", default=[5, 25, 50, 75, 95], metavar="P")
     parser.add_argument(
@@ -30,7 +31,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--num-envs", type=int, help="episodes played at once (default: 16)")
     parser.add_argument("--num-workers", type=int, help="processes for the envs (default: none)")
     parser.add_argument("--max-steps", type=int, help="cut episodes off here (default: as in the run)")
-    parser.add_argument("--replays", type=Path, metavar="FOLDER", help="also record the first 5 episodes there")
+    parser.add_argument(
+        "--replays", type=Path, metavar="FOLDER", help="also play the first 5 seeds again, and record that"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, with every episode, in place of a table")
     args = parser.parse_args(argv)
     if not all(0 <= percent <= 100 for percent in args.percentiles):
@@ -67,8 +70,10 @@ def main(argv: Sequence[str]) -> None:
             max_steps=max_steps,
             attrs=stored.env_attrs,
         )
+    own = {"return": result, "length": dataclasses.replace(result, returns=result.lengths)}
+    options = {"percentiles": args.percentiles, "thresholds": args.thresholds}
     summaries = {
-        key: result.summary(None if key == "return" else key, percentiles=args.percentiles, thresholds=args.thresholds)
+        key: own[key].summary(**options) if key in own else result.summary(key, **options)
         for key in args.key or ["return"]
     }
     if args.json:

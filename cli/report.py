@@ -117,6 +117,7 @@ def _draw(experiments: Mapping[str, Mapping[str, list[Path]]], metrics: Sequence
                 if curves := [curve for run in runs if (curve := read_curve(run, metric)).size]:
                     frames, values = band(curves)
                     (line,) = axes.plot(frames, np.nanmean(values, 0), label=_label(own, settings, len(curves)))
+                    line.set_marker("o" if len(frames) == 1 else "")
                     low, high = np.nanmin(values, 0), np.nanmax(values, 0)
                     axes.fill_between(frames, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -39,6 +39,9 @@ def main(argv: Sequence[str]) -> None:
         others = [argument for argument in arguments if not re.match(r"\+*resume=", argument)]
         ConfigStore.instance().store(name, _resumed_config(Path(resumed[-1].strip("'\"")).resolve(), others))
         arguments = others
+    for folder in (a.partition("=")[2].strip("'\"") for a in arguments if a.startswith("hydra.run.dir=")):
+        if Path(folder, "run.json").exists():  # now, before Hydra writes over that run's record of its overrides
+            raise ValueError(f"{folder} already holds a run. Resume it, or choose another folder.")
     sys.argv[1:] = arguments
     hydra.main("pkg://rollspec.conf", name, version_base="1.3")(_job)()
 
@@ -61,6 +64,8 @@ def _resumed_config(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
     if "logger" in keys:
         del config["logger"]
         defaults.insert(1, {"logger": "csv"})
+    elif "log_dir" in (logger := config["logger"] or {}) and (run / str(logger.get("exp_name"))).is_dir():
+        logger["log_dir"] = str(run)  # its logs are in the run, which may have been moved or copied
     where = {"run": {"dir": _literal(str(run))}, "output_subdir": None}
     return {"defaults": defaults, **_literal(config), "resume": _literal(str(run)), "hydra": where}
 
@@ -88,6 +93,8 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
     for key in config.keys() - _KEYS:  # any other may be the user's own, for interpolations
         for close in difflib.get_close_matches(key, _KEYS, 1, 0.8):
             raise ValueError(f"there is no config key {key!r}. Did you mean {close}?")
+    if config["resume"] and Path(str(config["resume"])).resolve() != folder.resolve():
+        raise ValueError("resume= goes on the command line, since the run's own config then takes the place of yours")
     # A `_target_` may name a module beside the user's configs, also when the run is resumed or evaluated.
     folders = [source.path for source in HydraConfig.get().runtime.config_sources if source.provider == "command-line"]
     config["python_path"] = list(

@@ -142,7 +142,7 @@ def overrule(actor: Actor, values: Values, log_prob: torch.Tensor) -> None:
     if actor.plain:
         actor.module.overruled(values, log_prob.float())
         return
-    parts = list(actor.module.modules()) if isinstance(actor.module, torch.nn.Module) else []
+    parts: list[Any] = list(actor.module.modules()) if isinstance(actor.module, torch.nn.Module) else []
     samplers = [part for part in parts if getattr(part, "return_log_prob", False) and hasattr(part, "log_prob_keys")]
     named = {as_key(key) for sampler in samplers for key in sampler.log_prob_keys}
     keys = [key for key in values if key in named or key == ("action_log_prob",)]

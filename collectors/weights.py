@@ -110,7 +110,7 @@ def unpack(pickled: bytes, memory: torch.Tensor) -> tuple[Actor, list[torch.Tens
             return tensor if (module, name) == (__name__, "_tensor") else super().find_class(module, name)
 
     actor = (unpickler := Unpickler(io.BytesIO(pickled))).load()
-    generators = tuple(item for item in unpickler.memo.copy().values() if isinstance(item, GENERATORS))  # type: ignore[attr-defined]
+    generators = tuple(item for item in unpickler.memo.copy().values() if isinstance(item, GENERATORS))
     return actor._replace(is_copy=True, generators=generators), tensors, views
 
 

@@ -46,7 +46,7 @@ class Memory(nn.Module):
         starts = data["is_init",]
         if starts.ndim == 2:
             if (left := data.get(("next", *self.keys[0]), None)) is None:
-                return self(features, stored)
+                return self.forward(features, stored)
             starts = starts | (left.roll(1, 0) != stored[0]).any(-1, keepdim=True)
         columns = [tensor.unbind(-2) for tensor in (self.input(features), starts, *stored)]
         states: list[Sequence[Tensor]] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..collectors import Evaluation, MultiSyncCollector, evaluate
+from ..collectors.groups.recording import jsonable
 from ..collectors.seeds import Use, derive
 from ..collectors.settings import whole_number
 from ..collectors.workers.system import can_fork
@@ -51,6 +53,8 @@ class Judge:
         self.options = replace(options, key=None if options.key == "return" else options.key, **counts)  # type: ignore[arg-type]
         self.best: float | None = None
         self.best_frames: int | None = None
+        self.superseded = False  # whether the stored best checkpoint was chosen in another way
+        self._measured_by = ""
 
     @property
     def env_attrs(self) -> dict[str, Any]:
@@ -88,6 +92,9 @@ class Judge:
 
     def during(self, frames: int) -> dict[str, float]:
         """Always on the same seeds. Of equal scores the later wins, having trained longer."""
+        if (yardstick := self._yardstick()) != self._measured_by:
+            self.superseded |= self.best_frames is not None
+            self.best, self.best_frames, self._measured_by = None, None, yardstick
         if not self.options.episodes:
             return {}
         try:
@@ -102,16 +109,17 @@ class Judge:
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return {"score": self.best, "frames": self.best_frames, "yardstick": self._yardstick()}
+        return {"score": self.best, "frames": self.best_frames, "yardstick": self._measured_by}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A score that was measured in another way is forgotten."""
-        if state["yardstick"] == self._yardstick():
-            self.best, self.best_frames = state["score"], state["frames"]
+        self.best, self.best_frames, self._measured_by = state["score"], state["frames"], state["yardstick"]
 
     def _yardstick(self) -> str:
-        options = self.options
-        return repr([options.episodes, options.key, options.greedy, options.max_steps, options.env_attrs or {}])
+        """All that must be the same for two scores to be compared. Self-play's changing opponents are let pass."""
+        options, attrs = self.options, self.env_attrs
+        attrs["opponents"] = (options.env_attrs or {}).get("opponents")
+        parts = [options.episodes, options.key, options.greedy, options.max_steps, attrs, self.recipes()]
+        return json.dumps(jsonable(parts), sort_keys=True, default=lambda value: type(value).__name__)
 
     def final(self, policy: Any) -> dict[str, float]:
         if not self.options.final_episodes:

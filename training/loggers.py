@@ -139,8 +139,11 @@ class _MLflowSink(_Sink):
         self._time = 0
         self._client, self.run = mlflow.MlflowClient(), str(logger.experiment.info.run_id)
         if earlier_run is not None:
-            with contextlib.suppress(mlflow.exceptions.MlflowException):  # it may be in another store
+            try:
                 self._client.get_run(earlier_run)
+            except mlflow.exceptions.MlflowException:
+                warnings.warn(f"this MLflow store lacks the run {earlier_run}, so a new one begins", stacklevel=1)
+            else:
                 mlflow.end_run()
                 self._client.delete_run(self.run)
                 self.run = mlflow.start_run(earlier_run, experiment_id=logger.id).info.run_id

@@ -78,11 +78,16 @@ class PPO(Algorithm):
             "entropy_coeff": entropy_coeff,
             "critic_coeff": critic_coeff,
         }
-        settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda, **coefficients}
         # TorchRL's default critic loss is not the literature's. Not functional, since nothing is swapped.
         options = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
-        super().__init__(build_loss(loss, actor, self._critic, **options), settings, schedules, max_grad_norm, 1e-5)
-        self._coefficients = [name for name in coefficients if name not in getattr(loss, "keywords", {})]
+        built = build_loss(loss, actor, self._critic, **options)
+        # One that the user's loss lacks, or was given a value for, is no setting of ours to log or change.
+        given = getattr(loss, "keywords", {})
+        theirs = {name for name in coefficients if name in given or not isinstance(getattr(built, name, None), Tensor)}
+        self._coefficients = {name: value for name, value in coefficients.items() if name not in theirs}
+        settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda, **self._coefficients}
+        schedules = {name: shape for name, shape in (schedules or {}).items() if name not in theirs}
+        super().__init__(built, settings, schedules, max_grad_norm, 1e-5)
         self._own_loss = loss is not ClipPPOLoss  # a loss of the user's may read anything
         self._keys = {as_key(key) for module in (actor, self._critic) for key in (*module.in_keys, *actor.out_keys)}
         self._gae = GAE(gamma=1.0, lmbda=1.0, value_network=None, vectorized=False, device=self._device)
@@ -102,8 +107,7 @@ class PPO(Algorithm):
 
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
         for name in self._coefficients:
-            if isinstance(coefficient := getattr(self.loss, name, None), Tensor):
-                coefficient.fill_(settings[name])
+            getattr(self.loss, name).fill_(settings[name])
         batch = batch.to(self._device) if self._device.type != "cpu" else batch.copy()
         value = self._add_advantages(batch, settings)
         with set_recurrent_mode(self._recurrent):

@@ -47,6 +47,24 @@ class RunFolder:
         """The numbered ones, oldest first."""
         return sorted(path for path in self.path.glob("checkpoints/*.pt") if path.stem.isdecimal())
 
+    def resume_point(self) -> dict[str, Any]:
+        """The latest checkpoint's state; empty if the run has none."""
+        if numbered := self.checkpoints():
+            return read_checkpoint(numbered[-1])
+        if not (best := self.path / "checkpoints" / "best.pt").exists():
+            return {}
+        state, metrics = read_checkpoint(best), self.path / "metrics.csv"
+        if metrics.exists() and len(metrics.read_bytes().splitlines()) - 1 > state["rows"]["metrics"]:
+            raise ValueError(
+                f"{self.path} has only best.pt left, from {state['frames']:,} frames. To go on from there, and drop "
+                f"the later rows of the CSV files, copy it to {best.with_stem(format(state['frames'], '012d'))}."
+            )
+        return state
+
+    def retire_best(self) -> None:
+        if (best := self.path / "checkpoints" / "best.pt").exists():
+            best.replace(best.with_stem("previous-best"))
+
     def save(self, frames: int, state: dict[str, Any], best: bool, keep: int) -> Path:
         """Earlier checkpoints are touched only once this one is whole on disk."""
         folder = self.path / "checkpoints"

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import ActionWrapper, ObservationWrapper
+from gymnasium.wrappers import FrameStackObservation
 
 from ..collectors.acting import Values, acting, as_actor, initial_state, next_state, state_keys
 from ..collectors.actions import action_writer
@@ -40,6 +43,7 @@ class SelfPlay:
 
     def before_training(self, progress: Any) -> None:
         in_force = progress.collector._read_env_attr("opponents")[0]  # raises for any other kind of env
+        _refuse_wrappers(RunFolder(progress.folder))
         if self._frames and list(in_force) != self._opponents(progress):  # the run folder has moved
             progress.collector.set_env_attr("opponents", self._opponents(progress))
 
@@ -65,9 +69,20 @@ class SelfPlay:
         self._frames = list(state["frames"])
 
 
+def _refuse_wrappers(run: RunFolder) -> None:
+    for name in (wrapper["id"] for recipe in run.description()["envs"] or () for wrapper in recipe["wrappers"]):
+        kind = pkgutil.resolve_name(name)
+        if isinstance(kind, type) and issubclass(kind, ObservationWrapper | ActionWrapper | FrameStackObservation):
+            raise ValueError(
+                f"this policy plays through {name}, but an opponent gets the game's own observations and actions. "
+                "Wrap the PettingZoo game instead, in the function that `game` names."
+            )
+
+
 @functools.lru_cache(maxsize=32)
 def _loaded(path: str, modified: float) -> tuple[Any, Layout]:
-    specs = EnvSpecs.from_dict(locate(path, "best")[0].description()["specs"])
+    _refuse_wrappers(run := locate(path, "best")[0])
+    specs = EnvSpecs.from_dict(run.description()["specs"])
     return load_policy(path).eval(), Layout(specs)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -49,6 +50,7 @@ class Session:
         self._run, self._progress, self._judge, self._trackers = run, progress, judge, trackers
         self._collector, self._algorithm = progress.collector, progress.algorithm
         self._episode_keys = [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
+        self._unseen_keys = self._episode_keys
         self.callbacks, self._keep = list(callbacks), keep
         self._started = time.monotonic()
         self._batches = iter(self._collector)
@@ -65,8 +67,7 @@ class Session:
                 collector._read_env_attr(name)
             except AttributeError as error:
                 raise ValueError(f"in the evaluation's env_attrs: {error}") from None
-        saved = read_checkpoint(run.find("latest")) if run.checkpoints() else {}
-        if saved:
+        if saved := run.resume_point():
             self._load(saved)
         self._loggers = Loggers(loggers, saved.get("loggers", {}))
         finished = False
@@ -127,6 +128,9 @@ class Session:
         episodes = [{"frames": progress.frames, **episode_row(episode, keys)} for episode in collector.episodes]
         self._tables["episodes"].append(episodes)
         self._trackers.add(episodes)
+        self._unseen_keys = [key for key in self._unseen_keys if not any(key in row for row in episodes)]
+        if episodes and self._unseen_keys:
+            warnings.warn(f"no final info so far has the episode_keys {self._unseen_keys}", stacklevel=1)
         for row in episodes if self._episode_keys else ():
             self._loggers.row({"frames": row["frames"]} | {f"episode/{k}": row.get(k) for k in self._episode_keys})
         metrics: dict[str, Any] = {"frames": progress.frames, "episodes": self._tables["episodes"].rows}
@@ -155,9 +159,10 @@ class Session:
             "callbacks": {name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()},
             "streams": to_plain(get_globals()),
         }
+        if judge.superseded:
+            self._run.retire_best()
+            judge.superseded = False
         path = self._run.save(frames, state, best=judge.best_frames == frames, keep=self._keep)
-        if judge.best_frames is None:  # there may be one that an earlier yardstick chose
-            path.with_name("best.pt").unlink(missing_ok=True)
         self.unsaved = False
         # What follows a checkpoint is not repeated on resuming, so it must not move the learner's streams.
         with Streams(derive(self._collector.seed, Use.LEARNER, frames)):

@@ -42,11 +42,17 @@ class Tuning:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A setting that the resumed run overrides takes that value. The collector restores the envs' itself."""
         self._applied = dict(state["applied"])  # so that a line which is still in the file is no new change
-        for name in self._applied.keys() & self._settings.keys():
+        kept = {name: value for name, value in self._applied.items() if name.startswith("env.")}
+        for name in sorted(self._applied.keys() & self._settings.keys()):
             if state["configured"].get(name) == self._configured[name]:
-                self._algorithm.tune(name, self._applied[name])
+                kept[name] = self._applied[name]
+                self._algorithm.tune(name, kept[name])
             else:
                 self._configured[name] = state["configured"].get(name)  # and stays overridden at later resumes
+        if kept:
+            warnings.warn(
+                f"these live edits still hold, over the config: {kept}. Edit {self._path} to change them.", stacklevel=1
+            )
 
     def _content(self) -> bytes | None:
         try:

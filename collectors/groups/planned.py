@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from ...specs.describe import check_kind, unbatch
+from ...specs.describe import check_kind, layers, unbatch
 from ...specs.source import EnvSource
 from ..layout import Ended
 from .group import Description, set_attrs
@@ -20,6 +21,10 @@ from .single import SingleEnvs
 from .vector import autoreset_mode, final_of, holder_of, is_envpool, seeded_reset
 
 CAPPED = "rollspec.capped"  # in the final info of an episode that `max_steps` ended
+_NORMALIZERS = {
+    "NormalizeObservation": "the policy's normalize_observations",
+    "NormalizeReward": "PPO's normalize_rewards",
+}
 
 
 class PlannedEnvs(SingleEnvs):
@@ -40,7 +45,15 @@ class PlannedEnvs(SingleEnvs):
         return super().start([plan.pop(0) for plan in self._plans], attrs)
 
     def build(self, source: EnvSource, seed: int) -> Any:
-        return build_single(source, seed)
+        env = build_single(source, seed)
+        kinds = {type(layer).__name__ for layer in layers(env.vector if isinstance(env, OneOfVector) else env)}
+        for kind in sorted(kinds & _NORMALIZERS.keys()) if self._recorders is None else ():
+            warnings.warn(
+                f"{kind} starts from blank statistics in an evaluation, so the results differ from training's and "
+                f"depend on num_envs. In its place, use {_NORMALIZERS[kind]}.",
+                stacklevel=1,
+            )
+        return env
 
     def adapt(self, env: Any) -> Any:
         player = super().adapt(env)

@@ -104,7 +104,7 @@ class Pool:
         packed = [(source.label, stored[id(source)]) for source in settings.sources]
         board = arena.allocate(SIZE * len(self.shares))
         self._board = as_bytes(board.map(arena.descriptor)).reshape(-1, SIZE)
-        context = list(sys.path), os.getcwd(), {**os.environ, **ONE_THREAD, **settings.environ}
+        context = list(sys.path), list(sys.argv), os.getcwd(), {**os.environ, **ONE_THREAD, **settings.environ}
         bare = replace(settings, sources=())
         self._orders = [
             arena.store(pickle.dumps(Orders(*context, bare, packed, envs, board, slot, self._spin)))

@@ -31,6 +31,7 @@ class Orders:
     """Read from shared memory, so that the caller need not wait for a worker to take them."""
 
     path: list[str]
+    argv: list[str]
     folder: str
     environ: dict[str, str]
     settings: Settings  # without the sources, which can be unpickled only in the caller's context
@@ -49,7 +50,7 @@ class Failure:
 
 def serve(connection: socket.socket, arena: int, where: Region) -> None:
     orders: Orders = pickle.loads(where.map(arena))
-    sys.path[:] = orders.path
+    sys.path[:], sys.argv[:] = orders.path, orders.argv
     importlib.invalidate_caches()
     os.chdir(orders.folder)
     os.environ.clear()

@@ -1,3 +1,3 @@
 _target_: torchrl.record.loggers.MLFlowLogger
 exp_name: rollspec
-tracking_uri: ${oc.env:MLFLOW_TRACKING_URI,'sqlite:///mlflow.db'}
+tracking_uri: ${oc.env:MLFLOW_TRACKING_URI,'sqlite:///${hydra:runtime.cwd}/mlflow.db'}

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -233,3 +234,34 @@ def test_eval_reports_a_table_or_json(capsys):
     ]
     main(["eval", "run", "--episodes", "2", "--sample", "--checkpoint", "512"])
     assert "standard_error" in capsys.readouterr().out
+
+
+def test_a_copied_run_logs_into_the_copy_and_a_refused_command_changes_nothing(capsys):
+    train(*SHORT, "logger=tensorboard", "hydra.run.dir=one")
+    before = {path: path.read_bytes() for path in Path("one").rglob("*") if path.is_file()}
+    shutil.copytree("one", "two")
+    train("resume=two", "total_frames=768")
+    with pytest.raises(SystemExit):
+        train("seed=7", "hydra.run.dir=one")
+    assert before == {path: path.read_bytes() for path in Path("one").rglob("*") if path.is_file()}
+    assert len(list(Path("two").rglob("events.*"))) > len(list(Path("one").rglob("events.*")))
+    capsys.readouterr()
+    main(["eval", "two", "--episodes", "2", "--key", "length", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert result["statistics"]["length"]["max"] == max(result["lengths"])
+
+
+def test_a_run_that_is_resumed_from_another_folder_keeps_its_mlflow_store(monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    rollspec("train", *SHORT, "logger=mlflow", "hydra.run.dir=run")
+    monkeypatch.chdir("run")
+    rollspec("train", "resume=.", "total_frames=768")
+    assert Path("../mlflow.db").exists() and not Path("mlflow.db").exists()
+
+
+def test_resume_in_a_config_file_says_where_it_belongs(capsys):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/again.yaml").write_text("# @package _global_\nresume: run\n")
+    with pytest.raises(SystemExit):
+        train("-cd", "mine", "experiment=again")
+    assert "on the command line" in capsys.readouterr().err

@@ -244,6 +244,7 @@ def test_dots_name_a_nested_info_key(batched):
     assert batch["next", "info", "game.score"].tolist() == [[1, 2, 3, 4, 5, 1]] * 3
 
 
-def test_an_env_sees_the_callers_arguments(mode):
+def test_an_env_sees_the_callers_arguments(mode, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["mine.py", "--level", "3"])
     with make(toy_envs.Scored, **mode) as collector:
         assert collector.call_env("arguments") == [sys.argv] * 3

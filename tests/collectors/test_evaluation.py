@@ -97,3 +97,9 @@ def test_the_summary_against_numbers_worked_on_paper():
     assert result.summary("game.score")["mean"] == 1.5
     with pytest.raises(ValueError, match="its keys are"):
         result.summary("scor")
+
+
+@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
+def test_a_wrapper_whose_statistics_start_blank_is_reported(name):
+    with pytest.warns(UserWarning, match=f"{name} starts from blank"):
+        evaluate(EnvRecipe("CartPole-v1", wrappers=[{"id": f"gymnasium.wrappers.{name}"}]), None, episodes=1)

@@ -7,7 +7,7 @@ import torch
 from support import At, run
 
 from rollspec.cli import main
-from rollspec.collectors import check, evaluate
+from rollspec.collectors import EnvError, check, evaluate
 from rollspec.envs import TwoPlayer
 from rollspec.specs import EnvRecipe
 from rollspec.training import SelfPlay, load_policy
@@ -105,3 +105,16 @@ def test_a_checkpoint_opponent_plays_as_its_weights_say():
     env = TwoPlayer(CONNECT_FOUR, path, side=1)
     env.reset(seed=0), env.step(0), env.step(0)
     assert env.opponent_actions == [3, 3, 3]
+
+
+def test_a_policy_that_sees_through_a_wrapper_is_refused_as_an_opponent():
+    env = EnvRecipe(
+        "rollspec.envs.TwoPlayer",
+        kwargs={"game": "pettingzoo.classic.rps.rps:parallel_env"},
+        wrappers=[{"id": "gymnasium.wrappers.FlattenObservation"}],
+    )
+    with pytest.raises(ValueError, match="Wrap the PettingZoo game"):
+        run(env=env, callbacks=[SelfPlay()])
+    run("plain", env=env, batches=1)
+    with pytest.raises(EnvError, match="Wrap the PettingZoo game"):
+        evaluate(env, None, episodes=1, env_attrs={"opponents": ["plain/checkpoints/best.pt"]})

@@ -189,3 +189,29 @@ def test_a_version_1_run_loads_and_resumes():
     assert evaluate("CartPole-v1", load_policy("run"), episodes=3).lengths.min() > 5
     python("-m", "rollspec.cli", "train", "resume=run", "total_frames=96")
     assert [row["frames"] for row in rows("run/metrics.csv")] == ["32", "64", "96"]
+
+
+def test_a_run_with_only_its_best_checkpoint_left_is_not_begun_again():
+    run(batches=2)
+    Path("run/checkpoints/000000000064.pt").unlink()  # as if killed just before writing it
+    run(batches=3, resume=True, evaluation={"episodes": 0, "final_episodes": 0})
+    assert rows("run/metrics.csv")[1]["eval_return_mean"]  # the first run's row
+    for path in Path("run/checkpoints").glob("0*.pt"):
+        path.unlink()
+    Path("run/checkpoints/previous-best.pt").rename("run/checkpoints/best.pt")
+    with pytest.raises(ValueError, match=r"only best.pt left.*000000000064.pt"):
+        run(resume=True)
+    assert len(rows("run/metrics.csv")) == 3
+
+
+def test_a_mistyped_key_on_resuming_does_not_lose_the_best_checkpoint():
+    run(batches=2)
+    best = Path("run/checkpoints/best.pt").read_bytes()
+    with pytest.warns(UserWarning, match="failed"):
+        run(resume=True, evaluation={"key": "scor", "final_episodes": 0}, keep_checkpoints=1)
+    assert Path("run/checkpoints/previous-best.pt").read_bytes() == best
+
+
+def test_a_mistyped_episode_key_is_reported():
+    with pytest.warns(UserWarning, match=r"episode_keys \['scor'\]"):
+        run(batches=2, episode_keys=["score", "scor"])

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import At, rows, run
+from torchrl.objectives import ClipPPOLoss
 
 from rollspec.training import PPO, load_policy
 
@@ -22,7 +23,8 @@ def test_an_edit_holds_from_the_next_batch_is_logged_and_survives_a_resume():
     options = {"algorithm": partial(PPO, epochs=1, schedules={"gamma": "linear"}), "episode_keys": ["drift"]}
     run(batches=4, callbacks=[edit(64, text)], **options)
     Path("run/tuning.yaml").unlink()
-    run(batches=6, resume=True, **options)
+    with pytest.warns(UserWarning, match=r"still hold.*'env.drift': 5.*'lr': 0"):
+        run(batches=6, resume=True, **options)
     for name, value in values.items():
         assert column(name)[2:] == [value] * 4 and column(name)[1] != value
     assert all(loss != 0 for loss in column("loss_entropy")[2:])
@@ -84,3 +86,18 @@ def test_a_wrong_file_warns_once_and_changes_nothing(mistake, message):
         )
     assert sum("nothing changed" in str(warning.message) for warning in caught) == 1
     assert column("lr") == [3e-4] * 3 and not any(column("drift", "episodes")) and not rows("run/tuning.csv")
+
+
+@pytest.mark.parametrize(("fixed", "kept"), [({}, False), ({"pay": 1.0}, True)])
+def test_scores_from_before_an_env_was_changed_do_not_compete(fixed, kept):
+    evaluation = {"episodes": 2, "final_episodes": 2, "env_attrs": fixed}
+    summary = run(env="toy_envs:Counter", batches=4, callbacks=[edit(96, "env: {pay: 0.5}")], evaluation=evaluation)
+    assert (summary["best_frames"], summary["eval_return_mean"]) == (128, 5 if kept else 2.5)
+    assert Path("run/checkpoints/previous-best.pt").exists() != kept
+
+
+def test_a_coefficient_that_the_loss_was_given_is_not_logged_or_tuned_as_ours():
+    algorithm = partial(PPO, loss=partial(ClipPPOLoss, clip_epsilon=0.01), schedules={"clip_epsilon": "linear"})
+    with pytest.warns(UserWarning, match="'clip_epsilon' cannot be tuned"):
+        run(batches=2, algorithm=algorithm, callbacks=[edit(32, "clip_epsilon: 0.3")])
+    assert {"clip_epsilon", "critic_coeff"} & rows("run/metrics.csv")[0].keys() == {"critic_coeff"}
