@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..collectors.settings import whole_number
 from ..specs.files import read_json
+from ..specs.imports import import_large
 from .env_argument import recipe_from_config
 from .errors import is_mistake
 from .text import print_table
@@ -105,6 +106,7 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
     envs = [recipe_from_config(item) for item in env] if isinstance(env, list) else recipe_from_config(env)
     if set(config["checkpoint"]) != {"every", "keep"}:
         raise ValueError(f"checkpoint has the keys every and keep, not {', '.join(config['checkpoint'])}")
+    import_large("rollspec.training")
     import torch
 
     from ..training import train

@@ -3,10 +3,10 @@
 Names are imported on first use, since workers import this package and many never need torch.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..specs.errors import EnvError
+from ..specs.imports import import_large
 
 if TYPE_CHECKING:
     from .batch import Episode
@@ -40,4 +40,4 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+    return getattr(import_large(f".{_MODULES[name]}", __name__), name)

@@ -3,8 +3,9 @@
 Names are imported on first use: a worker unpickles only a policy's network, which needs torch alone.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from ..specs.imports import import_large
 
 if TYPE_CHECKING:
     from .factories import actor_critic, q_network, soft_actor_critic
@@ -15,4 +16,4 @@ __all__ = ["actor_critic", "q_network", "soft_actor_critic"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".factories", __name__), name)
+    return getattr(import_large(".factories", __name__), name)

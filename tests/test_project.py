@@ -1,13 +1,16 @@
 """The layout's rules, and what an installed copy holds."""
 
 import ast
+import gc
 import importlib
 import shutil
 import zipfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, python, rows
+from support import ROOT, python, rows, script
+
+from rollspec.specs.imports import import_large
 
 MAY_IMPORT = {
     "specs": set(),
@@ -46,6 +49,19 @@ def test_every_public_name_exists_and_is_in_the_reference(folder):
     package, reference = importlib.import_module(f"rollspec.{folder}"), (ROOT / "docs" / "reference.md").read_text()
     for name in package.__all__:
         assert getattr(package, name).__doc__ and f"`{name}" in reference
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_large_import_leaves_the_garbage_collector_as_it_was_even_if_it_fails(enabled, monkeypatch):
+    script("import gc; raise ImportError(f'collecting: {gc.isenabled()}')", "large.py")
+    monkeypatch.syspath_prepend(Path.cwd())
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with pytest.raises(ImportError, match="collecting: False"):
+            import_large("large")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 def test_a_wheel_holds_every_source_file_and_trains_beside_the_users_own_modules():
