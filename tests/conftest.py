@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import signal
@@ -33,6 +34,7 @@ MODES = {
 def warm_templates():
     """Collectors that are open together share a template; holding them spares each test the import of torch."""
     templates = [Template.acquire(modules, {}) for modules in ((), preload(None), preload(actor_critic))]
+    gc.freeze()  # spares every later collection the imported modules
     yield
     for template in templates:
         template.release()

@@ -21,6 +21,7 @@ SHORT = [
     "checkpoint.every=512",
     "replays.count=1",
 ]
+ONE_PROCESS = [*SHORT, "collector.num_workers=0", "replays.count=0"]  # each further process imports torch
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut off at max_steps")
 
 
@@ -100,7 +101,8 @@ def test_the_users_own_env_factory_loss_and_callback_plug_in():
     class Loss(ClipPPOLoss):
         def forward(self, data): return super().forward(data).set("mine", data["next", "reward"].mean())
     class Callback:
-        def after_update(self, progress, metrics): metrics["called"] = 1
+        def __init__(self): self.log = open("never-closed", "w")
+        def after_update(self, progress, metrics): metrics["called"] = self.log.write("x")
     """
     script(source, "conf/policies.py")
     Path("conf/policy").mkdir()
@@ -119,6 +121,7 @@ def test_the_users_own_env_factory_loss_and_callback_plug_in():
         "1.0",
         "1",
     ]
+    assert Path("never-closed").read_text() == "xx"
     assert json.loads(rollspec("eval", "run", "--json", "--episodes", "2").stdout)["returns"] == [4, 4]
 
 
@@ -191,13 +194,12 @@ def test_optuna_gets_the_chosen_trackers_value():
         "hydra.sweeper.n_jobs=1",
         "hydra.sweeper.direction=maximize",
     ]
-    rollspec(
-        "train",
+    train(
         "-m",
         *sweep,
         "algo.lr=interval(1e-4,1e-2)",
         "objective=return_mean",
-        *SHORT,
+        *ONE_PROCESS,
         "hydra.sweep.dir=sweep",
     )
     best = max(json.loads(path.read_text())["return_mean"] for path in Path("sweep").glob("*/summary.json"))
@@ -253,7 +255,7 @@ def test_a_copied_run_logs_into_the_copy_and_a_refused_command_changes_nothing(c
 
 def test_a_run_that_is_resumed_from_another_folder_keeps_its_mlflow_store(monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    rollspec("train", *SHORT, "logger=mlflow", "hydra.run.dir=run")
+    rollspec("train", *ONE_PROCESS, "logger=mlflow", "hydra.run.dir=run")
     monkeypatch.chdir("run")
     rollspec("train", "resume=.", "total_frames=768")
     assert Path("../mlflow.db").exists() and not Path("mlflow.db").exists()

@@ -113,7 +113,7 @@ class TestOnTwoNodes:
 
         get = ray.get
         monkeypatch.setattr(ray, "get", first_get)  # the real race cannot be brought about at will
-        with on_ray(toy_envs.Counter, address=cluster.address) as collector:
+        with on_ray(toy_envs.Counter, num_actors=1, address=cluster.address) as collector:
             assert_counts(take(collector))
             assert ray.get is get and collector.stats()["restarts"] == 0
 

@@ -11,6 +11,8 @@ from torchrl import envs as rl
 from torchrl.modules import LSTMModule
 
 from rollspec.collectors import EnvError, evaluate
+from rollspec.collectors.arguments import preload
+from rollspec.collectors.workers.template import Template
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
 
@@ -152,12 +154,19 @@ def test_a_torchrl_env_keeps_its_keys_transforms_and_encoding(mode):
     assert batch["next", "truncated"][0, :, 0].nonzero().tolist() == [[6]]
 
 
-def test_a_native_torchrl_env_takes_random_actions(mode):
+@pytest.fixture
+def warm_torchrl(monkeypatch):
+    """Fork even central mode's workers with TorchRL imported. The test above has each import it for itself."""
+    acquire = Template.acquire
+    monkeypatch.setattr(Template, "acquire", lambda _, environ: acquire(preload(None), environ))
+
+
+def test_a_native_torchrl_env_takes_random_actions(mode, warm_torchrl):
     batch = collect(rl.PendulumEnv, **mode)
     assert torch.equal(batch["th"][:, 1:], batch["next", "th"][:, :-1]) and batch["params", "g"].unique() == 10
 
 
-def test_a_torchrl_env_that_primes_the_policys_state(mode):
+def test_a_torchrl_env_that_primes_the_policys_state(mode, warm_torchrl):
     core = LSTMModule(4, 8, in_key="observation", out_key="features")
     policy = TensorDictSequential(core, acts(lambda x: (x[:, 0] > 0).long(), in_keys=["features"]))
     plain = partial(rl.GymEnv, "CartPole-v1", categorical_action_encoding=True)
