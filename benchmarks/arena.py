@@ -13,7 +13,7 @@ import time
 
 import psutil
 
-PATIENCE = 45  # seconds
+PATIENCE = 180  # seconds; a peer with a process for each env imports torch in all of them
 
 
 @dataclasses.dataclass(frozen=True)
