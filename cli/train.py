@@ -34,17 +34,21 @@ _SMALL_POLICY = 500_000  # parameters, below which a second thread only slows th
 
 def main(argv: Sequence[str]) -> None:
     arguments, name = list(argv), "train"
-    resumed = [argument.partition("=")[2] for argument in arguments if re.match(r"\+*resume=(?!null$)", argument)]
-    if resumed:
+    if resumed := _values(arguments, r"\+*resume=(?!null$)"):
         name = "rollspec_resume"
         others = [argument for argument in arguments if not re.match(r"\+*resume=", argument)]
-        ConfigStore.instance().store(name, _resumed_config(Path(resumed[-1].strip("'\"")).resolve(), others))
+        ConfigStore.instance().store(name, _resumed_config(Path(resumed[-1]).resolve(), others))
         arguments = others
-    for folder in (a.partition("=")[2].strip("'\"") for a in arguments if a.startswith("hydra.run.dir=")):
+    for folder in _values(arguments, r"hydra\.run\.dir="):
         if Path(folder, "run.json").exists():  # now, before Hydra writes over that run's record of its overrides
             raise ValueError(f"{folder} already holds a run. Resume it, or choose another folder.")
     sys.argv[1:] = arguments
     hydra.main("pkg://rollspec.conf", name, version_base="1.3")(_job)()
+
+
+def _values(overrides: Sequence[str], pattern: str) -> list[str]:
+    """The values, without their quotes, of the overrides that begin with the pattern."""
+    return [override.partition("=")[2].strip("'\"") for override in overrides if re.match(pattern, override)]
 
 
 def _resumed_config(run: Path, overrides: Sequence[str]) -> dict[str, Any]:

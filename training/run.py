@@ -27,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Folder) -> None:
         self.path = Path(path)
         self._description = self.path / "run.json"
+        self._best = self.path / "checkpoints" / "best.pt"
 
     @property
     def started(self) -> bool:
@@ -51,19 +52,19 @@ class RunFolder:
         """The latest checkpoint's state; empty if the run has none."""
         if numbered := self.checkpoints():
             return read_checkpoint(numbered[-1])
-        if not (best := self.path / "checkpoints" / "best.pt").exists():
+        if not self._best.exists():
             return {}
-        state, metrics = read_checkpoint(best), self.path / "metrics.csv"
+        state, metrics = read_checkpoint(self._best), self.path / "metrics.csv"
         if metrics.exists() and len(metrics.read_bytes().splitlines()) - 1 > state["rows"]["metrics"]:
             raise ValueError(
                 f"{self.path} has only best.pt left, from {state['frames']:,} frames. To go on from there, and drop "
-                f"the later rows of the CSV files, copy it to {best.with_stem(format(state['frames'], '012d'))}."
+                f"the later rows of the CSV files, copy it to {self._best.with_stem(format(state['frames'], '012d'))}."
             )
         return state
 
     def retire_best(self) -> None:
-        if (best := self.path / "checkpoints" / "best.pt").exists():
-            best.replace(best.with_stem("previous-best"))
+        if self._best.exists():
+            self._best.replace(self._best.with_stem("previous-best"))
 
     def save(self, frames: int, state: dict[str, Any], best: bool, keep: int) -> Path:
         """Earlier checkpoints are touched only once this one is whole on disk."""
@@ -71,7 +72,7 @@ class RunFolder:
         for leftover in folder.glob(".*.partial"):  # of a process that was killed
             leftover.unlink()
         if best:  # first: a run that is killed between the two resumes from earlier, and writes it again
-            self.write(folder / "best.pt", frames, state)
+            self.write(self._best, frames, state)
         self.write(path := folder / f"{frames:012d}.pt", frames, state)
         for old in self.checkpoints()[:-keep]:
             old.unlink()
@@ -86,9 +87,9 @@ class RunFolder:
             raise OSError(f"cannot write {path}: {cause}. The earlier checkpoints are intact.") from None
 
     def find(self, checkpoint: str | int) -> Path:
-        numbered, best = self.checkpoints(), self.path / "checkpoints" / "best.pt"
-        if checkpoint == "best" and best.exists():
-            return best
+        numbered = self.checkpoints()
+        if checkpoint == "best" and self._best.exists():
+            return self._best
         if checkpoint in ("best", "latest") and numbered:
             return numbered[-1]
         for path in numbered:

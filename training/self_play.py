@@ -43,7 +43,7 @@ class SelfPlay:
 
     def before_training(self, progress: Any) -> None:
         in_force = progress.collector._read_env_attr("opponents")[0]  # raises for any other kind of env
-        _refuse_wrappers(RunFolder(progress.folder))
+        _refuse_wrappers(RunFolder(progress.folder).description())
         if self._frames and list(in_force) != self._opponents(progress):  # the run folder has moved
             progress.collector.set_env_attr("opponents", self._opponents(progress))
 
@@ -69,8 +69,8 @@ class SelfPlay:
         self._frames = list(state["frames"])
 
 
-def _refuse_wrappers(run: RunFolder) -> None:
-    for name in (wrapper["id"] for recipe in run.description()["envs"] or () for wrapper in recipe["wrappers"]):
+def _refuse_wrappers(description: dict[str, Any]) -> None:
+    for name in (wrapper["id"] for recipe in description["envs"] or () for wrapper in recipe["wrappers"]):
         kind = pkgutil.resolve_name(name)
         if isinstance(kind, type) and issubclass(kind, ObservationWrapper | ActionWrapper | FrameStackObservation):
             raise ValueError(
@@ -81,8 +81,9 @@ def _refuse_wrappers(run: RunFolder) -> None:
 
 @functools.lru_cache(maxsize=32)
 def _loaded(path: str, modified: float) -> tuple[Any, Layout]:
-    _refuse_wrappers(run := locate(path, "best")[0])
-    specs = EnvSpecs.from_dict(run.description()["specs"])
+    description = locate(path, "best")[0].description()
+    _refuse_wrappers(description)
+    specs = EnvSpecs.from_dict(description["specs"])
     return load_policy(path).eval(), Layout(specs)
 
 
