@@ -24,6 +24,7 @@ class Entry:
     workers: int
     options: dict = dataclasses.field(default_factory=dict)
     num_envs: int | None = None
+    source: str | None = None  # a folder to import rollspec from
 
 
 class Runner:
@@ -34,7 +35,8 @@ class Runner:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = [sys.executable, __file__, json.dumps(dataclasses.asdict(entry))]
         pipe = subprocess.PIPE
-        self._process = psutil.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, text=True)
+        environ = os.environ | ({"PYTHONPATH": entry.source} if entry.source else {})
+        self._process = psutil.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, text=True, env=environ)
         self._read()
         self.first_batch = time.perf_counter() - start
 

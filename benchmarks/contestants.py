@@ -157,6 +157,61 @@ def limit(workload, workers, with_network=True):
             pipe.send(False)
 
 
+def _actor(workload):
+    from torch import nn
+
+    layers = [nn.Linear(workload.inputs, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(256, workload.outputs), nn.Tanh())
+
+
+def rollspec_by_step(workload, workers):
+    """One step a batch, with default settings and weights that change each time, as for SAC or TD3."""
+    import torch
+    from tensordict.nn import TensorDictModule
+
+    from rollspec.collectors import MultiSyncCollector
+
+    torch.set_num_threads(1)
+    policy = TensorDictModule(network := _actor(workload), ["observation"], ["action"])
+    bias, size = network[0].bias.data, workload.num_envs
+    with MultiSyncCollector(workload.make, policy, num_envs=size, frames_per_batch=size) as collector:
+        for _ in collector:
+            bias.neg_()
+            yield size
+
+
+def gymnasium_by_step(workload, workers):
+    """The same, keeping nothing."""
+    import torch
+
+    torch.set_num_threads(1)
+    network, env = _actor(workload), vector_env(workload, workload.num_envs)
+    bias, (observation, _) = network[0].bias.data, env.reset()
+    while True:
+        with torch.no_grad():
+            action = network(torch.from_numpy(observation).float())
+        observation, *_ = env.step(action.numpy())
+        bias.neg_()
+        yield workload.num_envs
+
+
+def vector_steps(workload, workers, kind):
+    """A vector env alone, with its default autoreset and whole infos."""
+    from rollspec import collectors
+
+    if kind == "rollspec":
+        env = collectors.VectorEnv(workload.make, workload.num_envs, num_workers=workers)
+    else:
+        env = getattr(gym.vector, kind)([workload.make] * workload.num_envs)
+    env.reset(seed=0)
+    try:
+        for actions in itertools.cycle([env.action_space.sample() for _ in range(STEPS)]):
+            env.step(actions)
+            yield workload.num_envs
+    finally:
+        env.close()
+
+
 def rate(batches, seconds):
     """Frames a second over whole batches, for at least this long."""
     frames, start = 0, time.perf_counter()

@@ -8,7 +8,7 @@ from contestants import rate
 from workloads import STEPS, WORKLOADS
 
 from rollspec.collectors import MultiSyncCollector, RayCollector
-from rollspec.collectors.workers.system import usable_cores
+from rollspec.common.machine import usable_cores
 from rollspec.policies import actor_critic
 
 if __name__ == "__main__":

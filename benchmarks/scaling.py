@@ -2,7 +2,7 @@
 
 from arena import Entry, footprint, race, ratio, spread
 
-from rollspec.collectors.workers.system import usable_cores
+from rollspec.common.machine import usable_cores
 
 if __name__ == "__main__":
     cores = usable_cores()

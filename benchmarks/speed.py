@@ -11,7 +11,7 @@ from pathlib import Path
 from arena import Entry, footprint, race, ratio, spread
 from workloads import WORKLOADS
 
-from rollspec.collectors.workers.system import usable_cores
+from rollspec.common.machine import usable_cores
 
 OURS, SAME, NATIVE, LIMIT = (
     "rollspec",

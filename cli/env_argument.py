@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..common.files import read_yaml
 from ..specs import EnvRecipe
-from ..specs.files import read_yaml
 
 ENV_HELP = "a gymnasium id, a registered name, an import path, or a recipe in a .yaml or .json file"
 

@@ -7,7 +7,8 @@ import traceback
 
 from gymnasium.error import DependencyNotInstalled
 
-from ..specs.errors import EnvError, SpecMismatchError
+from ..collectors import EnvError
+from ..specs import SpecMismatchError
 
 
 def is_mistake(error: BaseException) -> bool:

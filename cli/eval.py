@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..common.text import table
 from .stored import add_run_arguments, open_run
-from .text import print_table
 
 
 def main(argv: Sequence[str]) -> None:
@@ -38,8 +38,7 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if not all(0 <= percent <= 100 for percent in args.percentiles):
         parser.error("--percentiles go from 0 to 100")
-    from ..collectors import evaluate
-    from ..training.replays import record_replays
+    from ..collectors import evaluate, record_replays
 
     stored = open_run(args)
     envs, policy = (
@@ -47,28 +46,14 @@ def main(argv: Sequence[str]) -> None:
         None if args.random else stored.policy,
     )
     max_steps = stored.max_steps if args.max_steps is None else args.max_steps
+    played = {"seed": args.seed, "greedy": not args.sample, "max_steps": max_steps, "env_attrs": stored.env_attrs}
+    played["reset_options"] = stored.reset_options
     result = evaluate(
-        envs,
-        policy,
-        episodes=args.episodes,
-        seed=args.seed,
-        num_envs=args.num_envs,
-        num_workers=args.num_workers,
-        greedy=not args.sample,
-        max_steps=max_steps,
-        env_attrs=stored.env_attrs,
+        envs, policy, episodes=args.episodes, num_envs=args.num_envs, num_workers=args.num_workers, **played
     )
     if args.replays:
         record_replays(
-            envs,
-            policy,
-            args.replays,
-            stored.frames,
-            count=min(5, args.episodes),
-            seed=args.seed,
-            greedy=not args.sample,
-            max_steps=max_steps,
-            attrs=stored.env_attrs,
+            envs, policy, args.replays, episodes=min(5, args.episodes), prefix=f"{stored.frames:012d}-", **played
         )
     own = {"return": result, "length": dataclasses.replace(result, returns=result.lengths)}
     options = {"percentiles": args.percentiles, "thresholds": args.thresholds}
@@ -86,4 +71,4 @@ def main(argv: Sequence[str]) -> None:
         return print(json.dumps({"frames": stored.frames, "statistics": finite, **episodes}))
     names = next(iter(summaries.values()))
     rows = [(name, *(f"{summary[name]:,.6g}" for summary in summaries.values())) for name in names]
-    print_table([(f"at {stored.frames:,} frames", *summaries), *rows])
+    print(table([(f"at {stored.frames:,} frames", *summaries), *rows]))

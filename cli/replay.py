@@ -6,9 +6,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..collectors.replay import Replay, write_video
-from ..specs import SpecRegistry
-from ..specs.source import EnvSource
+from ..collectors import Replay
 from .env_argument import ENV_HELP, env_from
 
 
@@ -25,15 +23,9 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if args.fps is not None and not args.fps > 0:
         parser.error("--fps must be positive")
-    replay = Replay.read(args.file)
-    if args.env:
-        source = SpecRegistry()._resolve(env_from(args.env))
-    elif replay.recipe is not None:
-        source = EnvSource(replay.recipe)
-    else:
-        raise ValueError("this replay's env was built by a function, which is not stored. Name it with --env.")
+    replay, env = Replay.read(args.file), env_from(args.env) if args.env else None
     if args.video:
-        write_video(replay, source, args.video, args.fps)
+        replay.write_video(args.video, env, args.fps)
     else:
-        replay.play(source)
-    print(f"all {len(replay.steps)} steps match; the return is {sum(reward.sum() for _, reward, _ in replay.steps):g}")
+        replay.verify(env)
+    print(f"all {len(replay.actions)} steps match; the return is {sum(reward.sum() for reward in replay.rewards):g}")

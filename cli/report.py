@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..specs.files import read_json
-from ..specs.leaves import Array
+from ..common.files import read_json
+
+Array = NDArray[Any]
 
 # These differ between the seeds of one experiment, or do not change what is learned.
 _IGNORED = (

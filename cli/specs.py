@@ -7,12 +7,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from ..common.text import table
 from ..specs import EnvRecipe, EnvSpecs, SpecRegistry
-from ..specs.leaves import Array
 from .env_argument import ENV_HELP, env_from
-from .text import print_table
 
 
 def main(argv: Sequence[str]) -> None:
@@ -49,9 +46,9 @@ def main(argv: Sequence[str]) -> None:
             args.json,
         )
     else:
-        for entry in registry._store.entries() if args.refresh else ():
-            if isinstance(entry.env, EnvRecipe):
-                registry.refresh(entry.env)
+        for entry in registry.contents()["entries"] if args.refresh else ():
+            if not isinstance(entry["env"], str):
+                registry.refresh(EnvRecipe.from_dict(entry["env"]))
         _list(registry, args.json)
 
 
@@ -60,39 +57,26 @@ def _show(names: Sequence[str], found: Sequence[EnvSpecs], as_json: bool) -> Non
         data = [specs.to_dict() for specs in found]
         return print(json.dumps(data[0] if len(data) == 1 else data, indent=2))
     for name, specs in zip(names, found, strict=True):
-        print(name)
-        rows: list[Sequence[Any]] = [("key", "kind", "shape", "dtype", "low", "high")]
-        for leaf in (leaf for leaves in specs._leaves.values() for leaf in leaves):
-            numbers = ("", "", "") if leaf.kind == "text" else (leaf.dtype, _bound(leaf.low), _bound(leaf.high))
-            kind = f"{leaf.kind} of {leaf.choices[0]}" if len(set(leaf.choices)) == 1 else leaf.kind
-            rows.append((leaf.name, kind, leaf.shape, *numbers))
-        print_table(rows)
-
-
-def _bound(values: Array) -> str:
-    if len(distinct := np.unique(values)) == 1:
-        return f"{distinct[0]:.4g}"
-    if 0 < values.size <= 6:
-        return f"[{' '.join(f'{value:.4g}' for value in values.ravel())}]"
-    return f"{distinct[0]:.4g} to {distinct[-1]:.4g}" if values.size else ""
+        print(f"{name}\n{specs}")
 
 
 def _list(registry: SpecRegistry, as_json: bool) -> None:
-    entries, names = registry._store.entries(), registry._store.names()
+    contents = registry.contents()
     if as_json:
-        data = [entry.to_dict() | {"outdated": entry.outdated} for entry in entries]
-        return print(json.dumps({"entries": data, "names": {k: r.to_dict() for k, r in names.items()}}, indent=2))
-    rows = [("env", "names", "state", "packages")]
+        return print(json.dumps(contents, indent=2))
+    entries, names, rows = contents["entries"], contents["names"], [("env", "names", "state", "packages")]
     for entry in entries:
-        own = ", ".join(name for name, recipe in names.items() if recipe == entry.env)
-        packages = ", ".join(f"{package} {version}" for package, version in entry.versions.items())
-        rows.append((_label(entry.env), own, "outdated" if entry.outdated else "cached", packages))
-    cached = [entry.env for entry in entries]
+        own = ", ".join(name for name, recipe in names.items() if recipe == entry["env"])
+        packages = ", ".join(f"{package} {version}" for package, version in entry["versions"].items())
+        rows.append((_label(entry["env"]), own, "outdated" if entry["outdated"] else "cached", packages))
+    cached = [entry["env"] for entry in entries]
     rows += [(_label(recipe), name, "not built yet", "") for name, recipe in names.items() if recipe not in cached]
     print(f"{registry.folder}: {len(entries)} entries")
     if len(rows) > 1:
-        print_table(rows)
+        print(table(rows))
 
 
-def _label(env: EnvRecipe | str) -> str:
-    return env if isinstance(env, str) else env.id if env == EnvRecipe(env.id) else repr(env)
+def _label(env: dict[str, Any] | str) -> str:
+    if isinstance(env, str):
+        return env
+    return recipe.id if (recipe := EnvRecipe.from_dict(env)) == EnvRecipe(recipe.id) else repr(recipe)

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..specs import EnvRecipe
-from ..specs.source import EnvSource
+from ..specs import EnvRecipe, EnvSource
 from .env_argument import ENV_HELP, env_from
 
 
@@ -42,10 +41,11 @@ class Stored:
     frames: int
     env_attrs: dict[str, Any]  # as in the run's own evaluations
     max_steps: int | None
+    reset_options: dict[str, Any] | None
 
 
 def open_run(args: argparse.Namespace) -> Stored:
-    from ..collectors.plain import from_plain
+    from ..common.plain import from_plain
     from ..training.replays import SELF
     from ..training.run import locate, policy_from, read_checkpoint
     from .train import target
@@ -66,6 +66,7 @@ def open_run(args: argparse.Namespace) -> Stored:
         # Complete as they are: a name that shadows the id must not add its wrappers again.
         envs = [EnvSource(EnvRecipe.from_dict(recipe)) for recipe in description["envs"]]
         attrs = from_plain(state.get("env_attrs", {})) | (evaluation["env_attrs"] or {})
+    options = None if args.env else from_plain(description.get("reset_options"))
     attrs |= dict(map(_assignment, args.set))
     if (opponent := args.opponent) == SELF:
         opponent = path.resolve()
@@ -78,7 +79,7 @@ def open_run(args: argparse.Namespace) -> Stored:
     ):
         opponent = locate(opponent, "best")[1].resolve()
     attrs |= {"opponents": [str(opponent)]} if opponent else {}
-    return Stored(envs, policy, state["frames"], attrs, evaluation["max_steps"])
+    return Stored(envs, policy, state["frames"], attrs, evaluation["max_steps"], options)
 
 
 def _assignment(text: str) -> tuple[str, Any]:

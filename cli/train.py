@@ -19,12 +19,12 @@ from hydra.errors import CompactHydraException, InstantiationException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..collectors.settings import whole_number
-from ..specs.files import read_json
-from ..specs.imports import import_large
+from ..common.arguments import whole_number
+from ..common.files import read_json
+from ..common.imports import import_large
+from ..common.text import table
 from .env_argument import recipe_from_config
 from .errors import is_mistake
-from .text import print_table
 
 _GROUPS = ("env", "collector", "policy", "algo", "experiment")
 _KEYS = {"env", "collector", "policy", "algo", "logger", "seed", "total_frames", "resume", "threads", "progress"}
@@ -145,7 +145,7 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
         except (KeyboardInterrupt, SystemExit):
             print(f"Stopped. To go on: rollspec train {shlex.quote(f'resume={folder}')}", file=sys.stderr)
             raise
-    print_table([(name, f"{value:,.6g}" if isinstance(value, float) else value) for name, value in summary.items()])
+    print(table([(name, f"{value:,.6g}" if isinstance(value, float) else value) for name, value in summary.items()]))
     if (objective := config["objective"]) not in summary and HydraConfig.get().mode.name == "MULTIRUN":  # type: ignore[union-attr]
         raise ValueError(f"the objective {objective!r} is not in the summary, which has {', '.join(summary)}")
     return summary.get(objective)
@@ -153,7 +153,7 @@ def _run(config: dict[str, Any], folder: Path) -> Any:
 
 def target(config: Any, where: str) -> Callable[..., Any]:
     """A config with a `_target_` as a partial, its keys checked against the target's arguments."""
-    from ..training.judging import check_flags
+    from ..training.evaluator import check_flags
 
     if not isinstance(config, Mapping) or "_target_" not in config:
         raise ValueError(f"{where} needs a `_target_`")

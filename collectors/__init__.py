@@ -5,15 +5,20 @@ Names are imported on first use, since workers import this package and many neve
 
 from typing import TYPE_CHECKING, Any
 
+from ..common.imports import import_large
 from ..specs.errors import EnvError
-from ..specs.imports import import_large
 
 if TYPE_CHECKING:
-    from .batch import Episode
-    from .checking import CheckReport, check
+    from .batches.assembly import Episode
     from .collector import MultiSyncCollector
-    from .evaluation import Evaluation, evaluate
-    from .ray_collector import RayCollector
+    from .evaluation.check import CheckReport, check
+    from .evaluation.evaluate import Evaluation, evaluate
+    from .evaluation.record import record_replays
+    from .evaluation.replay import Replay
+    from .ray.collector import RayCollector
+    from .rollout import Rollout
+    from .runner import PolicyRunner
+    from .vector_env import VectorEnv
 
 __all__ = [
     "CheckReport",
@@ -21,19 +26,29 @@ __all__ = [
     "Episode",
     "Evaluation",
     "MultiSyncCollector",
+    "PolicyRunner",
     "RayCollector",
+    "Replay",
+    "Rollout",
+    "VectorEnv",
     "check",
     "evaluate",
+    "record_replays",
 ]
 
 _MODULES = {
-    "CheckReport": "checking",
-    "Episode": "batch",
-    "Evaluation": "evaluation",
+    "CheckReport": "evaluation.check",
+    "Episode": "batches.assembly",
+    "Evaluation": "evaluation.evaluate",
     "MultiSyncCollector": "collector",
-    "RayCollector": "ray_collector",
-    "check": "checking",
-    "evaluate": "evaluation",
+    "PolicyRunner": "runner",
+    "RayCollector": "ray.collector",
+    "Replay": "evaluation.replay",
+    "Rollout": "rollout",
+    "VectorEnv": "vector_env",
+    "check": "evaluation.check",
+    "evaluate": "evaluation.evaluate",
+    "record_replays": "evaluation.record",
 }
 
 

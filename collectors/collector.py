@@ -1,38 +1,43 @@
-"""The collector: the public face of an engine, with the policy, the registry and the counters."""
+"""The collector: envs, a policy and a rollout put together, behind TorchRL's interface."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector
 from torchrl.envs import ExplorationType
 
-from ..specs import EnvSpecs, SpecMismatchError, SpecRegistry
-from ..specs.files import check_format
+from ..common.arguments import whole_number
+from ..common.machine import usable_memory
+from ..common.seeds import Streams, Use, derive, draw_seed
+from ..common.weights import load_weights, weights_of
+from ..specs import EnvSource, EnvSpecs, SpecRegistry
 from ..specs.registry import EnvLike
-from . import arguments
-from .acting import Values, as_actor, check_fit, initial_state, materialize
-from .batch import Episode, assemble
-from .engine import Engine
-from .groups.group import Operation, copied
-from .layout import Layout, as_key, size_in_bytes
-from .plain import from_plain, plain_env, to_plain
-from .rollout import Request
-from .seeds import Streams, Use, derive, draw_seed, sequence
-from .settings import Settings, arrange, whole_number
-from .weights import load_weights, weights_of
-from .workers.pool import check_agreement
-from .workers.system import usable_memory
+from .acting.calling import check_policy, exploration_name
+from .acting.staging import device_of, torch_device
+from .acting.state import materialize
+from .batches.assembly import Episode
+from .batches.layout import Layout
+from .distributed import Plan
+from .rollout import Rollout
+from .sampler import Sampler
+from .stepping.attributes import Operation, method_call
+from .stepping.shards import Shards, Workers
+from .stepping.share import Seeding, Share, arrange
 
 Policy = Callable[[TensorDictBase], Any]
-STATE_VERSION = 1
+# By whether the policy is built in. Those act with torch alone, which takes less than half as long to import.
+PRELOADS = {
+    True: (f"{__package__}.distributed",),
+    False: (f"{__package__}.distributed", f"{__package__}.acting.direct"),
+}
 
 
 class MultiSyncCollector(BaseCollector):
@@ -51,9 +56,11 @@ class MultiSyncCollector(BaseCollector):
         num_envs: The total. By default a list's length, or else one for each worker.
         num_workers: By default the usable cores, and at most `num_envs`. With 0, envs run in this process.
         seed: Fixes the envs, the sampled actions and the factory's weights. None draws one.
-        device: Where the policy runs and the batch is built.
+        device: Where the policy runs and the batch is built. None is wherever the given policy is.
         inference: Where the policy runs: in the `"workers"`, or here (`"central"`). `"auto"` means the
-            workers, unless the device is not the CPU or the recipe is isolated.
+            workers, unless the device is not the CPU, the recipe is isolated, or a batch has one step.
+        rollout: A subclass of `Rollout`, or a partial of one. It is built wherever the policy runs.
+        reset_options: Given to every reset.
         registry: Where specs are cached.
         info_keys: Numeric entries of info to record under `("next", "info")`. A tuple or dots name a nested one.
         init_random_frames: Until this many frames, rounded up to whole batches, actions are random.
@@ -78,8 +85,10 @@ class MultiSyncCollector(BaseCollector):
         num_envs: int | None = None,
         num_workers: int | None = None,
         seed: int | None = None,
-        device: str | torch.device = "cpu",
+        device: str | torch.device | None = "cpu",
         inference: Literal["auto", "workers", "central"] = "auto",
+        rollout: Callable[..., Rollout] | None = None,
+        reset_options: Mapping[str, Any] | None = None,
         registry: SpecRegistry | None = None,
         info_keys: Iterable[str | Sequence[str]] = (),
         init_random_frames: int = 0,
@@ -89,168 +98,148 @@ class MultiSyncCollector(BaseCollector):
         max_restarts: int = 0,
     ) -> None:
         # BaseCollector's own constructor only makes shared counters, which would leave a process behind.
-        if policy is not None and policy_factory is not None:
-            raise ValueError("give policy_factory if policy is None else policy, not both")
-        arguments.check_factory(policy_factory)
+        _check_callables(policy, policy_factory, rollout := rollout or Rollout)
         self._registry = registry or SpecRegistry()
-        sources, self.num_workers = arrange(env, self._registry, num_envs, num_workers)
-        self.num_envs = len(sources)
-        self.frames_per_batch = self.requested_frames_per_batch = arguments.batch_frames(
-            frames_per_batch, self.num_envs
-        )
+        share, self.num_workers = arrange(env, self._registry, num_envs, num_workers, info_keys, reset_options)
+        self.frames_per_batch = self.requested_frames_per_batch = whole_number("frames_per_batch", frames_per_batch, 1)
         total_frames = whole_number("total_frames", total_frames, -1)
         batches = -(-total_frames // self.frames_per_batch)
         self.total_frames = -1 if total_frames < 0 else batches * self.frames_per_batch
         self.init_random_frames = whole_number("init_random_frames", init_random_frames, 0)
-        self.exploration_type = arguments.exploration(exploration_type)
+        self.exploration_type = (name := exploration_name(exploration_type)) and ExplorationType[name]
         self.seed = draw_seed() if seed is None else whole_number("seed", seed, 0)
-        self.device = arguments.torch_device(device)
-        self.episodes: list[Episode] = []  # those that finished in the last batch
-        self._info_keys = tuple(map(as_key, [info_keys] if isinstance(info_keys, str) else info_keys))
-        self._factory, self._policy = policy_factory, None
-        self._state: Values | None = None  # the policy's recurrent state
-        self._frames = 0
-        self._begun = np.zeros(self.num_envs, np.int64)
-        self._ready = self._specs_used = False
-        in_workers = arguments.runs_in_workers(
-            inference, self._policy_device_type(), any(s.recipe.isolated for s in sources), self.num_workers
-        )
-        self.inference = "workers" if in_workers else "central"
-        self._settings = Settings(
-            sources,
-            self.num_workers,
-            self.seed,
-            in_workers,
-            arguments.preload(policy_factory if policy is None else policy) if in_workers else (),
-            arguments.seconds("step_timeout", step_timeout),
-            arguments.seconds("startup_timeout", startup_timeout),
-            whole_number("max_restarts", max_restarts, 0),
-        )
+        self.device = torch_device(device_of(policy) or "cpu" if device is None else device)
+        self.policy_factory, self._policy = policy_factory, None
+        self._sampler: Sampler | None = None
         if policy is not None:
             self.set_policy(policy)
-        distinct = {source.key: source for source in sources}
-        self._cached = {key: self._registry._cached(source) for key, source in distinct.items()}
-        self._specs = next(iter(self._cached.values()))
-        if self._specs is not None:
-            self._check_memory(self._specs)
-        self._engine = self._start_engine()
-        if self._specs is None:
-            self._wait_for_envs()
+        workers = Workers.checked(self.num_workers, step_timeout, startup_timeout, max_restarts)
+        self._plan = Plan(workers, device=self._policy_device(), rollout=rollout)
+        self._auto = inference == "auto"
+        self._start(share, _in_workers(inference, self._plan, share, self._steps(share)))
 
-    def _policy_device_type(self) -> str:
-        return self.device.type
+    def _policy_device(self) -> str:
+        return str(self.device)
 
-    def _start_engine(self) -> Any:
-        return Engine(self._settings, self.device)
+    def _open_envs(self, share: Share) -> Shards:
+        return self._plan.open_envs(share, Seeding(self.seed), self._registry)
 
-    @property
-    def specs(self) -> EnvSpecs:
-        """The specs of one env, from the registry or from a live worker."""
-        assert self._specs is not None
-        self._specs_used = True
-        return self._specs
-
-    @property
-    def policy(self) -> Any:
-        """The policy, built now if a factory has yet to run; None if there is neither."""
-        if self._policy is None and self._factory is not None:
-            with Streams(derive(self.seed, Use.FACTORY)):
-                self.set_policy(self._factory(self.specs))
-                materialize(self._policy, Layout(self.specs), self.device)
-        return self._policy
-
-    def set_policy(self, policy: Policy) -> None:
-        """Attach or replace the policy. Episodes go on; a different policy's recurrent state starts at zero."""
-        arguments.check_policy(policy)
-        if self.device.type != "cpu" and isinstance(policy, torch.nn.Module):
-            policy.to(self.device)
-        if self._policy is not None and policy is not self._policy:
-            self._state = None
-        self._policy, self._materialized = policy, False  # type: ignore[assignment]
-
-    def iterator(self) -> Iterator[TensorDict]:
-        while self.total_frames < 0 or self._frames < self.total_frames:
-            yield self._collect()
-
-    def __iter__(self) -> Iterator[TensorDict]:
-        """Iterating again continues."""
-        return self.iterator()
-
-    def _collect(self) -> TensorDict:
-        self._wait_for_envs()
-        policy = self._prepared_policy()
-        random = policy is None or self._frames < self.init_random_frames
-        request = Request(
-            self.frames_per_batch // self.num_envs,
-            self.num_envs,
-            sequence(self.seed, Use.ACTIONS, self._frames) if random else None,
-            self._state or {},
-        )
+    def _start(self, share: Share, in_workers: bool) -> None:
+        self.inference = "workers" if in_workers else "central"
+        built_in = self._plan.rollout is Rollout and _is_built_in(self._policy or self.policy_factory)
+        workers = self._plan.workers._replace(preload=PRELOADS[built_in] if in_workers else ())
+        self._plan = self._plan._replace(workers=workers, in_workers=in_workers)
+        self._envs, self._sampler = self._open_envs(share), None
         with self._closing_on_error():
-            piece = self._engine.collect(None if policy is None else as_actor(policy, self.exploration_type), request)
-            batch, self.episodes = assemble(piece, self._begun, self.device)
-        if policy is not None:
-            self._state = piece.state
-        self._frames += self.frames_per_batch
-        return batch
+            if self._envs.cached.specs is None:
+                self._envs.wait()
+            self._check_size()
 
-    def _prepared_policy(self) -> Any:
-        if (policy := self.policy) is not None:
-            if not self._materialized:
-                check_fit(policy, self.specs)
-                with Streams(derive(self.seed, Use.FACTORY)):
-                    materialize(policy, Layout(self.specs), self.device)
-                self._materialized = True
-            if self._state is None:
-                self._state = initial_state(policy, self.num_envs, self.device)
-        return policy
+    def _steps(self, share: Share) -> int:
+        frames, size = self.frames_per_batch, len(share)
+        if frames % size:
+            near = " or ".join(str(count * size) for count in (frames // size, frames // size + 1) if count)
+            raise ValueError(f"frames_per_batch={frames} is not divisible by num_envs={size}. Use {near}.")
+        return frames // size
 
-    @contextlib.contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        """Envs that stopped part-way through a batch could only give data with a hole in it."""
-        try:
-            yield
-        except BaseException:
-            self._engine.close(hasty=True)
-            raise
-
-    def _wait_for_envs(self) -> None:
-        """Compare the live specs with each other and with the registry's."""
-        if self._engine.closed:
-            raise RuntimeError("this collector is closed, by close() or by an earlier error")
-        if self._ready:
-            return
-        with self._closing_on_error():
-            descriptions = self._engine.describe()
-            live = descriptions[0].specs
-            check_agreement(live, "env 0", descriptions, 0)
-            sources = {s.key: (s, d.modules) for s, d in zip(self._settings.sources, descriptions, strict=True)}
-            for key, (source, modules) in sources.items():
-                if (cached := self._cached[key]) == live:
-                    continue
-                self._registry._record(source, live, modules)
-                if cached is not None:
-                    message = (
-                        f"the cached specs of {source.label} were stale, and have been replaced. Cached against "
-                        f"live:\n{cached._differences(live)}"
-                    )
-                    if self._specs_used and cached is self._specs:
-                        raise SpecMismatchError(f"{message}\nThe stale ones were already in use, so start again.")
-                    warnings.warn(message, stacklevel=4)
-            if self._specs != live:
-                self._specs = live
-            self._check_memory(live)
-            self._engine.bind(Layout(live, self._info_keys))
-        self._ready = True
-
-    def _check_memory(self, specs: EnvSpecs) -> None:
+    def _check_size(self) -> None:
+        self.num_envs, self._batch_steps = len(self._envs.share), self._steps(self._envs.share)
+        assert self._envs.cached.specs is not None
         # Two, since a loop holds one batch while it collects the next.
-        needed = 2 * size_in_bytes(Layout(specs, self._info_keys).row.values(), self.frames_per_batch)
+        needed = 2 * self.frames_per_batch * sum(f.nbytes for f in Layout(self._envs.cached.specs).row.values())
         if needed > (memory := usable_memory()):
             raise MemoryError(
                 f"two batches of {self.frames_per_batch:,} frames take {needed / 1e9:,.1f} GB, but there are "
                 f"{memory / 1e9:.1f} GB of memory. Lower frames_per_batch, or shrink the observations."
             )
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._envs.close(abort=True)
+            raise
+
+    def wait_for_envs(self) -> None:
+        """Return once the envs have started, and their specs have been compared with the registry's."""
+        self._envs.wait()
+
+    @property
+    def specs(self) -> EnvSpecs:
+        """The specs of one env, from the registry or from a live worker."""
+        return self._envs.specs
+
+    @property
+    def sources(self) -> tuple[EnvSource, ...]:
+        """What builds each env."""
+        return self._envs.share.sources
+
+    @property
+    def reset_options(self) -> Mapping[str, Any] | None:
+        return self._envs.share.reset_options
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """Those that finished in the last batch."""
+        return [] if self._sampler is None else self._sampler.episodes
+
+    @property
+    def policy(self) -> Any:
+        """The policy, built now if a factory has yet to run; None if there is neither."""
+        if self._policy is None and self.policy_factory is not None:
+            with Streams(derive(self.seed, Use.FACTORY)):
+                self.set_policy(self.policy_factory(self.specs))
+                materialize(self._policy, Layout(self.specs), self.device)
+        return self._policy
+
+    def set_policy(self, policy: Policy) -> None:
+        """Attach or replace the policy. Episodes go on; a different policy's recurrent state starts at zero."""
+        check_policy(policy)
+        if self.device.type != "cpu" and isinstance(policy, torch.nn.Module):
+            policy.to(self.device)
+        self._policy = policy  # type: ignore[assignment]
+
+    def _ready(self) -> Sampler:
+        if self._sampler is None:
+            self._envs.wait()
+            with self._closing_on_error():
+                self._check_size()
+            options = {"seed": self.seed, "device": self.device, "exploration_type": self.exploration_type}
+            self._sampler = self._plan.open_sampler(self._envs, self.policy, **options)
+        sampler = self._sampler
+        sampler.policy, sampler._random_frames = self._policy, self.init_random_frames
+        sampler._runner._exploration = getattr(self.exploration_type, "name", None)
+        return sampler
+
+    @property
+    def _frames(self) -> int:
+        return 0 if self._sampler is None else self._sampler._frames
+
+    def iterator(self) -> Iterator[TensorDict]:
+        """No generator, since Ctrl-C would end that."""
+        wanted = itertools.takewhile(lambda _: not 0 <= self.total_frames <= self._frames, itertools.count())
+        return map(lambda _: self._collect(), wanted)  # noqa: C417
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        """Iterating again continues."""
+        return self.iterator()
+
+    def __bool__(self) -> bool:
+        return True  # BaseCollector's length raises if there is no end
+
+    def _collect(self) -> TensorDict:
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        sampler = self._ready()
+        try:
+            batch = sampler.collect(self._batch_steps)
+        except Exception:
+            self._envs.close(abort=True)
+            raise
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(batch)
+        return batch
 
     def set_env_attr(self, name: str, value: Any, *, indices: Iterable[int] | None = None) -> None:
         """Set an attribute on all envs or some, on whichever wrapper has it. It survives restarts and resumes.
@@ -258,7 +247,16 @@ class MultiSyncCollector(BaseCollector):
         Raises:
             AttributeError: An env lacks the name. No env is changed then.
         """
-        self._operate(indices, Operation(name, (value,), None))
+        self._operate(indices, Operation(name, (value,)))
+
+    def get_env_attr(self, name: str, *, indices: Iterable[int] | None = None) -> list[Any]:
+        """Return a copy of an attribute of all envs or some. Unlike `call_env`, it never calls."""
+        return self._operate(indices, Operation(name))
+
+    @property
+    def env_attrs(self) -> list[dict[str, Any]]:
+        """What `set_env_attr` has set on each env."""
+        return [dict(attrs) for attrs in self._envs.attrs]
 
     def call_env(self, name: str, /, *args: Any, indices: Iterable[int] | None = None, **kwargs: Any) -> list[Any]:
         """Call a method on all envs or some, and return the results. An attribute's name gives its value.
@@ -267,15 +265,7 @@ class MultiSyncCollector(BaseCollector):
             AttributeError: An env lacks the name. None is called then.
             EnvError: The method raised. The collector stays open.
         """
-        if name in ("reset", "step", "close"):
-            raise ValueError(
-                f"only the collector may call {name}(), or its batches would be wrong. set_seed begins new episodes."
-            )
-        return self._operate(indices, Operation(name, args, kwargs))
-
-    def _read_env_attr(self, name: str) -> list[Any]:
-        """Unlike `call_env`, never calls."""
-        return self._operate(None, Operation(name, (), None))
+        return self._operate(indices, method_call(name, args, kwargs))
 
     def _operate(self, indices: Iterable[int] | None, operation: Operation) -> list[Any]:
         if not isinstance(indices, Iterable | None):
@@ -283,70 +273,38 @@ class MultiSyncCollector(BaseCollector):
         chosen = list(range(self.num_envs)) if indices is None else [whole_number("an index", i, 0) for i in indices]
         if max(chosen, default=0) >= self.num_envs or len(set(chosen)) != len(chosen):
             raise ValueError(f"indices must be distinct and below num_envs={self.num_envs}, not {chosen}")
-        self._wait_for_envs()
-        return list(self._engine.operate(chosen, copied(operation)))
+        return self._envs.operate(dict.fromkeys(chosen, operation))
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Begin new episodes, on the env seeds that this seed gives. Return a seed for the next user."""
         if static_seed:
             raise ValueError("static_seed=True would make every env play the same episodes")
-        self._wait_for_envs()
         self.seed = whole_number("seed", seed, 0)
-        with self._closing_on_error():
-            self._engine.reseed(self.seed)
+        if self._sampler is None:
+            self._envs.reseed(Seeding(self.seed))
+        else:
+            self._sampler._reseed(self.seed)
         return derive(self.seed, Use.ENV, self.num_envs)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that is needed to go on in mid-episode, as data that loads with `weights_only=True`."""
-        self._wait_for_envs()
-        policy = self._prepared_policy()
-        with self._closing_on_error():
-            engine = self._engine.save()
-        return {
-            "format": "rollspec-collector",
-            "version": STATE_VERSION,
-            "specs": self.specs.to_dict(),
-            "seed": self.seed,
-            "frames": self._frames,
-            "trajectories": self._begun.tolist(),
-            "envs": [plain_env(env) for env in engine["envs"]],
-            "streams": to_plain(engine["streams"]),
-            "recurrent_state": to_plain(self._state),
-            "policy": to_plain(weights_of(policy)) if isinstance(policy, torch.nn.Module) else None,
-        }
+        kind: Any = getattr(self._plan.rollout, "func", self._plan.rollout)
+        if self._plan.in_workers and getattr(kind, "state_dict", Rollout.state_dict) is not Rollout.state_dict:
+            warnings.warn(f"workers never call {kind.__name__}.state_dict. Override get_extra_state.", stacklevel=2)
+        return self._ready().state_dict() | {"inference": self.inference}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from `state_dict()`, the policy's weights included, by replaying each env's episode.
 
         An env that does not arrive where it was begins a new episode, with a warning.
         """
-        state = check_format(dict(state_dict), "this state", "rollspec-collector", STATE_VERSION)
-        if len(state["envs"]) != self.num_envs:
-            raise ValueError(f"the state is of {len(state['envs'])} envs, but num_envs is {self.num_envs}")
-        if state["policy"] and self._policy is None and self._factory is None:
-            raise ValueError("the state holds a policy's weights, which would be lost. Call set_policy before loading.")
-        self._wait_for_envs()
-        if (saved := EnvSpecs.from_dict(state["specs"])) != self.specs:
-            raise SpecMismatchError(
-                f"the state is of another env. Saved against live:\n{saved._differences(self.specs)}"
-            )
-        if state["policy"] is not None and isinstance(policy := self._prepared_policy(), torch.nn.Module):
-            load_weights(policy, state["policy"])
-        self.seed, self._frames, self.episodes = state["seed"], state["frames"], []
-        self._begun = np.array(state["trajectories"], np.int64)
-        recurrent = state["recurrent_state"]
-        self._state = recurrent and {key: value.to(self.device, copy=True) for key, value in recurrent.items()}
-        epoch = max(env["epoch"] for env in state["envs"]) + self._frames + 1
-        with self._closing_on_error():
-            parts = {part: from_plain(state[part]) for part in ("envs", "streams")}
-            lost, same_streams = self._engine.restore(parts, self.seed, epoch)
-        by_reason = defaultdict(list)
-        for index, reason in sorted(lost.items()):
-            by_reason[reason].append(index)
-        for reason, envs in by_reason.items():
-            warnings.warn(f"envs {envs} could not be restored, and each begins a new episode: {reason}", stacklevel=2)
-        if not same_streams:
-            warnings.warn("the state is of other workers or inference, so random streams start afresh", stacklevel=2)
+        in_workers = any(streams.get("in_workers") for streams in state_dict.get("streams", ()))
+        in_workers |= state_dict.get("inference") == "workers"
+        if in_workers and self._auto and not self._plan.in_workers and self._plan.workers.number:
+            self._envs.close()  # even at one step a batch, a run goes on exactly as it began
+            self._start(self._envs.share, _in_workers("auto", self._plan, self._envs.share, steps=2))
+        (sampler := self._ready()).load_state_dict(state_dict)
+        self.seed = sampler.seed
 
     def update_policy_weights_(self, policy_or_weights: Any = None, *, weights: Any = None, policy: Any = None) -> None:
         """Never needed for the collector's own policy. Weights from elsewhere are copied into it."""
@@ -364,24 +322,30 @@ class MultiSyncCollector(BaseCollector):
             load_weights(self.policy, given)
 
     def getattr_env(self, name: str) -> Any:
-        """For TorchRL's trainers, which ask for the action spec."""
+        """The first env's attribute. TorchRL's trainers ask for the action spec."""
         if name in ("full_action_spec", "full_action_spec_unbatched"):
-            from ..specs.torch_specs import to_composite
-
-            return to_composite(Layout(self.specs).action)
-        return self.call_env(name, indices=[0])[0]
+            return self.specs.full_action_spec
+        return self.get_env_attr(name, indices=[0])[0]
 
     def stats(self, workers: str = "aggregate") -> dict[str, int | float | bool]:
         """Counters of what has been collected, and of restarts."""
         stats = {"frames": self._frames, "batches": self._frames // self.frames_per_batch}
-        stats |= {"workers": self.num_workers, "restarts": self._engine.restarts}
+        stats |= {"workers": self.num_workers, "restarts": self._envs.pool.restarts}
         if self.total_frames >= 0:
             stats |= {"total_frames": self.total_frames, "completed": self._frames >= self.total_frames}
         return dict(stats)
 
+    @property
+    def closed(self) -> bool:
+        return self._envs.pool.closed
+
     def close(self) -> None:
         """Close the envs and end every process. Closing again does nothing."""
-        self._engine.close()
+        try:
+            if self._frames and not self.closed and self._sampler is not None and self._sampler._unseen:
+                self._sampler._warn_of_unseen()
+        finally:
+            self._envs.close()
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """TorchRL's name for `close`."""
@@ -391,10 +355,37 @@ class MultiSyncCollector(BaseCollector):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._engine.close(hasty=kind is not None)
+        if kind is not None:
+            self._envs.close(abort=True)
+        self.close()
 
     def __repr__(self) -> str:
         return (
-            f"{type(self).__name__}({self._settings.sources[0].label!r}, num_envs={self.num_envs}, "
+            f"{type(self).__name__}({self.sources[0].label!r}, num_envs={self.num_envs}, "
             f"num_workers={self.num_workers}, frames_per_batch={self.frames_per_batch})"
         )
+
+
+def _check_callables(policy: Any, factory: Any, rollout: Any) -> None:
+    if policy is not None and factory is not None:
+        raise ValueError("give a policy or a policy_factory, not both: the factory is for building the policy")
+    if factory is not None and (isinstance(factory, torch.nn.Module) or not callable(factory)):
+        raise TypeError("policy_factory is a function from specs to a policy. Pass a built policy as policy=.")
+    if not isinstance(kind := getattr(rollout, "func", rollout), type) or not issubclass(kind, Rollout):
+        raise TypeError(f"rollout is a subclass of Rollout, or a partial of one, not {rollout!r}")
+
+
+def _in_workers(inference: str, plan: Plan, share: Share, steps: int) -> bool:
+    if inference not in ("auto", "workers", "central"):
+        raise ValueError(f"inference must be 'auto', 'workers' or 'central', not {inference!r}")
+    possible = plan.device.startswith("cpu") and not share.isolated
+    if inference == "workers" and plan.workers.number and not possible:
+        why = "isolated envs run without torch" if share.isolated else f"workers run on the CPU, not on {plan.device}"
+        raise ValueError(f"inference='workers' is not possible, since {why}. Use 'central'.")
+    return possible and plan.workers.number > 0 and (inference == "workers" or (inference == "auto" and steps > 1))
+
+
+def _is_built_in(policy_or_factory: Any) -> bool:
+    while isinstance(policy_or_factory, functools.partial):
+        policy_or_factory = policy_or_factory.func
+    return str(getattr(policy_or_factory, "__module__", "")).startswith("rollspec.policies.")

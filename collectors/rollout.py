@@ -1,254 +1,195 @@
-"""The rollout: alternate a policy and some envs, and fill their rows of a batch."""
+"""The one loop that alternates a policy and some envs."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 
-from ..specs.leaves import MASK, Array
-from .acting import Actor, Values, acting, next_state, overrule, state_keys, zero_state
-from .actions import RandomActions, action_writer, mask_segments
-from .feed import Feed
-from .layout import FILLER, IS_INIT, TERMINATED, TRUNCATED, Arrays, Ended, Layout
+from ..common.arguments import whole_number
+from ..common.keys import Values
+from ..common.seeds import Use, draw_seed, sequence
+from ..specs import EnvRecipe, EnvSource
+from ..specs.describe import is_torchrl
+from .acting.random_actions import RandomActions, mask_checker
+from .acting.staging import device_of, staging_for
+from .batches.assembly import Segment, complete, to_tensordict
+from .batches.layout import IS_INIT, OVER, Arrays
+from .batches.rows import Rows
+from .batches.surplus import Surplus
+from .sampler import Sampler
+from .stepping.arrays import ArrayEnvs
+from .stepping.group import SAME_STEP
+from .stepping.shards import Workers
+from .stepping.share import Seeding, Share
+from .vector_env import VectorEnv
 
-_NUMPY_DTYPES = {
-    torch.float32,
-    torch.float64,
-    torch.int64,
-    torch.uint8,
-    torch.uint16,
-    torch.uint32,
-    torch.uint64,
-    torch.bool,
-}
-
-
-class Envs(Protocol):
-    """One group, or a pool of them."""
-
-    layout: Layout
-    arrays: Arrays
-    ragged: bool
-    first: int
-
-    def step(self, only: Sequence[int] | None = None) -> tuple[list[Ended], list[int]]:
-        """Return the episodes that ended, and the envs that were replaced and have yet to step."""
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
 
 
-class Request(NamedTuple):
-    steps: int
-    total_envs: int
-    action_seed: np.random.SeedSequence | None  # if the actions are to be random
-    state: Values  # the policy's, for these envs
-    start: int = 0  # the first row to fill
+class Rollout(Sampler):
+    """Collects batches of real transitions, as a collector does, from envs that you hold.
 
+    A subclass may override `choose_actions`, `collect`, and `get_extra_state` with `set_extra_state`.
 
-@dataclass
-class Piece:
-    """What a rollout gives besides the arrays that it fills. `values` are `[envs, rows, ...]`."""
+    Args:
+        envs: A rollspec `VectorEnv`, any gymnasium vector env, or a TorchRL env, batched or not. They are reset
+            now, and stay yours to close.
+        policy: A TensorDict module. With None, actions are seeded random samples.
+        seed: Fixes the envs and the sampled actions. None draws one.
+        device: Where the policy runs and the batch is built. By default the policy's, or a TorchRL env's.
+        exploration_type: TorchRL's, or its name.
+    """
 
-    rows: int
-    values: Values = field(default_factory=dict)
-    ended: list[tuple[int, Any]] = field(default_factory=list)  # each with its last row, or -1
-    state: Values = field(default_factory=dict)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Arrays and plain tuples pickle several times more quickly, and the caller unpickles while workers idle."""
-        values = {k: v.numpy() if getattr(v, "dtype", None) in _NUMPY_DTYPES else v for k, v in self.values.items()}
-        return _unpickled_piece, (
-            self.rows,
-            values,
-            [(row, tuple(episode)) for row, episode in self.ended],
-            self.state,
-        )
-
-
-def _unpickled_piece(rows: int, values: Values, ended: list[tuple[int, Any]], state: Values) -> Piece:
-    tensors = {k: torch.from_numpy(v) for k, v in values.items() if isinstance(v, np.ndarray) and v.dtype != object}
-    return Piece(rows, values | tensors, ended, state)
-
-
-class Rollout:
-    """Keys that `out` lacks (the policy's, text, and observations on a GPU) are returned as values."""
+    _envs: ArrayEnvs
 
     def __init__(
-        self, envs: Envs, actor: Actor | None, request: Request, out: Arrays, feed: Feed | None = None
+        self,
+        envs: Any,
+        policy: Any = None,
+        *,
+        seed: int | None = None,
+        device: str | torch.device | None = None,
+        exploration_type: Any = "random",
     ) -> None:
-        self._envs, self._actor, self._request, self._out = envs, actor, request, out
-        layout, arrays = envs.layout, envs.arrays
-        self._size = len(arrays[IS_INIT])
-        self._feed = feed or Feed(arrays)
-        self._state = request.state
-        self._rows: list[Values] = []
-        self._ended: list[tuple[int, Ended]] = []
-        if envs.ragged:  # at worst, every other step is spent on a reset
-            out = {key: np.empty((self._size, 2 * request.steps, *a.shape[2:]), a.dtype) for key, a in out.items()}
-            out[FILLER] = np.empty((self._size, 2 * request.steps), bool)
-        self._record = out
-        self._before = [(out[key].swapaxes(0, 1), arrays[key]) for key in (*layout.before, FILLER) if key in out]
-        self._after = [(out[key].swapaxes(0, 1), arrays[key]) for key in layout.after if key in out]
-        self._inputs = list(layout.before)
-        self._kept_before = [key for key in layout.before if key not in out]
-        self._kept_after = [key for key in layout.after if key not in out]
-        self._writers = [(leaf.key, action_writer(leaf, arrays[leaf.key], envs.first)) for leaf in layout.action]
-        self._segments = mask_segments(layout)
-        self._random = None
-        if request.action_seed is not None:
-            rows = slice(envs.first, envs.first + self._size)
-            self._random = RandomActions(layout, request.action_seed, rows, request.total_envs)
+        seed = draw_seed() if seed is None else whole_number("seed", seed, 0)
+        self.envs = envs
+        self._surplus: Surplus | None = None
+        if device is None:
+            device = device_of(policy) or (envs.device if is_torchrl(envs) else None) or "cpu"
+        own = envs._idle() if isinstance(envs, VectorEnv) else _borrow(envs, seed)
+        super().__init__(own, policy, seed, device, exploration_type)
+        layout, arrays, share = own.layout, own.arrays, own.share
+        resident = own.local_group.adapter.resident if share.borrowed and share.sources[0].recipe.batched else None
+        self._staging = staging_for(layout, arrays, self._runner._device, resident)
+        self._writers = self._runner._writers(arrays, share.first)
+        self._check_masks = mask_checker(layout, arrays, share.first)
+        self._ragged = SAME_STEP not in own.descriptions[0].modes
+        self._out: Arrays = {}  # where a worker wants the rows
+        self._rows: Rows | None = None
 
-    def run(self) -> Piece:
-        actor, request = self._actor, self._request
-        with contextlib.nullcontext() if actor is None else acting(actor, self._envs.layout, self._size) as act:
-            for row in range(request.start, request.steps):
-                self._advance(act, row)
-            if self._envs.ragged:
-                missing = self._record[FILLER][:, : request.steps].sum(1)
+    def choose_actions(self, data: TensorDictBase) -> TensorDictBase:
+        """Write a step's actions to `data`, which has a row for each env: its observation, `is_init` and any state.
+
+        By default the policy does, or actions are random. All that is written goes into the batch, and what is written
+        under `next` is state: it comes back at the following step, and a reset zeroes it.
+        """
+        if self.policy is not None:
+            return data if (result := self.policy(data)) is None else result
+        return data.update(to_tensordict(self._random(self._envs.arrays)[0], data.shape).to(self._runner._device))
+
+    def get_extra_state(self) -> Any:
+        """Return what a subclass needs saved with a `state_dict`: plain data, arrays and tensors."""
+        return None
+
+    def set_extra_state(self, state: Any) -> None:
+        """Go on from `get_extra_state()`."""
+
+    def _fill(self, steps: int) -> Segment:
+        envs, runner, share = self._envs, self._runner, self._envs.share
+        size, overridden = len(share), type(self).choose_actions is not Rollout.choose_actions
+        envs.set_mode(SAME_STEP)
+        random = self._frames < self._random_frames or (runner.policy is None and not overridden)
+        if random or runner.policy is None:
+            generator = np.random.default_rng(sequence(self._seed, Use.ACTIONS, self._frames))
+            self._random = RandomActions(envs.layout, generator, slice(share.first, share.first + size), share.total)
+        rows = self._rows = self._new_rows(steps)
+        function = self.choose_actions if overridden else None
+        with envs.running(), runner._acting(size, self._random if random else None, function):
+            if self._ragged:
+                self._surplus = self._surplus or Surplus(size, share.first)
+                missing = steps - self._surplus.counts
                 while missing.max() > 0:
-                    self._advance(act, row := len(self._rows))
-                    missing -= ~self._record[FILLER][:, row]
-        piece = self._piece()
-        return self._drop_surplus(piece) if self._envs.ragged else piece
+                    missing -= ~envs.arrays[OVER]
+                    self._step(rows)
+            else:
+                for _ in range(steps):
+                    self._step(rows)
+        return self._finish(steps)
 
-    def so_far(self) -> Piece:
-        """The rows that were complete when an env failed."""
-        return Piece(0) if self._envs.ragged or not self._rows else self._piece()
+    def _new_rows(self, steps: int) -> Rows:
+        layout, arrays, kept = self._envs.layout, self._envs.arrays, self._staging.kept
+        before, after = ([key for key in fields if key not in kept] for fields in (layout.before, layout.after))
+        # Ragged envs spend at worst every other step on a reset.
+        given, shape = ({}, (len(arrays[OVER]), 2 * steps)) if self._ragged else (self._out, (len(arrays[OVER]), steps))
+        out = {
+            key: given[key] if given else np.empty((*shape, *layout.row[key].shape), layout.row[key].dtype)
+            for key in (*before, *after)
+        }
+        if self._ragged:
+            out[OVER] = np.empty(shape, bool)
+        return Rows(arrays, out, [*before, OVER] if self._ragged else before, after)
 
-    def _advance(self, act: Callable[[Values], Values] | None, row: int) -> None:
-        for target, array in self._before:
-            target[row] = array
-        values = self._decide(act)
-        ended, lost = self._envs.step()
+    def _step(self, rows: Rows) -> None:
+        envs, staging = self._envs, self._staging
+        rows.begin()
+        inputs, values = self._decide()
+        self._runner._send(values, self._writers, staging.fetch)
+        ended, lost = envs.step()
         while lost:  # their worker was replaced: begin this row again, for them alone
-            if row:
-                interrupt(self._record, lost, row - 1)
-            for target, array in self._before:
-                target[row, lost] = array[lost]
-            for key, value in self._decide(act).items():
-                values[key] = _patched(values[key], value, lost)
-            more, lost = self._envs.step(lost)
+            rows.begin_again(own := [index - envs.share.first for index in lost])
+            inputs, values = (
+                _patched(old, new, own) for old, new in zip((inputs, values), self._decide(), strict=True)
+            )
+            self._runner._send(values, self._writers, staging.fetch)
+            more, lost = envs.step(envs.slots_of(lost))
             ended += more
-        for target, array in self._after:
-            target[row] = array
-        for key in self._kept_after:
-            values.setdefault(key, self._feed.read(key))
-        self._carry_state(values)
-        self._rows.append(values)
-        if ended:
-            self._ended += [(row, episode) for episode in ended]
+        self._runner._carry(values)
+        if staging.kept:
+            values = {key: inputs[key] for key in staging.kept if key in inputs} | staging.following() | values
+        rows.end(values | envs.picked() if envs.share.info_keys else values, ended)
 
-    def _decide(self, act: Callable[[Values], Values] | None) -> Values:
-        """Write the actions for the envs, and return the row's values."""
-        arrays, feed = self._envs.arrays, self._feed
-        inputs = {key: feed.read(key) for key in self._inputs}
-        values = {key: inputs[key] for key in self._kept_before}
-        if self._segments is not None:
-            self._check_masks(arrays[MASK])
-        if self._state:
-            state = zero_state(self._state, inputs[IS_INIT]) if arrays[IS_INIT].any() else self._state
-            inputs |= state
-            values |= state
-        if act is not None:
-            values |= (outputs := act(inputs))
-            if not self._rows:
-                self._check_keys(outputs)
-        if self._random is not None:
-            self._randomize(values, inputs[IS_INIT].device)
-        for key, write in self._writers:
-            if key not in values:
-                wrote = [".".join(name) for name in values if name not in inputs]
-                raise ValueError(f"the policy did not write {'.'.join(key)!r}, which the env needs; it wrote {wrote}")
-            write(feed.fetch(values[key]))
-        return values
+    def _decide(self) -> tuple[Values, Values]:
+        if self._check_masks is not None:
+            self._check_masks()
+        inputs = self._staging.inputs()
+        return inputs, self._runner._decide(inputs, self._envs.arrays)
 
-    def _check_keys(self, outputs: Values) -> None:
-        ours = {*self._envs.layout.after, ("next", "done"), ("next", "is_init"), ("collector", "traj_ids")}
-        # A TorchRL env may list the policy's declared state among its observations.
-        if taken := (outputs.keys() & ours) - {("next", *key) for key in self._state}:
-            raise ValueError(f"the policy wrote {sorted(taken)}, where the batch has the env's data. Use other keys.")
+    def _finish(self, steps: int) -> Segment:
+        """The rows so far, which fall short of `steps` only if an env has failed."""
+        rows, self._rows, share = self._rows, None, self._envs.share
+        assert rows is not None
+        values, ended = rows.values(), rows.ended
+        self._runner._finish(values)
+        if self._surplus is not None:
+            values, ended, cut = self._surplus.take(values, ended, steps)
+            self._envs.arrays[IS_INIT][cut] = True
+        return complete(values, ended, self._begun, share.first, share.total)
 
-    def _check_masks(self, masks: Array) -> None:
-        assert self._segments is not None
-        if not (possible := np.logical_or.reduceat(masks, self._segments, axis=1)).all():
-            index = self._envs.first + int(np.argwhere(~possible)[0, 0])
-            raise ValueError(f"env {index}: action_mask allows no action, though the episode has not ended")
+    def _discontinue(self) -> None:
+        if self._surplus is not None:
+            self._envs.arrays[IS_INIT][self._surplus.counts > 0] = True
+            self._surplus = None
 
-    def _randomize(self, values: Values, device: torch.device) -> None:
-        """The policy, if any, has still run: its state stays true, and every batch has the same keys."""
-        assert self._random is not None
-        for key, write in self._writers if not self._rows else ():
-            if key in values:  # so that an action which does not fit is an error now, and not after the warm-up
-                write(self._feed.fetch(values[key]))
-        actions, log_prob = self._random(self._envs.arrays)
-        for key, action in actions.items():
-            if action.dtype != object:
-                action = torch.from_numpy(action).to(torch.as_tensor(values[key]) if key in values else device)  # type: ignore[assignment]
-            values[key] = action
-        if self._actor is not None:
-            overrule(self._actor, values, torch.from_numpy(log_prob).to(device))
+    def _extra_states(self) -> list[Any]:
+        share, state = self._envs.share, self.get_extra_state()
+        return [] if state is None else [(share.first, len(share), state)]
 
-    def _carry_state(self, values: Values) -> None:
-        if not self._rows:
-            env_keys = {*self._kept_after} - {("next", *key) for key in self._state}
-            self._state_keys = state_keys(values.keys() - env_keys)
-            for key, source in self._state_keys.items():
-                values.setdefault(key, torch.zeros_like(values[source]))  # at its very first step there is none
-        if self._state or self._state_keys:
-            self._state = next_state(self._state, self._state_keys, values)
-
-    def _piece(self) -> Piece:
-        keys = self._rows[0].keys()
-        if odd := next((keys ^ row.keys() for row in self._rows if row.keys() != keys), None):
-            raise ValueError(f"the policy wrote {sorted('.'.join(key) for key in odd)} on some steps but not on all")
-        values = {key: join([row[key] for row in self._rows], "stack", 1) for key in keys}
-        if self._actor is not None and self._actor.plain:
-            self._actor.module.finish(values)
-        return Piece(len(self._rows), values, self._ended, {key: value.clone() for key, value in self._state.items()})
-
-    def _drop_surplus(self, piece: Piece) -> Piece:
-        """Keep each env's first real rows. Where it had more, its episode is interrupted."""
-        steps, real = self._request.steps, ~self._record[FILLER][:, : piece.rows]
-        rows = np.argsort(~real, axis=1, kind="stable")[:, :steps]
-        for key, target in self._out.items():
-            target[...] = _take(self._record[key], rows)
-        counts = real.cumsum(1)
-        was_over = self._out[TERMINATED][:, -1, 0] | self._out[TRUNCATED][:, -1, 0]
-        ended = []
-        for row, episode in piece.ended:
-            index = episode.env - self._envs.first
-            if (row := counts.item(index, row) - 1) >= steps:
-                row, was_over[index] = -1 if was_over[index] else steps - 1, True
-            ended.append((row, episode))
-        cut = np.flatnonzero(counts[:, -1] > steps).tolist()
-        interrupt(self._out, cut, steps - 1)
-        self._envs.arrays[IS_INIT][cut] = True
-        return Piece(steps, {key: _take(value, rows) for key, value in piece.values.items()}, ended, piece.state)
+    def _load_extra_states(self, states: list[Any]) -> None:
+        for first, size, state in states:
+            if (first, size) == (self._envs.share.first, len(self._envs.share)):
+                self.set_extra_state(state)
 
 
-def interrupt(out: Arrays, envs: Sequence[int], row: int) -> None:
-    out[TRUNCATED][envs, row] |= ~out[TERMINATED][envs, row]
+def _borrow(envs: Any, seed: int) -> ArrayEnvs:
+    if isinstance(envs, gym.vector.VectorEnv):
+        size, batched = envs.num_envs, True
+    elif is_torchrl(envs):
+        size, batched = envs.batch_size.numel(), bool(envs.batch_size) or getattr(envs.device, "type", "cpu") != "cpu"
+    else:
+        raise TypeError(
+            f"a Rollout takes a vector env or a TorchRL env, not {envs!r}. For an id, a recipe or a function that "
+            "builds an env, give it VectorEnv(env, num_envs)."
+        )
+    source = EnvSource(EnvRecipe(type(envs).__name__, batched=batched), lambda: envs)
+    return ArrayEnvs(Share((source,) * size, size, borrowed=True), Workers(0), Seeding(seed))
 
 
-def join(parts: Sequence[Any], how: str, axis: int) -> Any:
-    """Stack or concatenate tensors, or arrays."""
-    return getattr(np if isinstance(parts[0], np.ndarray) else torch, how)(list(parts), axis)
-
-
-def _patched(values: Any, others: Any, rows: list[int]) -> Any:
-    values = values.copy() if isinstance(values, np.ndarray) else values.clone()
-    values[rows] = others[rows]
-    return values
-
-
-def _take(values: Any, rows: Array) -> Any:
-    """Each env's own rows. One flat index is several times quicker than two."""
-    places = (rows + np.arange(len(rows))[:, None] * values.shape[1]).ravel()
-    flat = values.reshape(len(rows) * values.shape[1], *values.shape[2:])
-    if isinstance(flat, np.ndarray):
-        return flat.take(places, 0).reshape(*rows.shape, *flat.shape[1:])
-    return flat.index_select(0, torch.from_numpy(places).to(flat.device)).unflatten(0, rows.shape)
+def _patched(values: Values, others: Values, rows: list[int]) -> Values:
+    patched = {key: value.copy() if isinstance(value, np.ndarray) else value.clone() for key, value in values.items()}
+    for key, value in patched.items():
+        value[rows] = others[key][rows]
+    return patched

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from .optional import require
+from ..common.imports import require
 from .two_player import TwoPlayer
 
 

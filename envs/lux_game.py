@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from ..common.imports import require
 from ..specs.leaves import Array
-from .optional import require
 
 _INSTALL = 'pip install "rollspec[lux]"'
 _ParallelEnv = require("pettingzoo", _INSTALL).ParallelEnv

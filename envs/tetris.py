@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from ..common.imports import require
 from ..specs.leaves import Array
-from .optional import require
 
 _INSTALL = "pip install --no-deps tetris-gymnasium opencv-python-headless"
 HEIGHT, WIDTH = 20, 10

@@ -12,8 +12,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from ..common.imports import require
 from ..specs.leaves import flatten_mask
-from .optional import require
 
 Player = Callable[[Any, Any, np.random.Generator], Any]
 # Named and not imported: it brings torch, and only a checkpoint needs it.

@@ -5,7 +5,7 @@ Names are imported on first use: a worker unpickles only a policy's network, whi
 
 from typing import TYPE_CHECKING, Any
 
-from ..specs.imports import import_large
+from ..common.imports import import_large
 
 if TYPE_CHECKING:
     from .factories import actor_critic, q_network, soft_actor_critic

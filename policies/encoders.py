@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..common.internals import fused_relu
 from ..specs.leaves import Leaf
 
 CLIP = 10.0
@@ -144,29 +144,14 @@ class Image(nn.Module):
         return features.reshape(*value.shape[: value.ndim - len(self.shape)], self.size)
 
     def frozen(self) -> Callable[[Tensor], Tensor]:
-        """`forward` for today's weights and a row of images, with no gradients.
-
-        On x86 it calls the fused oneDNN kernels that `torch.compile` would, on weights laid out for them once.
-        """
-        weight = self.output.weight
-        if not (torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()):
-            return self.forward
-        if not weight.is_cpu or weight.dtype is not torch.float32:
-            return self.forward
-        ops: Any = torch.ops.mkldnn
-        packed: dict[nn.Module, Tensor] = {}
+        """`forward` for today's weights and a row of images, with no gradients."""
+        *convolutions, output = (fused_relu(layer) for layer in (*self.convolutions, self.output))  # type: ignore[arg-type]
 
         def run(value: Tensor) -> Tensor:
             hidden = self._pixels(value)
-            for layer in self.convolutions:
-                geometry = (layer.padding, layer.stride, (1, 1), 1)
-                if layer not in packed:
-                    packed[layer] = ops._reorder_convolution_weight(layer.weight, *geometry, hidden.shape)
-                hidden = ops._convolution_pointwise(hidden, packed[layer], layer.bias, *geometry, "relu", [], "")
-            if self.output not in packed:
-                packed[self.output] = ops._reorder_linear_weight(weight, len(hidden))
-            hidden = hidden.permute(0, 2, 3, 1).flatten(1)
-            return cast(Tensor, ops._linear_pointwise(hidden, packed[self.output], self.output.bias, "relu", [], ""))
+            for convolution in convolutions:
+                hidden = convolution(hidden)
+            return output(hidden.permute(0, 2, 3, 1).flatten(1))
 
         return run
 

@@ -19,6 +19,7 @@ from torchrl.data import Unbounded
 from torchrl.envs import TensorDictPrimer
 from torchrl.modules import QValueModule, recurrent_mode
 
+from ..common.internals import is_hooked
 from ..specs import EnvSpecs
 from ..specs.leaves import MASK, Key
 from .heads import LOG_PROB, Head
@@ -55,8 +56,6 @@ def _primer(body: Body) -> TensorDictPrimer:
 
 def _as_built(module: nn.Module) -> bool:
     """The quick ways to act read a layer's weights and do not call it, so it must be one that we know."""
-    if "forward" in vars(module):
-        return False
     if type(module) in (nn.Linear, nn.Conv2d):
         return module.bias is not None
     return type(module) is nn.ModuleList or type(module).__module__.startswith(f"{__package__}.")
@@ -87,15 +86,15 @@ class Policy(TensorDictModuleBase):
 
     def _plain_module(self) -> Network | None:
         """What a collector may run in our place, unless that would skip some of the user's code."""
-        hooked = any(module._forward_hooks or module._forward_pre_hooks for module in self.modules())
+        hooked = any(map(is_hooked, self.modules()))
         return None if hooked or self._overridden() or not all(map(_as_built, self.network.modules())) else self.network
 
     def _overridden(self) -> bool:
-        return type(self).forward is not Policy.forward or "forward" in vars(self)
+        return type(self).forward is not Policy.forward
 
     def _check_fit(self, specs: EnvSpecs) -> None:
         """Unless the user's code runs first, and may adapt the env to the network."""
-        if not self._overridden() and not self._forward_pre_hooks:
+        if not self._overridden() and not is_hooked(self, before_only=True):
             self.network.fit.check(specs)
 
 
@@ -201,7 +200,7 @@ class Actor(ProbabilisticTensorDictSequential):
         return _primer(self._network.body)
 
     def _check_fit(self, specs: EnvSpecs) -> None:
-        if not self._forward_pre_hooks:
+        if not is_hooked(self, before_only=True):
             self._network.fit.check(specs)
 
 

@@ -134,6 +134,9 @@ class Network(nn.Module):
         self._add_log_prob(outputs)
         return outputs
 
+    def _plain_module(self) -> Network:
+        return self
+
     def frozen(self, greedy: bool) -> Callable[[Any], Values]:
         """For a collector: a function that acts with today's weights, on a fixed number of rows.
 

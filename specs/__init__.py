@@ -4,5 +4,6 @@ from .env_specs import EnvSpecs
 from .errors import SpecMismatchError
 from .recipe import EnvRecipe
 from .registry import SpecRegistry
+from .source import EnvSource
 
-__all__ = ["EnvRecipe", "EnvSpecs", "SpecMismatchError", "SpecRegistry"]
+__all__ = ["EnvRecipe", "EnvSource", "EnvSpecs", "SpecMismatchError", "SpecRegistry"]

@@ -27,7 +27,7 @@ def is_torchrl(env: Any) -> bool:
 
 
 def check_kind(env: Any, batched: bool) -> None:
-    if isinstance(env, VectorEnv) != batched:
+    if isinstance(env, VectorEnv) != batched and not is_torchrl(env):
         raise BadDataError(
             f"got a {type(env).__name__}, but a recipe with batched=True must build a gymnasium VectorEnv"
             if batched
@@ -50,7 +50,7 @@ def layers(env: Any) -> Iterator[Any]:
         yield env
         if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
             env = env.env
-        elif is_torchrl(env) and "base_env" in env._modules:
+        elif is_torchrl(env) and "base_env" in dict(env.named_children()):
             env = env.base_env
         elif is_torchrl(env) and "_env" in vars(env):
             env = env._env
@@ -102,7 +102,7 @@ def modules_of(env: Any, source: EnvSource) -> set[str]:
     names = {cls.__module__ for cls in classes} - {"__main__"}
     for module in [sys.modules[name] for name in names if name in sys.modules]:
         names |= {value.__name__ for value in vars(module).values() if isinstance(value, ModuleType)}
-    names |= {*source.modules(), *(wrapper["id"] for wrapper in source.recipe.wrappers)}
+    names |= {*source._modules(), *(wrapper["id"] for wrapper in source.recipe.wrappers)}
     names |= {source.recipe.id.replace(":", "."), str(getattr(getattr(env, "spec", None), "entry_point", ""))}
     tops = {name.replace(":", ".").partition(".")[0] for name in names}
     return {top for top in tops if top in sys.modules} - _NEUTRAL

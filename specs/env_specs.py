@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from gymnasium import Space, spaces
 
-from .leaves import MASK, Leaf, binary_leaf, space_leaves
+from ..common.text import table
+from .leaves import MASK, Array, Leaf, binary_leaf, space_leaves
 from .spaces import MAX_ELEMENTS, decode_space, encode_space
 
 if TYPE_CHECKING:
@@ -38,9 +39,7 @@ class EnvSpecs:
     @property
     def observation_spec(self) -> Composite:
         """Everything that a policy observes, the action mask included."""
-        from .torch_specs import to_composite
-
-        return to_composite(self._leaves["observation"])
+        return self._composite("observation")
 
     @property
     def action_spec(self) -> TensorSpec:
@@ -52,11 +51,23 @@ class EnvSpecs:
         """Of shape `(1,)`, or `(k,)` for an env with a `reward_space`."""
         return self._spec_under("reward")
 
-    def _spec_under(self, role: str) -> TensorSpec:
+    @property
+    def full_action_spec(self) -> Composite:
+        """The action under its keys in the batch."""
+        return self._composite("action")
+
+    @property
+    def full_reward_spec(self) -> Composite:
+        """The reward under its keys in the batch's `next`."""
+        return self._composite("reward")
+
+    def _composite(self, role: str) -> Composite:
         from .torch_specs import to_composite
 
-        leaves = self._leaves[role]
-        composite = to_composite(leaves)
+        return to_composite(self._leaves[role])
+
+    def _spec_under(self, role: str) -> TensorSpec:
+        leaves, composite = self._leaves[role], self._composite(role)
         if self._torchrl is None:
             return composite[role]
         return composite[leaves[0].key] if len(leaves) == 1 else composite
@@ -109,6 +120,15 @@ class EnvSpecs:
     def _differences(self, other: EnvSpecs) -> str:
         return "\n".join(f"  {line}" for line in _differences(self.to_dict(), other.to_dict(), ""))
 
+    def __str__(self) -> str:
+        """A table of the batch's keys."""
+        rows: list[Sequence[Any]] = [("key", "kind", "shape", "dtype", "low", "high")]
+        for leaf in (leaf for leaves in self._leaves.values() for leaf in leaves):
+            numbers = ("", "", "") if leaf.kind == "text" else (leaf.dtype, _bound(leaf.low), _bound(leaf.high))
+            kind = f"{leaf.kind} of {leaf.choices[0]}" if len(set(leaf.choices)) == 1 else leaf.kind
+            rows.append((leaf.name, kind, leaf.shape, *numbers))
+        return table(rows)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, EnvSpecs) and self.to_dict() == other.to_dict()
 
@@ -117,6 +137,14 @@ class EnvSpecs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EnvSpecs.from_dict, (self.to_dict(),)
+
+
+def _bound(values: Array) -> str:
+    if len(distinct := np.unique(values)) == 1:
+        return f"{distinct[0]:.4g}"
+    if 0 < values.size <= 6:
+        return f"[{' '.join(f'{value:.4g}' for value in values.ravel())}]"
+    return f"{distinct[0]:.4g} to {distinct[-1]:.4g}" if values.size else ""
 
 
 def _elements(data: Any) -> float:

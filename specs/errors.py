@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import signal
 import traceback
+
+from ..common.errors import WorkerError
 
 
 class SpecMismatchError(RuntimeError):
@@ -14,7 +15,7 @@ class BadDataError(ValueError):
     """An env broke its own contract. Reported without a traceback, which would only show our frames."""
 
 
-class EnvError(RuntimeError):
+class EnvError(WorkerError):
     """An env raised, died, hung or returned bad data.
 
     The message has the env's index, the call, and the original traceback or the exit signal.
@@ -31,11 +32,3 @@ def env_error(index: int, label: str, call: str, cause: BaseException | str) -> 
         trace = "".join(traceback.format_exception(cause))
         cause = f"{traceback.format_exception_only(cause)[0].strip()}\n\n{trace}"
     return EnvError(f"env {index} ({label}), {call}: {cause}", index)
-
-
-def describe_exit(code: int) -> str:
-    """Word a return code as `subprocess` gives it: negative for a signal."""
-    if code >= 0:
-        return f"its process exited with code {code}"
-    name = {sign.value: sign.name for sign in signal.Signals}.get(-code, "unnamed")
-    return f"its process was killed by signal {-code} ({name})"

@@ -11,9 +11,9 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
+from ..common.keys import Key as Key
 from .spaces import decode_array, encode_array
 
-Key = tuple[str, ...]
 Array = NDArray[Any]
 MASK: Key = ("action_mask",)
 

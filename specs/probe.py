@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import pickle
 import subprocess
@@ -16,40 +15,23 @@ from typing import Any
 
 import psutil
 
+from ..common.imports import python_command
+from ..common.machine import describe_exit, end_children
 from .describe import check_kind, check_reset, describe, is_torchrl, modules_of
 from .env_specs import EnvSpecs
-from .errors import EnvError, describe_exit, env_error
+from .errors import EnvError, env_error
 from .source import EnvSource
 
 TIMEOUT = 600.0
 
 
-def python_command(module: str, argument: str) -> list[str]:
-    """The command that runs `module.main(argument)` with this process's import path and arguments.
-
-    Unlike `multiprocessing`, it does not run the user's script again, so that needs no main guard.
-    """
-    code = (
-        "import json, sys; argument, sys.path[:], sys.argv[:] = json.loads(sys.argv[1]); "
-        f"from {module} import main; main(argument)"
-    )
-    return [sys.executable, "-c", code, json.dumps([argument, sys.path, sys.argv], default=str)]
-
-
-def end_children(process: psutil.Process) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in process.children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()
-
-
 def probe(source: EnvSource) -> tuple[EnvSpecs, set[str]]:
     """Return the env's specs and the modules that it comes from. Raises `EnvError`."""
     with tempfile.TemporaryDirectory(prefix="rollspec-") as folder:
-        Path(folder, "source").write_bytes(source.pack())
+        Path(folder, "source").write_bytes(source._pack())
         # What the env prints goes to stderr (2), to keep `rollspec specs --json` parseable.
         process = psutil.Popen(
-            python_command(__name__, folder),
+            python_command(f"from {__name__} import main; main(argument)", folder),
             stdin=subprocess.DEVNULL,
             stdout=2,
             env={**os.environ, **source.recipe.environ},
@@ -83,7 +65,7 @@ def main(folder: str) -> None:
     env, label, call = None, "unknown", "constructor"
     result: Any
     try:
-        source = EnvSource.unpack(Path(folder, "source").read_bytes())
+        source = EnvSource._unpack(Path(folder, "source").read_bytes())
         label = source.label
         env = source.build()
         check_kind(env, source.recipe.batched)

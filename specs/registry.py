@@ -11,14 +11,14 @@ from typing import Any
 import gymnasium as gym
 import platformdirs
 
+from ..common.files import RefusedFileError, read_json, write_json
 from .describe import versions_of
 from .env_specs import EnvSpecs
-from .files import RefusedFileError, read_json, write_json
 from .recipe import EnvRecipe
 from .source import EnvSource, name_key
 from .store import MALFORMED, VERSION, Entry, Store
 
-EnvLike = str | EnvRecipe | Callable[[], Any]
+EnvLike = str | EnvRecipe | EnvSource | Callable[[], Any]
 
 # Names that are not on disk, by folder and name: those of callables, and any that could not be written.
 _process_names: dict[tuple[Path, str], EnvRecipe | Callable[[], Any]] = {}
@@ -57,7 +57,7 @@ class SpecRegistry:
         """Build the env in another process and replace its entry, which stays if that fails."""
         from .probe import probe
 
-        source = self._resolve(env)
+        source = self.resolve(env)
         specs, modules = probe(source)
         self._record(source, specs, modules)
         return specs
@@ -75,7 +75,7 @@ class SpecRegistry:
             raise ValueError(f"a name is text with no space around it, not {name!r}")
         recipe = EnvRecipe(env) if isinstance(env, str) else env
         # A name that shadows an id builds on that id, and not on what the name stood for until now.
-        source = EnvSource(recipe) if isinstance(recipe, EnvRecipe) and recipe.id == name else self._resolve(env)
+        source = EnvSource(recipe) if isinstance(recipe, EnvRecipe) and recipe.id == name else self.resolve(env)
         if source.factory is not None and source.recipe != EnvRecipe(source.recipe.id):
             raise ValueError(f"{source.label!r} stands for a callable, so a recipe over it cannot have a name")
         self._bind(name, source.factory or source.recipe, replace)
@@ -88,7 +88,7 @@ class SpecRegistry:
             if replace:
                 self._store.remove_entry(name_key(name))
                 self._store.remove_name(name)
-            if isinstance(target, EnvRecipe) and EnvSource(target).key is not None:
+            if isinstance(target, EnvRecipe) and EnvSource(target)._key is not None:
                 self._store.write_name(name, target)
                 del _process_names[self.folder, name]
         except OSError as error:
@@ -96,7 +96,7 @@ class SpecRegistry:
 
     def forget(self, env: EnvLike) -> bool:
         """Remove the env's entry and, if it is given by a name, that name. Return whether any existed."""
-        key = self._resolve(env).key
+        key = self.resolve(env)._key
         removed = [key is not None and self._store.remove_entry(key)]
         if isinstance(env, str):
             removed += [self._store.remove_entry(name_key(env)), self._store.remove_name(env)]
@@ -153,6 +153,13 @@ class SpecRegistry:
                 self._store.write_entry(entry)
         return len(entries)
 
+    def contents(self) -> dict[str, Any]:
+        """Return the `entries` and `names` as an exported file has them. Each entry also says if it is `outdated`."""
+        return {
+            "entries": [entry.to_dict() | {"outdated": entry.outdated} for entry in self._store.entries()],
+            "names": {name: recipe.to_dict() for name, recipe in self._store.names().items()},
+        }
+
     def _binding(self, name: str) -> EnvRecipe | Callable[[], Any] | None:
         return _process_names.get((self.folder, name)) or self._store.recipe(name)
 
@@ -165,7 +172,8 @@ class SpecRegistry:
             raise ValueError(f"the name {name!r} {taken}. Pass replace=True (--replace) to rebind it.")
         return False
 
-    def _resolve(self, env: EnvLike | EnvSource) -> EnvSource:
+    def resolve(self, env: EnvLike) -> EnvSource:
+        """Look up the env's name, if it has one. Builds nothing."""
         if isinstance(env, EnvSource):
             return env
         name = None
@@ -192,20 +200,20 @@ class SpecRegistry:
         )
 
     def _entry(self, env: EnvLike) -> Entry | None:
-        source = self._resolve(env)
-        entry = None if source.key is None else self._store.entry(source.key)
+        source = self.resolve(env)
+        entry = None if source._key is None else self._store.entry(source._key)
         if entry is None and isinstance(env, str) and source.name is None and env not in gym.registry:
             return self._store.entry(name_key(env))  # of a callable that another process named
         return entry
 
     def _cached(self, source: EnvSource) -> EnvSpecs | None:
-        entry = None if source.key is None else self._store.entry(source.key)
+        entry = None if source._key is None else self._store.entry(source._key)
         return None if entry is None or entry.outdated else entry.specs
 
     def _record(self, source: EnvSource, specs: EnvSpecs, modules: Iterable[str]) -> None:
-        if source.key is None:
+        if source._key is None:
             return
-        env = source.name if source.name and source.key == name_key(source.name) else source.recipe
+        env = source.name if source.name and source._key == name_key(source.name) else source.recipe
         try:
             self._store.write_entry(Entry(env, specs, versions_of(modules)))
         except (OSError, RefusedFileError) as error:

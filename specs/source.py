@@ -31,7 +31,13 @@ _IMPORT_PATH = r"\w+([.:]\w+)+"
 
 @dataclass(frozen=True)
 class EnvSource:
-    """A resolved env. With a `factory`, the recipe holds only a name for it."""
+    """An env whose name has been looked up, so that no registry changes it further. It will do wherever an env does.
+
+    Attributes:
+        recipe: All of it; or, with a `factory`, only a name for that.
+        factory: The function that builds the env, if it has no recipe.
+        name: The registered name that it was given by.
+    """
 
     recipe: EnvRecipe
     factory: Callable[[], Any] | None = None
@@ -42,7 +48,7 @@ class EnvSource:
         return self.name or self.recipe.id
 
     @property
-    def key(self) -> str | None:
+    def _key(self) -> str | None:
         """What its specs are cached under. Code that no import path reaches needs a name."""
         if self.factory is not None or self._main_paths():
             return self.name and name_key(self.name)
@@ -54,14 +60,14 @@ class EnvSource:
         paths = [self.recipe.id, *(wrapper["id"] for wrapper in self.recipe.wrappers)]
         return [path for path in paths if re.match(r"__main__[.:]", path)]
 
-    def modules(self) -> list[str]:
+    def _modules(self) -> list[str]:
         """The modules that are imported to register the id."""
         family = [module for pattern, module, _ in _FAMILIES if re.fullmatch(pattern, self.recipe.id)]
         return [*self.recipe.imports, *family]
 
-    def check_id(self) -> None:
+    def _check_id(self) -> None:
         """Raise `BadDataError` for an unknown id, where that shows without importing anything."""
-        if self.factory is None and not self.modules() and not re.search("[.:]", self.recipe.id):
+        if self.factory is None and not self._modules() and not re.search("[.:]", self.recipe.id):
             self._find()
 
     def _find(self) -> Callable[..., Any] | None:
@@ -82,10 +88,10 @@ class EnvSource:
                 ) from None
         return None
 
-    def import_code(self) -> None:
+    def _import_code(self) -> None:
         """Import what `build` will, leaving any error for that to report."""
         with contextlib.suppress(Exception):
-            for path in [*self.modules(), *(wrapper["id"] for wrapper in self.recipe.wrappers)]:
+            for path in [*self._modules(), *(wrapper["id"] for wrapper in self.recipe.wrappers)]:
                 _resolve(path)
             if self.factory is None and self._find() is None:
                 _resolve(str(gym.spec(self.recipe.id).entry_point))
@@ -95,7 +101,7 @@ class EnvSource:
         if self.factory is not None:
             return self.factory()
         recipe, kwargs = self.recipe, thaw(self.recipe.kwargs)
-        for module in self.modules():
+        for module in self._modules():
             _resolve(module)
         try:
             if (maker := self._find()) is not None:
@@ -113,7 +119,7 @@ class EnvSource:
             raise BadDataError(str(error)) from None
         return env
 
-    def pack(self) -> bytes:
+    def _pack(self) -> bytes:
         """Pickle this source with what only this process knows: `__main__`, and run-time registrations."""
         known = self.factory is None and self.recipe.id in gym.registry
         registrations = []
@@ -135,8 +141,8 @@ class EnvSource:
             ) from error
 
     @staticmethod
-    def unpack(packed: bytes) -> EnvSource:
-        """Undo `pack`, in a process of our own."""
+    def _unpack(packed: bytes) -> EnvSource:
+        """Undo `_pack`, in a process of our own."""
         source, own, main, registrations = pickle.loads(packed)
         vars(sys.modules["__main__"]).update(main)
         for registration in registrations:

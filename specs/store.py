@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..common.files import RefusedFileError, read_json, write_json
 from .describe import installed_version
 from .env_specs import EnvSpecs
-from .files import RefusedFileError, read_json, write_json
 from .recipe import EnvRecipe
 from .source import EnvSource, name_key
 
@@ -30,7 +30,7 @@ class Entry:
 
     @property
     def key(self) -> str:
-        key = name_key(self.env) if isinstance(self.env, str) else EnvSource(self.env).key
+        key = name_key(self.env) if isinstance(self.env, str) else EnvSource(self.env)._key
         if key is None:
             raise ValueError(f"{self.env} names code in __main__, so it cannot be cached")
         return key

@@ -63,15 +63,11 @@ def _to_spec(leaf: Leaf) -> specs.TensorSpec:
 
 
 def env_leaves(env: EnvBase) -> dict[str, tuple[Leaf, ...]]:
-    if env.batch_size:
-        raise BadDataError(
-            f"this TorchRL env has batch size {list(env.batch_size)}. Return one unbatched env, and give "
-            "the collector num_envs."
-        )
+    """Of one member, if the env is batched."""
     roles = {
-        "observation": [env.full_observation_spec, env.full_done_spec],
-        "action": [env.full_action_spec],
-        "reward": [env.full_reward_spec],
+        "observation": [env.full_observation_spec_unbatched, env.full_done_spec_unbatched],
+        "action": [env.full_action_spec_unbatched],
+        "reward": [env.full_reward_spec_unbatched],
     }
     return {
         role: tuple(

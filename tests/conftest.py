@@ -8,9 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from rollspec.collectors.arguments import preload
-from rollspec.collectors.workers.template import Template
-from rollspec.policies import actor_critic
+from rollspec.collectors.collector import PRELOADS
+from rollspec.collectors.processes.template import Template
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -33,7 +32,7 @@ MODES = {
 @pytest.fixture(scope="session", autouse=True)
 def warm_templates():
     """Collectors that are open together share a template; holding them spares each test the import of torch."""
-    templates = [Template.acquire(modules, {}) for modules in ((), preload(None), preload(actor_critic))]
+    templates = [Template.acquire(modules, {}) for modules in ((), *PRELOADS.values())]
     gc.freeze()  # spares every later collection the imported modules
     yield
     for template in templates:

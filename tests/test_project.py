@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 from support import ROOT, python, rows, script
 
-from rollspec.specs.imports import import_large
+from rollspec.common.imports import import_large
 
 MAY_IMPORT = {
+    "common": set(),
     "specs": set(),
     "conf": set(),
     "collectors": {"specs"},
@@ -35,16 +36,16 @@ def imports(path):
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_imports_go_one_way(folder):
     names = [name for path in (ROOT / folder).rglob("*.py") for name in imports(path)]
-    assert {name[1] for name in names if name[0] == "rollspec"} <= MAY_IMPORT[folder] | {folder}
+    assert {name[1] for name in names if name[0] == "rollspec"} <= MAY_IMPORT[folder] | {folder, "common"}
     assert folder == "cli" or "hydra" not in {name[0] for name in names}
 
 
 def test_these_import_no_torch():
-    modules = "rollspec.specs, rollspec.envs, rollspec.policies, rollspec.cli, rollspec.collectors.workers.serve"
+    modules = "rollspec.specs, rollspec.envs, rollspec.policies, rollspec.cli, rollspec.collectors.vector_env"
     assert python("-c", f"import sys, {modules}; print('torch' in sys.modules)").stdout == "False\n"
 
 
-@pytest.mark.parametrize("folder", sorted(MAY_IMPORT.keys() - {"conf"}))
+@pytest.mark.parametrize("folder", sorted(MAY_IMPORT.keys() - {"conf", "common"}))
 def test_every_public_name_exists_and_is_in_the_reference(folder):
     package, reference = importlib.import_module(f"rollspec.{folder}"), (ROOT / "docs" / "reference.md").read_text()
     for name in package.__all__:

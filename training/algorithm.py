@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from ..collectors.weights import load_weights, weights_of
+from ..common.internals import divide_gradients
+from ..common.weights import load_weights, weights_of
 
 _SHAPES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
@@ -103,7 +104,7 @@ class Algorithm(ABC):
             # As `clip_grad_norm_`, in a fifth of its time: the fused optimiser divides by `grad_scale` itself.
             gradients = [parameter.grad.reshape(-1) for parameter in self._parameters if parameter.grad is not None]
             excess = torch.linalg.vector_norm(torch.cat(gradients)) / self._max_grad_norm
-            vars(self.optimizer)["grad_scale"] = excess.clamp_(min=1.0)
+            divide_gradients(self.optimizer, excess.clamp_(min=1.0))
         self.optimizer.step()
         for parameter in self._parameters:
             parameter.grad = None

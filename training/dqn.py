@@ -8,10 +8,10 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.objectives import DQNLoss, HardUpdate
 
-from ..collectors.settings import whole_number
+from ..common.arguments import whole_number
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, check_setting, part_of
-from .off_policy import Replay
+from .off_policy import Transitions
 
 
 class DQN(Algorithm):
@@ -64,7 +64,7 @@ class DQN(Algorithm):
         self._targets = HardUpdate(self.loss, value_network_update_interval=0)  # at each of our calls
         self._target_every = whole_number("target_update_every", target_update_every, 1)
         self._exploration = check_setting("exploration_fraction", exploration_fraction)
-        self._replay = Replay(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
+        self._replay = Transitions(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
         self._updates = 0
         self._epsilon.fill_(1.0)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..collectors import MultiSyncCollector
-from ..collectors.seeds import Streams, Use, derive
-from ..collectors.settings import whole_number
+from ..common.arguments import whole_number
+from ..common.seeds import Streams, Use, derive
 from .display import progress_bar
-from .judging import EvalOptions, Judge, options_from
+from .evaluator import EvalOptions, Evaluator, options_from
 from .replays import ReplayOptions, Replays
 from .run import Folder, RunFolder, describe_factory
 from .session import Progress, Session
@@ -65,25 +65,29 @@ def train(
     run = RunFolder(folder)
     if run.started and not resume:
         raise ValueError(f"{run.path} already holds a run. Resume it, or choose another folder.")
-    if not resume and collector._frames >= collector.total_frames:
+    if not resume and collector.stats()["frames"] >= collector.total_frames:
         raise ValueError("the collector has already given all its total_frames")
-    stored, given = run.description()["policy"] if resume else None, describe_factory(collector._factory)
+    stored, given = run.description()["policy"] if resume else None, describe_factory(collector.policy_factory)
     if stored and given and stored != given:  # the earlier checkpoints would be loaded into another network
         raise ValueError(f"a resumed run keeps its policy, which is {stored}, not {given}")
     every = whole_number("checkpoint_every", checkpoint_every or max(collector.total_frames // 10, 1), 1)
     keep = whole_number("keep_checkpoints", keep_checkpoints, 1)
-    judge = Judge(collector, options_from(EvalOptions, evaluation, "evaluation"))
+    evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
     with sole_writer(run.path), Streams(derive(collector.seed, Use.LEARNER)):
-        state = Progress(run.path, collector, algorithm(collector.policy, collector.specs), collector._frames)
-        session = Session(run, state, judge, Trackers(trackers or {}), episode_keys, callbacks, keep)
-        session.callbacks.append(Replays(run, judge, options_from(ReplayOptions, replays, "replays"), session.log_file))
+        state = Progress(
+            run.path, collector, algorithm(collector.policy, collector.specs), int(collector.stats()["frames"])
+        )
+        session = Session(run, state, evaluator, Trackers(trackers or {}), episode_keys, callbacks, keep)
+        session.callbacks.append(
+            Replays(run, evaluator, options_from(ReplayOptions, replays, "replays"), session.log_file)
+        )
         with session.opened(loggers, config, describe_factory(algorithm)), deferred_signals() as stop:
             with progress_bar(state.frames, collector.total_frames, progress) as show:
                 while state.frames < collector.total_frames and not stop:
                     metrics = session.advance()
                     due = state.frames % every < collector.frames_per_batch or state.frames >= collector.total_frames
                     if due:
-                        metrics |= judge.during(state.frames)
+                        metrics |= evaluator.during(state.frames)
                     session.record(metrics)
                     if due:
                         session.save()

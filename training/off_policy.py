@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl import logger
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import LazyTensorStorage, NonTensor, ReplayBuffer
 
-from ..collectors.layout import Layout, size_in_bytes
-from ..collectors.settings import whole_number
-from ..collectors.workers.system import usable_memory
+from ..common.arguments import whole_number
+from ..common.keys import as_key
+from ..common.machine import usable_memory
 from ..specs import EnvSpecs
 from .algorithm import check_setting
 
 
-class Replay:
+class Transitions:
     """Transitions stay in main memory, and each minibatch is moved to the device."""
 
     def __init__(
@@ -28,18 +28,18 @@ class Replay:
         learning_starts: int,
         updates_per_frame: float,
     ) -> None:
-        layout = Layout(specs)
-        if sum(leaf.size for leaf in layout.reward) != 1:
+        observation, reward = specs.observation_spec, specs.full_reward_spec
+        if sum(spec.shape.numel() for spec in reward.values(True, True)) != 1:
             raise ValueError("this env's reward is a vector. Use PPO, or add a wrapper that sums it.")
         buffer_size = whole_number("buffer_size", buffer_size, 1)
-        if (needed := size_in_bytes(layout.row.values(), buffer_size)) > usable_memory():
+        row = {("next", *as_key(k)): spec for part in (observation, reward) for k, spec in part.items(True, True)}
+        row |= {as_key(k): spec for part in (observation, specs.full_action_spec) for k, spec in part.items(True, True)}
+        row = {key: spec for key, spec in row.items() if not isinstance(spec, NonTensor)}
+        if (needed := buffer_size * sum(s.shape.numel() * s.dtype.itemsize for s in row.values())) > usable_memory():
             raise MemoryError(
                 f"a replay buffer of {buffer_size:,} frames takes {needed / 1e9:,.1f} GB. Lower buffer_size."
             )
-        leaves = [leaf for leaf in layout.observation if leaf.kind != "text"]
-        self._keys = [leaf.key for leaf in (*leaves, *layout.action)]
-        self._keys += [("next", *leaf.key) for leaf in (*leaves, *layout.reward)]
-        self._keys += [("next", "done"), ("next", "terminated")]
+        self._keys = [*row, ("next", "done"), ("next", "terminated")]
         size = whole_number("minibatch_size", minibatch_size, 1)
         self._buffer = ReplayBuffer(storage=LazyTensorStorage(buffer_size), batch_size=size)
         self._starts = whole_number("learning_starts", learning_starts, 0)

@@ -11,12 +11,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
+from torchrl.modules.utils import get_primers_from_module
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
-from ..collectors.acting import initial_state, nest
-from ..collectors.layout import as_key
-from ..collectors.settings import whole_number
+from ..common.arguments import whole_number
+from ..common.internals import unchecked_tensordict
+from ..common.keys import as_key, nest
 from ..policies.encoders import CLIP, Normalizer
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, part_of
@@ -95,10 +96,10 @@ class PPO(Algorithm):
         self._minibatch_size = whole_number("minibatch_size", minibatch_size, 2)
         self._accumulation = whole_number("accumulation", accumulation, 1)
         self._sequence_length = sequence_length and whole_number("sequence_length", sequence_length, 1)
-        self._recurrent = ("is_init",) in self._keys and bool(initial_state(policy, 1, self._device))
+        self._recurrent = ("is_init",) in self._keys and _has_state(policy)
         self._normalize_advantage, self._mixed_precision = normalize_advantage, mixed_precision
-        self._reward_key = ("next", *specs._leaves["reward"][0].key)
-        components = specs._leaves["reward"][0].size
+        key, spec = next(iter(specs.full_reward_spec.items(True, True)))
+        self._reward_key, components = ("next", *as_key(key)), spec.shape.numel()
         weights = np.ones(components) if reward_weights is None else np.asarray(reward_weights, float)
         if weights.shape != (components,):
             raise ValueError(f"reward_weights is {reward_weights}, but the reward has {components} components")
@@ -170,7 +171,7 @@ class PPO(Algorithm):
                 if self._normalize_advantage and (advantage := values["advantage",]).numel() > 1:
                     spread, mean = torch.std_mean(advantage)
                     values["advantage",] = (advantage - mean) / (spread + 1e-8)
-                yield TensorDict._new_unsafe(nest(values), torch.Size([len(rows), *shape]))
+                yield unchecked_tensordict(nest(values), [len(rows), *shape])
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"reward_scaler": self._scaler and self._scaler.state_dict()}
@@ -179,6 +180,11 @@ class PPO(Algorithm):
         super().load_state_dict(state)
         if self._scaler is not None and state["reward_scaler"] is not None:
             self._scaler.load_state_dict(state["reward_scaler"])
+
+
+def _has_state(policy: Any) -> bool:
+    found = get_primers_from_module(policy, warn=False) if isinstance(policy, torch.nn.Module) else None
+    return found is not None and any(len(primer.primers.keys()) for primer in getattr(found, "transforms", [found]))
 
 
 class RewardScaler:

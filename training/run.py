@@ -12,12 +12,10 @@ from typing import Any
 
 import torch
 
-from ..collectors.acting import materialize
-from ..collectors.layout import Layout
-from ..collectors.weights import load_weights
+from ..collectors import PolicyRunner
+from ..common.files import atomic_write, check_format, read_json, write_json
+from ..common.weights import load_weights
 from ..specs import EnvRecipe, EnvSpecs
-from ..specs.files import atomic_write, check_format, read_json, write_json
-from ..specs.recipe import thaw
 
 VERSION = 1
 Folder = str | os.PathLike[str]
@@ -157,11 +155,11 @@ def policy_from(
         if (stored := description["policy"]) is None:
             raise ValueError("this run's policy did not come from an importable factory. Pass factory= to build it.")
         try:
-            factory = functools.partial(pkgutil.resolve_name(stored["id"]), **thaw(stored["kwargs"]))
+            factory = functools.partial(pkgutil.resolve_name(stored["id"]), **stored["kwargs"])
         except (ImportError, AttributeError) as error:
             raise ValueError(f"cannot import this run's policy factory {stored['id']}: {error}") from None
     specs = EnvSpecs.from_dict(description["specs"])
     with torch.random.fork_rng(devices=[]):  # the first weights are about to be replaced
-        materialize(policy := factory(specs), Layout(specs), torch.device("cpu"))
+        PolicyRunner(policy := factory(specs), specs)  # which gives lazy layers their shapes
     load_weights(policy, state["policy"])
     return policy

@@ -10,7 +10,7 @@ from torchrl.objectives import SACLoss, SoftUpdate
 
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, check_setting, part_of
-from .off_policy import Replay
+from .off_policy import Transitions
 
 
 class SAC(Algorithm):
@@ -54,7 +54,7 @@ class SAC(Algorithm):
         super().__init__(module, {"lr": lr, "weight_decay": weight_decay, "gamma": gamma}, schedules, max_grad_norm)
         self._estimator = self.loss.value_estimator
         self._targets = SoftUpdate(self.loss, tau=check_setting("tau", tau))
-        self._replay = Replay(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
+        self._replay = Transitions(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
         self.loss.target_entropy  # noqa: B018 (it becomes a buffer when first read, and checkpoints hold buffers)
 
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:

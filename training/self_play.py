@@ -12,16 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import ActionWrapper, ObservationWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array
 from gymnasium.wrappers import FrameStackObservation
 
-from ..collectors.acting import Values, acting, as_actor, initial_state, next_state, state_keys
-from ..collectors.actions import action_writer
-from ..collectors.groups.convert import pick, to_batch
-from ..collectors.layout import IS_INIT, Layout
-from ..collectors.settings import whole_number
-from ..collectors.weights import weights_of
+from ..collectors import PolicyRunner
+from ..common.arguments import whole_number
+from ..common.weights import weights_of
 from ..specs import EnvSpecs
-from ..specs.leaves import MASK
 from .run import RunFolder, load_policy, locate
 
 
@@ -42,7 +39,7 @@ class SelfPlay:
         self._frames: list[int] = []
 
     def before_training(self, progress: Any) -> None:
-        in_force = progress.collector._read_env_attr("opponents")[0]  # raises for any other kind of env
+        in_force = progress.collector.get_env_attr("opponents")[0]  # raises for any other kind of env
         _refuse_wrappers(RunFolder(progress.folder).description())
         if self._frames and list(in_force) != self._opponents(progress):  # the run folder has moved
             progress.collector.set_env_attr("opponents", self._opponents(progress))
@@ -80,33 +77,26 @@ def _refuse_wrappers(description: dict[str, Any]) -> None:
 
 
 @functools.lru_cache(maxsize=32)
-def _loaded(path: str, modified: float) -> tuple[Any, Layout]:
+def _loaded(path: str, modified: float) -> tuple[Any, EnvSpecs]:
     description = locate(path, "best")[0].description()
     _refuse_wrappers(description)
     specs = EnvSpecs.from_dict(description["specs"])
-    return load_policy(path).eval(), Layout(specs)
+    return load_policy(path).eval(), specs
 
 
 def checkpoint_player(path: str) -> Callable[[Any, Any, np.random.Generator], Any]:
     """A scripted opponent, for one game, that samples from a checkpoint's policy. `TwoPlayer` calls this."""
-    from torchrl.envs import ExplorationType
-
-    policy, layout = _loaded(path, os.path.getmtime(path))
-    actor, state = as_actor(policy, ExplorationType.RANDOM), initial_state(policy, 1, torch.device("cpu"))
-    (leaf,), moves = layout.action, 0
+    policy, specs = _loaded(path, os.path.getmtime(path))
+    runner, space = PolicyRunner(policy, specs, exploration_type="random"), specs.observation_space
+    assert space is not None
+    masked = "action_mask" in specs.observation_spec.keys()  # noqa: SIM118
 
     def play(observation: Any, mask: Any, rng: np.random.Generator) -> Any:
-        nonlocal state, moves
-        inputs: Values = {IS_INIT: torch.tensor([[moves == 0]])}
-        for part in (part for part in layout.observation if part.kind != "text"):
-            value = mask if part.key == MASK else to_batch(part, pick(observation, part))
-            inputs[part.key] = torch.from_numpy(np.array(value, part.dtype)[None])
+        empty: Any = create_empty_array(space, 1)
+        observations = concatenate(space, [observation], empty)
         # From the env's generator, so that a game follows from its seed and can be resumed.
-        with torch.random.fork_rng(devices=[]), acting(actor, layout, 1) as act:
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(rng.integers(2**31)))
-            outputs = act(inputs | state)
-        state, moves = next_state(state, state_keys(outputs), outputs), moves + 1
-        action_writer(leaf, action := np.zeros((1, *leaf.shape), leaf.env_dtype), 0)(np.asarray(outputs[leaf.key]))
-        return action[0]
+            return runner.act(observations, action_mask=[mask] if masked else None)[0]
 
     return play

@@ -14,10 +14,10 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from ..collectors import MultiSyncCollector
-from ..collectors.plain import from_plain, to_plain
-from ..collectors.seeds import Streams, Use, derive, get_globals, set_globals
-from ..collectors.weights import load_weights
-from .judging import Judge
+from ..common.plain import from_plain, jsonable, to_plain
+from ..common.seeds import Streams, Use, derive, get_globals, set_globals
+from ..common.weights import load_weights
+from .evaluator import Evaluator
 from .loggers import Loggers
 from .run import RunFolder, describe_factory, read_checkpoint
 from .tables import Table
@@ -41,13 +41,13 @@ class Session:
         self,
         run: RunFolder,
         progress: Progress,
-        judge: Judge,
+        evaluator: Evaluator,
         trackers: Trackers,
         episode_keys: Sequence[str],
         callbacks: Sequence[Any],
         keep: int,
     ) -> None:
-        self._run, self._progress, self._judge, self._trackers = run, progress, judge, trackers
+        self._run, self._progress, self._evaluator, self._trackers = run, progress, evaluator, trackers
         self._collector, self._algorithm = progress.collector, progress.algorithm
         self._episode_keys = [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
         self._unseen_keys = self._episode_keys
@@ -60,11 +60,10 @@ class Session:
     def opened(self, loggers: Sequence[Any], config: Mapping[str, Any] | None, algorithm: Any) -> Iterator[None]:
         """Nothing in the folder changes until the envs have started and the checkpoint has loaded."""
         run, collector = self._run, self._collector
-        collector._wait_for_envs()
-        collector._engine.shield()
-        for name in self._judge.options.env_attrs or ():
+        collector.wait_for_envs()
+        for name in self._evaluator.options.env_attrs or ():
             try:
-                collector._read_env_attr(name)
+                collector.get_env_attr(name)
             except AttributeError as error:
                 raise ValueError(f"in the evaluation's env_attrs: {error}") from None
         if saved := run.resume_point():
@@ -77,13 +76,14 @@ class Session:
                 self._tuning.load_state_dict(saved["tuning"])
             run.describe(
                 {
-                    "envs": self._judge.recipes(),
+                    "envs": self._evaluator.recipes(),
                     "specs": collector.specs.to_dict(),
-                    "policy": describe_factory(collector._factory),
+                    "policy": describe_factory(collector.policy_factory),
                     "algorithm": algorithm,
                     "batch": [collector.num_envs, collector.frames_per_batch // collector.num_envs],
                     "seed": collector.seed,
-                    "evaluation": asdict(self._judge.options),
+                    "reset_options": jsonable(collector.reset_options, keep_arrays=True),
+                    "evaluation": asdict(self._evaluator.options),
                     "config": config,
                 }
             )
@@ -144,13 +144,13 @@ class Session:
         self._loggers.row(metrics)
 
     def save(self) -> None:
-        frames, judge, collector = self._progress.frames, self._judge, self._collector.state_dict()
+        frames, evaluator, collector = self._progress.frames, self._evaluator, self._collector.state_dict()
         state = {
             "policy": collector.pop("policy"),
             "collector": collector,
             "algorithm": self._algorithm.state_dict(),
             "seconds": time.monotonic() - self._started,
-            "best": judge.state_dict(),
+            "best": evaluator.state_dict(),
             "env_attrs": collector["envs"][0]["attrs"],
             "trackers": self._trackers.state_dict(),
             "tuning": self._tuning.state_dict(),
@@ -159,10 +159,10 @@ class Session:
             "callbacks": {name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()},
             "streams": to_plain(get_globals()),
         }
-        if judge.superseded:
+        if evaluator.superseded:
             self._run.retire_best()
-            judge.superseded = False
-        path = self._run.save(frames, state, best=judge.best_frames == frames, keep=self._keep)
+            evaluator.superseded = False
+        path = self._run.save(frames, state, best=evaluator.best_frames == frames, keep=self._keep)
         self.unsaved = False
         # What follows a checkpoint is not repeated on resuming, so it must not move the learner's streams.
         with Streams(derive(self._collector.seed, Use.LEARNER, frames)):
@@ -177,7 +177,7 @@ class Session:
         self._collector.load_state_dict({**saved["collector"], "policy": saved["policy"]})
         self._algorithm.load_state_dict(saved["algorithm"])
         self._trackers.load_state_dict(saved["trackers"])
-        self._judge.load_state_dict(saved["best"])
+        self._evaluator.load_state_dict(saved["best"])
         self._progress.frames = saved["frames"]
         self._started -= saved["seconds"]
         for name, callback in self._stateful().items():
@@ -192,7 +192,7 @@ class Session:
         } | self._trackers.values()
         best, policy = read_checkpoint(self._run.find("best")), copy.deepcopy(self._collector.policy)
         load_weights(policy, best["policy"])
-        final = self._judge.final(policy)
+        final = self._evaluator.final(policy)
         self._run.summarize(summary := summary | {"best_frames": best["frames"]} | final)
         self._loggers.row({"frames": summary["frames"]} | {f"final_{name}": value for name, value in final.items()})
         return summary

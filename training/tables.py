@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..specs.files import atomic_write
+from ..common.files import atomic_write
 
 
 def _cell(value: Any) -> Any:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..collectors import Episode
-from ..collectors.evaluation import info_value
-from ..collectors.settings import whole_number
+from ..common.arguments import whole_number
+from ..common.keys import info_scalar
 
 DEFAULT_TRACKERS = {"return_mean": {"key": "return"}, "length_mean": {"key": "length"}}
 _WINDOWED = {"mean": np.mean, "min": np.min, "max": np.max}
@@ -29,7 +29,7 @@ def episode_row(episode: Episode, info_keys: Iterable[str]) -> dict[str, Any]:
     if episode.seed is not None:
         row["seed"] = episode.seed
     for key in info_keys:
-        if key not in row and (value := info_value(episode.info, key)) is not None:
+        if key not in row and (value := info_scalar(episode.info, key)) is not None:
             row[key] = value if isinstance(value, int | float) else str(value)
     return row
 

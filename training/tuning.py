@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..collectors import EnvError, MultiSyncCollector
-from ..specs.files import MAX_YAML_BYTES, read_yaml
+from ..common.files import MAX_YAML_BYTES, read_yaml
 from .algorithm import check_setting
 
 _SETTLE = 0.05  # seconds that a changed file must stay the same, in case it is still being written
@@ -74,7 +74,7 @@ class Tuning:
             changes = {name: value for name, value in wanted.items() if self._applied.get(name, ...) != value}
             self._set_attributes({name[4:]: value for name, value in changes.items() if name.startswith("env.")})
         except (AttributeError, EnvError, OSError, ValueError) as error:
-            if self._collector._engine.closed:
+            if self._collector.closed:
                 raise
             warnings.warn(f"{self._path} was ignored, and nothing changed: {error}", stacklevel=1)
             return {}
@@ -103,7 +103,7 @@ class Tuning:
         return wanted
 
     def _set_attributes(self, values: Mapping[str, Any]) -> None:
-        before = {name: self._collector._read_env_attr(name) for name in values}
+        before = {name: self._collector.get_env_attr(name) for name in values}
         fitted = {name: _like(before[name][0], value, name) for name, value in values.items()}
         done = []
         try:

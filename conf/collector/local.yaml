@@ -4,6 +4,7 @@ num_workers: null  # the usable cores
 frames_per_batch: 256
 device: cpu
 inference: auto
+reset_options: {}
 info_keys: []
 init_random_frames: 0
 step_timeout: 300

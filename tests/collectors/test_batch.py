@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import acts, assert_counts, assert_same, collect, make, take
 from toy_envs import Counter
 
-from rollspec.collectors.seeds import Use, derive
+from rollspec.common.seeds import Use, derive
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe
 

@@ -16,7 +16,7 @@ from torchrl.trainers.algorithms import PPOTrainer
 from toy_envs import Counter
 
 from rollspec.collectors import evaluate
-from rollspec.collectors.seeds import Use, derive
+from rollspec.common.seeds import Use, derive
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 
 

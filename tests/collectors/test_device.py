@@ -7,7 +7,7 @@ import torch
 import toy_envs
 from support import acts, assert_same, collect, make, take
 
-from rollspec.collectors.feed import StagedFeed
+from rollspec.collectors.acting.staging import DeviceStaging
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe
 from rollspec.training import PPO
@@ -32,8 +32,8 @@ def test_staging_gives_the_batch_that_the_cpu_path_does(env):
         "max_restarts": 9,
     }
     with make(env, **options) as collector:
-        collector._wait_for_envs()
-        collector._engine.feed = StagedFeed(collector._engine.pool.arrays, torch.device("cpu"))
+        rollout, envs = collector._ready(), collector._envs
+        rollout._staging = DeviceStaging(envs.layout, envs.arrays, torch.device("cpu"))
         assert_same(take(collector, 2), collect(env, batches=2, **options))
 
 

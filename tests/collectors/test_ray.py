@@ -11,7 +11,7 @@ import toy_envs
 from support import acts, assert_counts, assert_same, collect, counting_policy, python, rows, script, take
 
 from rollspec.collectors import EnvError, RayCollector
-from rollspec.collectors.ray_cluster import keeping_to_this_machine
+from rollspec.collectors.ray.cluster import keeping_to_this_machine
 from rollspec.policies import actor_critic
 from rollspec.specs import SpecRegistry
 
@@ -127,7 +127,7 @@ class TestOnTwoNodes:
             with pytest.warns(RuntimeWarning, match="Ray actor"):
                 batch = torch.cat([before, take(collector, 2)], 1)
             assert_counts(batch)
-            assert batch["is_init"][:, 12].any() and not batch["is_init"][:, 12].all()
+            assert not batch["is_init"][:, 1:].any()
             assert (batch["next", "reward"] == 7).all() and torch.equal(batch["count"], batch["observation"][..., 0])
             psutil.Process(collector.call_env("pid")[0]).kill()
             with pytest.raises(EnvError, match="max_restarts=1"):

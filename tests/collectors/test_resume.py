@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import SAMPLES, assert_counts, assert_same, make, python, script, take
 from toy_spaces import LISTED
 
-from rollspec.collectors.groups import journal
+from rollspec.collectors.stepping import journal
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecMismatchError
 
@@ -145,11 +145,11 @@ def test_a_value_that_cannot_be_stored_is_named():
 def test_an_endless_episode_keeps_memory_bounded_and_is_not_replayed(monkeypatch):
     monkeypatch.setattr(journal, "MAX_STEPS", 600)
     with make([partial(toy_envs.Walk, 10**9), toy_envs.Walk], steps=500, num_workers=0) as collector:
-        kept = collector._engine.pool._processes.workers[0].host.group
+        kept = collector._envs._journals[0]
         take(collector)
         collector.load_state_dict(collector.state_dict())
         take(collector, 6)
-        assert len(kept._journal._blocks) <= 2
+        assert len(kept._actions) <= 512
         with pytest.warns(UserWarning, match=r"envs \[0\].*limit of 600 steps"):
             collector.load_state_dict(collector.state_dict())
 

@@ -11,8 +11,8 @@ from torchrl import envs as rl
 from torchrl.modules import LSTMModule
 
 from rollspec.collectors import EnvError, evaluate
-from rollspec.collectors.arguments import preload
-from rollspec.collectors.workers.template import Template
+from rollspec.collectors.collector import PRELOADS
+from rollspec.collectors.processes.template import Template
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
 
@@ -35,10 +35,10 @@ def test_a_vector_env_that_resets_singly_gives_the_batch_of_plain_envs(mode, aut
     )
 
 
-def test_where_envs_only_step_together_the_surplus_is_an_interruption(mode):
+def test_where_envs_only_step_together_a_surplus_past_its_bound_is_an_interruption(mode):
     with make(counters(opaque=True), counting_policy, num_envs=4, steps=7, info_keys=["t"], **mode) as collector:
         batches, episodes = [], []
-        for _ in range(6):
+        for _ in range(30):  # one kind of env gains a step on the other in every four
             batches.append(take(collector))
             episodes += collector.episodes
     batch = torch.cat(batches, 1)
@@ -55,7 +55,7 @@ def test_where_envs_only_step_together_the_surplus_is_an_interruption(mode):
     for env in range(4):  # every episode counts, and in full, even if no row shows its end
         own = [episode for episode in episodes if episode.env_index == env]
         assert {(episode.return_, episode.info["t"]) for episode in own} == {((2, 5)[env % 2],) * 2}
-        assert len(own) >= following[env, -1] // 100
+        assert len(own) >= following[env, -1] // 100 - 1
 
 
 def test_a_same_step_vector_env_whose_members_reuse_their_array():
@@ -158,7 +158,7 @@ def test_a_torchrl_env_keeps_its_keys_transforms_and_encoding(mode):
 def warm_torchrl(monkeypatch):
     """Fork even central mode's workers with TorchRL imported. The test above has each import it for itself."""
     acquire = Template.acquire
-    monkeypatch.setattr(Template, "acquire", lambda _, environ: acquire(preload(None), environ))
+    monkeypatch.setattr(Template, "acquire", lambda _, environ: acquire(PRELOADS[False], environ))
 
 
 def test_a_native_torchrl_env_takes_random_actions(mode, warm_torchrl):

@@ -15,14 +15,13 @@ from torchrl.record.loggers import TensorboardLogger
 from toy_spaces import LISTED
 
 from rollspec.cli import main
-from rollspec.collectors.replay import Replay
+from rollspec.collectors import Replay, record_replays
 from rollspec.specs import EnvRecipe, SpecRegistry
 from rollspec.training import load_policy
-from rollspec.training.replays import record_replays
 
 
 def recorded(env, **attrs):
-    return record_replays(env, None, Path("replays"), 7, count=1, seed=0, greedy=True, max_steps=30, attrs=attrs)[0]
+    return record_replays(env, None, "replays", episodes=1, max_steps=30, env_attrs=attrs)[0]
 
 
 def test_each_checkpoint_has_replays_on_the_same_seeds_and_training_is_unchanged(capsys):
@@ -62,8 +61,8 @@ def test_each_checkpoint_has_replays_on_the_same_seeds_and_training_is_unchanged
 )
 def test_any_kind_of_env_replays(env):
     replay, shown = Replay.read(recorded(env)), []
-    replay.play(SpecRegistry()._resolve(env), shown.append)
-    assert len(shown) == len(replay.steps) + 1 > 1
+    replay._play(SpecRegistry().resolve(env), shown.append)
+    assert len(shown) == len(replay.actions) + 1 > 1
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_a_video_has_a_frame_for_each_step(name):
     shutil.copy(SAMPLES / "replay-v1.json", "replay.json")
     main(["replay", "replay.json", f"--video={name}"])
     frames = imageio.imread(Path(name).resolve(), index=None)
-    steps = len(Replay.read(Path("replay.json")).steps)
+    steps = len(Replay.read(Path("replay.json")).actions)
     assert frames.shape[1:3] == (400, 600)
     assert (
         len(frames) == steps + 1 if name.endswith("mp4") else 1 < len(frames) <= steps + 1

@@ -1,0 +1,120 @@
+"""From a rollout's values to the batch and its episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...common.internals import unchecked_tensordict
+from ...common.keys import Key, Values, nest
+from ...specs.leaves import Array
+from .layout import DONE, IS_INIT, ROOT_FLAGS, TERMINATED, TRAJ_IDS, TRUNCATED
+
+_NEVER_SET = (*ROOT_FLAGS, ("next", *IS_INIT))
+
+
+@dataclass(slots=True)
+class Episode:
+    """A finished episode.
+
+    Attributes:
+        return_: The sum of its rewards: a float, or an array for vector rewards.
+        length: Its number of steps.
+        env_index: The env that played it.
+        traj_id: Its `("collector", "traj_ids")`; -1 if no batch has a row of it.
+        info: The info of its last step.
+        seed: The seed of its reset, if that had one.
+    """
+
+    return_: Any
+    length: int
+    env_index: int
+    traj_id: int
+    info: dict[str, Any]
+    seed: int | None
+
+
+class Segment(NamedTuple):
+    """Some envs' rows of a batch."""
+
+    values: Values
+    episodes: list[tuple[int, tuple[Any, ...]]]  # the fields of each `Episode`, after its last row or -1
+
+
+def complete(values: Values, ended: Iterable[tuple[int, Any]], begun: Array, first: int, total: int) -> Segment:
+    """Add the keys that follow from the others. `begun` counts each env's trajectories, and is brought up to date."""
+    is_init = values[IS_INIT]
+    counts = is_init[..., 0].cumsum(1) + begun[:, None]
+    begun[:] = counts[:, -1]
+    values[TRAJ_IDS] = ids = counts * total + np.arange(first - total, first - total + len(begun))[:, None]
+    values[DONE] = values[TERMINATED] | values[TRUNCATED]
+    for key in _NEVER_SET:
+        values[key] = np.zeros(is_init.shape, bool)
+    episodes = [
+        (row, (return_, length, env, -1 if row < 0 else ids.item(env - first, row), info, seed))
+        for row, (env, return_, length, info, seed) in ended
+    ]
+    return Segment(values, episodes)
+
+
+def episodes_of(segment: Segment) -> list[Episode]:
+    ordered = sorted(segment.episodes, key=lambda item: (item[0] < 0, item[0], item[1][2]))
+    return [Episode(*fields) for _, fields in ordered]
+
+
+def to_tensordict(values: Values, shape: Sequence[int], device: torch.device | None = None, time: bool = False) -> Any:
+    """With a `device`, everything is moved there."""
+    converted, plain, shape = {}, device is None, tuple(shape)
+    for key, value in values.items():
+        if value.shape[: len(shape)] != shape:
+            raise ValueError(f"{'.'.join(key)} has shape {tuple(value.shape)}, which does not begin with {shape}")
+        if type(value) is not np.ndarray:
+            converted[key] = value
+        elif value.dtype == object:
+            converted[key], plain = _non_tensor(value), False
+        else:
+            converted[key] = torch.from_numpy(value if value.flags.writeable else value.copy())
+    names = [None, "time"] if time else None
+    if plain:
+        return unchecked_tensordict(nest(converted), shape, names)
+    from tensordict import TensorDict
+
+    return TensorDict(nest(converted), shape, device, names)
+
+
+def _non_tensor(values: Array) -> Any:
+    from tensordict import NonTensorData, NonTensorStack
+
+    if values.ndim > 1:
+        return NonTensorStack(*map(_non_tensor, values))
+    return NonTensorStack(*(NonTensorData(value) for value in values))
+
+
+def from_tensordict(data: Any, prefix: Key = ()) -> Values:
+    values: Values = {}
+    for name, value in data.items():
+        if isinstance(value, torch.Tensor):
+            values[*prefix, name] = value
+        elif not _is_non_tensor(value):
+            values |= from_tensordict(value, (*prefix, name))
+        else:
+            items = value.reshape(-1).tolist() if value.ndim > 1 else value.tolist()
+            values[*prefix, name] = np.fromiter(items, object, len(items)).reshape(value.shape)
+    return values
+
+
+def _is_non_tensor(value: Any) -> bool:
+    from tensordict.utils import is_non_tensor
+
+    return bool(is_non_tensor(value))
+
+
+def as_array(value: Any) -> Any:
+    """Arrays pickle several times more quickly than tensors. NumPy has no bfloat16."""
+    if isinstance(value, torch.Tensor):
+        return value.cpu() if value.dtype is torch.bfloat16 else value.numpy(force=True)
+    return value

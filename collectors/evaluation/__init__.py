@@ -1,0 +1,1 @@
+"""Playing planned episodes: evaluation, replays and `check`."""

@@ -1,0 +1,127 @@
+"""Playing a list of seeded episodes, each to its end."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...common.arguments import whole_number
+from ...common.keys import Values
+from ...common.seeds import distinct_seeds
+from ...specs import SpecRegistry
+from ...specs.leaves import Array
+from ..acting.calling import Call, in_eval_mode
+from ..acting.random_actions import RandomActions
+from ..acting.staging import staging_for
+from ..batches.joining import join
+from ..runner import PolicyRunner
+from ..stepping.arrays import ArrayEnvs
+from ..stepping.group import DISABLED, Ended
+from ..stepping.shards import Workers
+from ..stepping.share import Seeding, Share, arrange, is_list
+from .group import EpisodeGroup
+
+_ROWS = 16
+
+
+class EpisodePlan(NamedTuple):
+    """Env `i` plays every nth of the seeds, from the ith on."""
+
+    share: Share
+    workers: Workers
+    seed: int
+    seeds: Sequence[int]
+    max_steps: int | None
+    attrs: Mapping[str, Any]
+    record: bool = False  # put a record of each episode in its final info
+
+
+def plan_episodes(
+    env: Any,
+    episodes: int,
+    seed: int,
+    num_envs: int | None,
+    num_workers: int | None,
+    max_steps: int | None,
+    attrs: Mapping[str, Any] | None,
+    reset_options: Mapping[str, Any] | None,
+    registry: SpecRegistry | None,
+) -> EpisodePlan:
+    episodes, seed = whole_number("episodes", episodes, 1), whole_number("seed", seed, 0)
+    if not is_list(env):
+        num_envs = min(whole_number("num_envs", _ROWS if num_envs is None else num_envs, 1), episodes)
+    share, workers = arrange(env, registry or SpecRegistry(), num_envs, num_workers, (), reset_options)
+    share = replace(share, sources=share.sources[:episodes], total=min(episodes, len(share)))
+    workers = min(workers, len(share)) if num_workers is not None or share.isolated else 0
+    limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
+    return EpisodePlan(share, Workers(workers), seed, distinct_seeds(seed, episodes), limit, attrs or {})
+
+
+def play_episodes(plan: EpisodePlan, policy: Any, greedy: bool) -> tuple[list[Ended], set[str]]:
+    """Return the episodes in order, and the modules that the envs come from."""
+    size = len(plan.share)
+    seeding = Seeding(plan.seed, 0, [plan.attrs] * size, plan.seeds[:size])
+    envs = ArrayEnvs(
+        plan.share, plan.workers, seeding, kind=functools.partial(EpisodeGroup, plan.max_steps, plan.record)
+    )
+    try:
+        envs.wait()
+        with envs.running(), in_eval_mode(policy):
+            exploration = "deterministic" if greedy else "random"
+            played = _play(
+                envs, PolicyRunner(policy, envs.specs, seed=plan.seed, exploration_type=exploration), plan.seeds
+            )
+    except BaseException:
+        envs.close(abort=True)
+        raise
+    envs.close()
+    return played, {name for description in envs.descriptions for name in description.modules}
+
+
+def _play(envs: ArrayEnvs, runner: PolicyRunner, seeds: Sequence[int]) -> list[Ended]:
+    arrays, size, played = envs.arrays, len(envs.share), dict[int, Ended]()
+    staging, writers = staging_for(envs.layout, arrays, runner._device), runner._writers(arrays)
+    random = RandomActions(envs.layout, runner._rng, slice(0, size), size) if runner.policy is None else None
+    current = np.arange(size)  # each env's episode
+    rows = _FixedRows(current)
+    envs.set_mode(DISABLED)  # so an env with no episode left stands still
+    with runner._acting(size, random, wrap=rows.around):
+        while len(played) < len(seeds):
+            runner._carry(values := runner._decide(staging.inputs(), arrays))
+            runner._check(values)
+            runner._send(values, writers, staging.fetch)
+            if ended := envs.step()[0]:
+                played |= {int(current[episode[0]]): episode for episode in ended}
+                current[indices := [episode[0] for episode in ended]] += size
+                envs.reset({index: seeds[current[index]] for index in indices if current[index] < len(seeds)})
+                rows.seat(current)
+    return [played[number] for number in range(len(seeds))]
+
+
+class _FixedRows:
+    """Calls the policy on `_ROWS` rows at a time, with episode k always in row `k % _ROWS`.
+
+    A matrix product rounds differently for another number of rows, or in another row, and a chaotic env
+    would turn that into another return.
+    """
+
+    def __init__(self, episodes: Array) -> None:
+        self.seat(episodes)
+
+    def seat(self, episodes: Array) -> None:
+        rows = episodes % _ROWS
+        calls = np.array([np.count_nonzero(rows[:env] == row) for env, row in enumerate(rows)])
+        self._envs = np.zeros((calls.max() + 1, _ROWS), np.int64)  # spare rows repeat the first env
+        self._envs[calls, rows] = np.arange(len(episodes))
+        self._seats = calls * _ROWS + rows
+
+    def around(self, call: Call) -> Call:
+        def in_fixed_rows(inputs: Values) -> Values:
+            parts = [call({key: value[envs] for key, value in inputs.items()}) for envs in self._envs]
+            return {key: value[self._seats] for key, value in join(parts, 0).items()}
+
+        return in_fixed_rows

@@ -1,1 +1,0 @@
-"""Env groups: each steps some envs and writes NumPy arrays. No torch, unless an env brings it."""

@@ -1,0 +1,1 @@
+"""Running any object in worker processes, with timeouts and restarts. Knows no env and no policy."""

@@ -1,0 +1,1 @@
+"""Ray actors in the place of worker processes."""

@@ -1,0 +1,112 @@
+"""Ray actors as a back end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import cloudpickle
+
+from ..processes.backend import Builder, Context, Lost, Message, portable
+from ..processes.pool import ABORT_TIME
+from ..processes.progress import Progress
+from .cluster import connected, import_ray
+
+
+class Remote:
+    """What runs in an actor."""
+
+    def build(self, path: list[str], environ: dict[str, str], builder: bytes) -> None:
+        sys.path += [entry for entry in path if entry not in sys.path]  # for nodes that share its disk
+        os.environ.update(environ)
+        self._builder, self._hosted = builder, None
+
+    def call(self, message: bytes, *shared: Any) -> Any:
+        """Errors are returned, or Ray would change their type."""
+        try:
+            method, *args = pickle.loads(message)
+            self._hosted = self._hosted or pickle.loads(self._builder)(Context(Progress()))
+            return getattr(self._hosted, method)(*args, *shared)
+        except Exception as error:
+            return portable(error)
+
+
+class RayActors:
+    """A `Backend`. A message may end with a reference into the object store, which the actor gets the value of."""
+
+    arena: Any = None
+
+    def __init__(self, address: str | None, count: int, cpus: int, gpus: float, startup_timeout: float) -> None:
+        self.ray, self._startup_timeout = import_ray(), startup_timeout
+        self._options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
+        self._connection = contextlib.ExitStack()
+        environ = self._connection.enter_context(connected(address, cpus * count))
+        self._surroundings = [os.path.abspath(entry) for entry in sys.path], environ
+        self._actors: dict[int, Any] = {}
+        self._pending: dict[int, Any] = {}
+        self._starting: dict[int, tuple[Builder, Message]] = {}  # with the first message, until it is answered
+
+    def start(self, slot: int, builder: Builder) -> None:
+        if slot in self._actors:
+            self.ray.kill(self._actors[slot])
+        actor = self._actors[slot] = self.ray.remote(Remote).options(**self._options).remote()
+        actor.build.remote(*self._surroundings, cloudpickle.dumps(builder))
+        self._starting[slot] = builder, None
+
+    def submit(self, slot: int, message: Message) -> None:
+        if slot in self._starting:
+            self._starting[slot] = self._starting[slot][0], message
+        message = message or ("step",)
+        count = len(message) - isinstance(message[-1], self.ray.ObjectRef)
+        # Pickled here, since arrays that Ray passes arrive read-only.
+        self._pending[slot] = self._actors[slot].call.remote(cloudpickle.dumps(message[:count]), *message[count:])
+
+    def results(self, slots: Collection[int]) -> Iterator[tuple[int, Any]]:
+        while waiting := {self._pending[slot]: slot for slot in slots if slot in self._pending}:
+            timeout = self._startup_timeout if self._starting.keys() & waiting.values() else None
+            ready, others = self.ray.wait(list(waiting), timeout=timeout)
+            slot = waiting[ready[0]] if ready else next(waiting[r] for r in others if waiting[r] in self._starting)
+            try:
+                reply = self.ray.get(ready[0]) if ready else self._late()
+            except self.ray.exceptions.RayError as error:
+                if slot in self._starting and _met_a_dead_node(error):
+                    builder, message = self._starting[slot]
+                    self.start(slot, builder)
+                    self.submit(slot, message)
+                    continue
+                reply = Lost(str(error), None, died=True)
+            del self._pending[slot]
+            self._starting.pop(slot, None)
+            slots = [other for other in slots if other != slot]
+            yield slot, reply
+
+    def _late(self) -> Lost:
+        cause = (
+            f"it was not ready after {self._startup_timeout:g} s. Does the cluster have free CPUs and GPUs? If it is "
+            "only slow, raise startup_timeout."
+        )
+        return Lost(cause, None, died=False)
+
+    def cancel(self) -> list[int]:
+        pending, self._pending = self._pending, {}
+        done = self.ray.wait(list(pending.values()), num_returns=len(pending), timeout=1.0)[0] if pending else []
+        return [slot for slot, reference in pending.items() if reference not in done]
+
+    def close(self, seconds: float) -> None:
+        with self._connection:
+            if not self.ray.is_initialized():
+                return
+            if seconds > ABORT_TIME:
+                closing = [actor.call.remote(pickle.dumps(("close",))) for actor in self._actors.values()]
+                self.ray.wait(closing, num_returns=len(closing), timeout=seconds)
+            for actor in self._actors.values():
+                self.ray.kill(actor)
+
+
+def _met_a_dead_node(error: BaseException) -> bool:
+    """Ray may place a replacement on the node that it has yet to find dead. That is no second failure."""
+    return "its node has died" in str(error) and "The actor never ran" in str(error)  # it says so only in words

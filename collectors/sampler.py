@@ -1,0 +1,161 @@
+"""What a rollout has in common with rollouts in workers: a policy, counters, episodes and saved state."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ..common.arguments import suggestion, whole_number
+from ..common.files import check_format
+from ..common.plain import to_plain
+from ..common.weights import load_weights, weights_of
+from .batches.assembly import Episode, Segment, episodes_of, to_tensordict
+from .batches.joining import widen
+from .runner import PolicyRunner
+from .stepping.saving import check_state, envs_state, load_envs
+from .stepping.shards import ANYONE, Shards
+from .stepping.share import Seeding
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+STATE_VERSION = 1
+
+
+class Sampler(ABC):
+    def __init__(self, envs: Shards, policy: Any, seed: int, device: Any, exploration_type: Any) -> None:
+        self._envs, self._seed, self._token = envs, seed, object()
+        self.episodes: list[Episode] = []  # those that finished in the last batch
+        self._frames = self._random_frames = 0
+        self._drive(epoch=0)
+        self._runner = PolicyRunner(None, envs.specs, seed=seed, device=device, exploration_type=exploration_type)
+        self._begun = np.zeros(len(envs.share), np.int64)  # each env's trajectories so far
+        self._info_shapes: dict[Any, Any] = {}
+        self._unseen = list(envs.share.info_keys)
+        self.policy = policy
+
+    @property
+    def policy(self) -> Any:
+        """Each batch uses it as it is then. Setting another starts its recurrent state at zero; episodes go on."""
+        return self._runner.policy
+
+    @policy.setter
+    def policy(self, policy: Any) -> None:
+        if policy is not self._runner.policy:
+            self._runner.policy = policy
+            self._discontinue()
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    def _discontinue(self) -> None:  # noqa: B027
+        """Steps that were taken ahead of a batch are no longer of use."""
+
+    def _drive(self, epoch: int | None = None) -> None:
+        """Begin new episodes, unless the envs are as we, or a seeding of ours, left them."""
+        if (envs := self._envs).driver is not self._token:
+            envs.wait()
+            if envs.driver is not ANYONE or envs.seed != self._seed:
+                envs.reseed(Seeding(self._seed, max(envs.epochs) + 1 if epoch is None else epoch))
+            envs.driver = self._token
+            self._discontinue()
+        elif envs.pool.closed:
+            envs.wait()
+
+    def _reseed(self, seed: int) -> None:
+        self._envs.reseed(Seeding(seed))
+        self._seed = seed
+
+    @abstractmethod
+    def _fill(self, steps: int) -> Segment: ...
+
+    def _segment(self, steps: int) -> Segment:
+        self._drive()
+        try:
+            segment = self._fill(steps)
+        except BaseException:
+            self._envs.interrupt()  # to go on from here would leave a hole in the data
+            raise
+        self._frames += steps * self._envs.share.total
+        return segment
+
+    def collect(self, steps: int) -> TensorDict:
+        """Return the next `[num_envs, steps]` batch, which is yours to keep. `episodes` has those that ended in it.
+
+        If it is interrupted, as by Ctrl-C, its rows are dropped, and the next batch begins new episodes.
+
+        Raises:
+            EnvError: An env raised, died, hung or returned bad data.
+        """
+        steps = steps if type(steps) is int and steps > 0 else whole_number("steps", steps, 1)
+        segment, device = self._segment(steps), self._runner._device
+        self.episodes = episodes_of(segment)
+        if self._envs.share.info_keys:
+            self._check_infos(segment.values, first=self._frames == steps * self._envs.share.total)
+        return to_tensordict(segment.values, (len(self._begun), steps), None if device.type == "cpu" else device, True)
+
+    def _check_infos(self, values: dict[Any, Any], first: bool) -> None:
+        for key in [key for key in values if key[:2] == ("next", "info")]:
+            if values[key].ndim > 2:
+                self._info_shapes[key] = values[key].shape[2:]
+            elif key in self._info_shapes:  # a new worker has yet to see it
+                values[key] = widen(key, np.asarray(values[key]), self._info_shapes[key])
+        if self._unseen and (first or self.episodes):
+            self._warn_of_unseen(patient=not self.episodes)
+
+    def _warn_of_unseen(self, patient: bool = False) -> None:
+        """Some entries come only at an episode's end, so until one has ended only a likely misspelling is named."""
+        missing, seen = zip(*self._envs.info_names(), strict=True)
+        names = sorted(set().union(*seen))
+        self._unseen = [key for key in self._unseen if all(key in keys for keys in missing)]
+        for key in list(self._unseen):
+            if (close := suggestion(name := ".".join(key), names)) or not patient:
+                self._unseen.remove(key)
+                warnings.warn(
+                    f"info_keys names {name!r}, which no step's info has had, so it is all NaN. They had: "
+                    f"{', '.join(names) or 'nothing'}.{close}",
+                    stacklevel=4,
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that is needed to go on in mid-episode, as data that loads with `weights_only=True`."""
+        self._drive()
+        policy = self.policy
+        return {
+            "format": "rollspec-collector",
+            "version": STATE_VERSION,
+            **envs_state(self._envs, self._extra_states()),
+            "frames": self._frames,
+            "trajectories": self._begun.tolist(),
+            "recurrent_state": None if policy is None else to_plain(self._runner._current_state(len(self._begun))),
+            "policy": to_plain(weights_of(policy)) if isinstance(policy, torch.nn.Module) else None,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from `state_dict()`, the policy's weights included, by replaying each env's episode.
+
+        An env that does not arrive where it was begins a new episode, with a warning.
+        """
+        state = check_format(dict(state_dict), "this state", "rollspec-collector", STATE_VERSION)
+        check_state(self._envs, state)
+        if state["policy"] and self.policy is None:
+            raise ValueError("the state holds a policy's weights, which would be lost. Call set_policy before loading.")
+        if state["policy"] is not None and isinstance(self.policy, torch.nn.Module):
+            load_weights(self.policy, state["policy"])
+        self._seed, self._frames, self.episodes = state["seed"], state["frames"], []
+        self._begun = np.array(state["trajectories"], np.int64)
+        recurrent, device = state["recurrent_state"], self._runner._device
+        self._runner._state = recurrent and {key: value.to(device, copy=True) for key, value in recurrent.items()}
+        self._load_extra_states(load_envs(self._envs, state, self._frames)[1])
+
+    def _extra_states(self) -> list[Any]:
+        return []
+
+    def _load_extra_states(self, states: list[Any]) -> None:  # noqa: B027
+        pass

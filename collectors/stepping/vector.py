@@ -1,0 +1,192 @@
+"""A group that is one vector env, in any of the three autoreset modes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from ...specs.describe import describe, is_torchrl, modules_of, unbatch
+from ...specs.errors import BadDataError
+from ...specs.leaves import MASK, Key
+from ..batches.layout import Arrays, Layout
+from ..processes.progress import ITEM, Progress
+from .adapters import Adapter, build_vector, final_of
+from .attributes import set_attrs, snapshot
+from .convert import join_leaves, numbers_of, pick, read_mask, to_batch
+from .group import DISABLED, MODES, NEXT_STEP, SAME_STEP, BatchSizeError, Call, Description, Group
+from .infos import add_info
+from .share import Share
+
+
+class VectorGroup(Group):
+    """`built` is the first of the batched TorchRL envs that a function builds."""
+
+    def __init__(self, share: Share, progress: Progress, built: Any = None) -> None:
+        super().__init__(share, progress)
+        self._built = built
+
+    def build(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
+        self.close()
+        self.progress.begin(Call.CONSTRUCTOR)
+        source = self.share.sources[0]
+        self.adapter = adapter = build_vector(source, seeds) if source.recipe.batched else self._build_torchrl()
+        self.envs, self._seeds, self._attrs = [adapter], list(seeds), attrs
+        if self.share.borrowed:
+            adapter.keep_on_device()
+        if adapter.size != self.size:
+            raise BadDataError(f"it was asked for num_envs={self.size}, but has {adapter.size}")
+        self._modes: tuple[AutoresetMode, ...] = (adapter.mode,)
+        if adapter.mode is not SAME_STEP and adapter.resets_singly:
+            self._modes = MODES if adapter.mode is NEXT_STEP else (SAME_STEP, DISABLED)
+        elif self.share.reset_options:
+            raise BadDataError("it resets its own episodes, so reset_options would reach only the first")
+        for index, target in enumerate(self.targets(range(self.size))):
+            self.progress.begin(Call.ATTRIBUTES, index)
+            set_attrs(target, attrs[index])
+        self._first_result: tuple[Any, Any] = None, {}
+
+    def _build_torchrl(self) -> Adapter:
+        from .torchrl_env import TorchRLAdapter
+
+        source, env, self._built = self.share.sources[0], self._built, None
+        env = source.build() if env is None else env
+        if any(other != source for other in self.share.sources):
+            raise BadDataError("a function that returns a batched env cannot be listed with others")
+        if self.size % (size := env.batch_size.numel()):
+            self.envs = [env]
+            message = f"{source.label} builds {size} envs at a time, so num_envs must be a multiple of {size}"
+            raise BatchSizeError(f"{message}, not {self.share.total}", size)
+        return TorchRLAdapter([env, *(source.build() for _ in range(self.size // size - 1))])
+
+    def describe(self) -> list[Description]:
+        env = self.adapter.env
+        render = (None, {}) if is_torchrl(env) else (env.render_mode, snapshot(dict(env.metadata)))
+        specs, modules = describe(env, self._first_result[1]), modules_of(env, self.share.sources[0])
+        return [Description(specs, modules, self._modes, render, self.adapter.warning)] * self.size
+
+    def bind(self, layout: Layout, arrays: Arrays) -> None:
+        super().bind(layout, arrays)
+        if self.adapter.resident is not None:
+            self.watch([leaf for leaf in self.leaves if leaf.key == MASK])
+        self.progress.begin(Call.RESET)
+        self._begin({index: index for index in range(self.size)}, *self._first_result, self.size)
+
+    def reseed(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
+        if not self.share.borrowed:  # built anew, since the builder is given a seed too
+            self.build(seeds, attrs)
+        self.reset(dict(enumerate(seeds)))
+
+    def reset(self, seeds: Mapping[int, int | None], options: Mapping[str, Any] | None = None) -> None:
+        given: Any = list(seeds.values())
+        if self.adapter.seeded_when_built and None not in given and not self.share.borrowed and given != self._seeds:
+            self.build(given, self._attrs)
+        self.progress.begin(Call.RESET if self.bound else Call.FIRST_RESET, next(iter(seeds)))
+        self._seeds, merged = [], self.options(options).get("options")
+        if len(seeds) == self.size:
+            (observation, info), rows = self.adapter.reset(given, merged), {index: index for index in seeds}
+        elif self.adapter.resets_singly or self.adapter.knows_reset_mask:
+            observation, info, rows = self.adapter.reset_some(seeds, merged)
+        else:
+            raise BadDataError("it is not known to reset some of its envs and not the others")
+        self._add_infos(info, rows)
+        if self.bound:
+            self._begin(rows, observation, info, len(info["env_id"]) if self.adapter.seeded_when_built else self.size)
+        else:
+            self._first_result = copy.deepcopy((observation, info))
+
+    def _begin(self, rows: Mapping[int, int], observation: Any, info: Mapping[str, Any], count: int) -> None:
+        for leaf in self.leaves:
+            self.arrays[leaf.key][list(rows)] = _rows(to_batch(leaf, pick(observation, leaf), (count,)), rows.values())
+        self._write_masks((), rows, observation, info)
+        for index in rows:
+            self.begin_episode(index)
+        self.check_resets()
+
+    def step(self, mode: AutoresetMode, actions: Arrays) -> None:
+        self.progress.begin(Call.STEP)
+        layout, own_mode = self.layout, self.adapter.mode
+        parts = (actions[leaf.key].copy() for leaf in layout.action)
+        result = self.adapter.step(join_leaves(layout.specs.action_space, layout.action, parts))
+        if len(result) != 5:
+            raise BadDataError(f"it returned {len(result)} values, but gymnasium's step returns 5")
+        observation, reward, self.terminated[:], self.truncated[:], info = result
+        if (reward := numbers_of("reward", reward)).size != self.rewards.size:
+            raise BadDataError(f"reward has shape {reward.shape}, but the specs say {self.rewards.shape}")
+        self.rewards[...] = reward.reshape(self.rewards.shape)
+        done: list[int] = (self.terminated | self.truncated).nonzero()[0].tolist()
+        for leaf in self.leaves:
+            self.arrays["next", *leaf.key][...] = to_batch(leaf, pick(observation, leaf), (self.size,))
+        if self.has_mask:
+            self._write_masks(("next",), {index: index for index in range(self.size)}, observation, info, done)
+        if own_mode is SAME_STEP:
+            finals = {index: self._write_final(index, info) for index in done}
+        else:
+            finals = {index: snapshot(unbatch(info, index)) if info else {} for index in done}
+        for index in range(self.size) if self.picker else ():
+            self.picker.add(index, finals[index] if index in finals else unbatch(info, index))  # type: ignore[union-attr]
+        resets_now = mode is SAME_STEP and own_mode is not SAME_STEP and mode in self._modes
+        if self.infos is not None:
+            self._add_infos(info, {i: i for i in range(self.size) if not (resets_now and i in finals)})
+            for index in finals if resets_now else ():
+                final = {"final_obs": unbatch(observation, index), "final_info": finals[index]}
+                add_info(self.infos, self.first + index, final)
+        self.finish_step()
+        for index in self.over.nonzero()[0].tolist():  # their step was spent on a reset
+            self.begin_episode(index)
+        for index, final in finals.items():
+            self.end_episode(index, final)
+            if own_mode is not SAME_STEP and not resets_now:
+                self.await_reset(index)
+        if done and own_mode is SAME_STEP:
+            self._begin({index: index for index in done}, observation, info, self.size)
+        elif done and resets_now:
+            self.reset(dict.fromkeys(done))
+
+    def _add_infos(self, info: Mapping[str, Any], rows: Mapping[int, int]) -> None:
+        for index, row in rows.items() if self.infos is not None and info else ():
+            add_info(self.infos, self.first + index, unbatch(info, row))  # type: ignore[arg-type]
+
+    def _write_masks(
+        self, prefix: Key, rows: Mapping[int, int], observation: Any, info: Any, done: Sequence[int] = ()
+    ) -> None:
+        if self.has_mask:
+            source = observation if self.layout.specs._mask[0] == "observation" else info  # type: ignore[index]
+            masks = {key: source[key] for key in (MASK[0], f"_{MASK[0]}") if key in source}
+            for index, row in rows.items():
+                self.progress.slots[ITEM] = index
+                own = unbatch(masks, row)
+                self.arrays[prefix + MASK][index] = read_mask(self.layout, own, own, index in done)
+
+    def _write_final(self, index: int, info: Mapping[str, Any]) -> dict[str, Any]:
+        """Replace what belongs to the new episode with the old one's end, and return its info."""
+        self.progress.slots[ITEM] = index
+        observation, final = final_of(info, index)
+        for leaf in self.leaves:
+            self.arrays["next", *leaf.key][index] = to_batch(leaf, pick(observation, leaf))
+        if self.has_mask:
+            self.arrays["next", *MASK][index] = read_mask(self.layout, observation, final, final=True)
+        return dict(snapshot(final))
+
+    def targets(self, indices: Sequence[int]) -> list[Any]:
+        holders = [self.adapter.holder(index) for index in range(self.size)]
+        for index in indices:
+            members = [other for other in range(self.size) if holders[other] is holders[index]]
+            if not set(members) <= set(indices):
+                raise ValueError(
+                    f"envs {self.first + members[0]} to {self.first + members[-1]} are one "
+                    f"{type(self.adapter.core).__name__}, so indices must hold all of them or none"
+                )
+        return [holders[index] for index in indices]
+
+    def restore(
+        self, saved: Sequence[dict[str, Any]], seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]
+    ) -> dict[int, str]:
+        self.reseed(seeds, attrs)
+        return dict.fromkeys(range(self.size), "a batched env cannot replay one episode")
+
+
+def _rows(values: Any, rows: Iterable[int]) -> Any:
+    return [values[row] for row in rows] if isinstance(values, tuple | list) else values[list(rows)]

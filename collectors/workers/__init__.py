@@ -1,1 +1,0 @@
-"""Worker processes: starting them, talking to them, and replacing them. No torch."""

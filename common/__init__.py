@@ -1,0 +1,1 @@
+"""Helpers that several packages share. Private, and imports nothing of ours."""

@@ -1,0 +1,103 @@
+"""Independent random streams from one seed, and keeping them apart from the user's."""
+
+from __future__ import annotations
+
+import random
+import secrets
+import sys
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+# Room is left below 2**31, since C++ vector envs add each env's index to a 32-bit seed.
+_SEED_LIMIT = 2**31 - 2**20
+
+
+class Use(IntEnum):
+    ENV = 0
+    EPISODE = 1
+    GLOBALS = 2
+    FACTORY = 3
+    ACTIONS = 4
+    EVALUATION = 5
+    LEARNER = 6
+
+
+def draw_seed() -> int:
+    return secrets.randbelow(_SEED_LIMIT)
+
+
+def sequence(seed: int, use: Use, *path: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(int(use), *path))
+
+
+def derive(seed: int, use: Use, *path: int) -> int:
+    """Never 0, which some envs take for no seed."""
+    return 1 + int(sequence(seed, use, *path).generate_state(1, np.uint64)[0]) % (_SEED_LIMIT - 1)
+
+
+def distinct_seeds(seed: int, count: int) -> tuple[int, ...]:
+    """A longer list starts with the shorter one."""
+    seeds: dict[int, None] = {}
+    index = 0
+    while len(seeds) < count:
+        seeds[derive(seed, Use.EVALUATION, index)] = None
+        index += 1
+    return tuple(seeds)
+
+
+def seed_globals(seed: int) -> None:
+    # Each gets another seed: all three are Mersenne Twisters.
+    random.seed(seed)
+    np.random.seed(seed + 1)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed + 2)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed + 2)
+
+
+def get_globals() -> dict[str, Any]:
+    state = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state().numpy()
+        if torch.cuda.is_initialized():
+            state["cuda"] = [device.numpy() for device in torch.cuda.get_rng_state_all()]
+    return state
+
+
+def set_globals(state: dict[str, Any]) -> None:
+    random.setstate(state["random"])
+    np.random.set_state(state["numpy"])
+    if "torch" in state and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.tensor(state["torch"]))
+        for index, device in enumerate(state.get("cuda", ())[: torch.cuda.device_count()]):
+            torch.cuda.set_rng_state(torch.tensor(device), index)
+
+
+class Streams:
+    """Global random streams of our own, in force inside `with`. It may be entered again inside itself."""
+
+    def __init__(self, seed: int, state: dict[str, Any] | None = None) -> None:
+        self._seed, self._ours = seed, state
+        self._theirs: dict[str, Any] = {}
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._theirs = get_globals()
+            if self._ours is None:
+                seed_globals(self._seed)
+            else:
+                set_globals(self._ours)
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._ours = get_globals()
+            set_globals(self._theirs)
+
+    def state(self) -> dict[str, Any]:
+        with self:
+            return get_globals()
