@@ -345,7 +345,7 @@ class WorkerSampler(Sampler):
         runner, policy = self._runner, self.policy
         if self._envs.plan.rollout is Rollout:  # a subclass may read the policy, and so gets all of it
             policy = plain_module(policy) or policy
-        state = {} if policy is None else runner._current_state(len(self._begun))
+        state = runner._current_state(len(self._begun))
         counters = self._seed, self._frames, self._random_frames, runner._exploration, self._policy_number
         self._envs.submit(Request(steps, *counters, self._begun, state), policy, runner._copy or CopySettings.current())
         segment, self._begun, state = self._envs.result()

@@ -101,13 +101,11 @@ class Rollout(Sampler):
         with envs.running(), runner._acting(size, self._random if random else None, function):
             if self._ragged:
                 self._surplus = self._surplus or Surplus(size, share.first)
-                missing = steps - self._surplus.counts
-                while missing.max() > 0:
-                    missing -= ~envs.arrays[OVER]
+            missing = steps
+            while missing > 0:
+                for _ in range(missing):
                     self._step(rows)
-            else:
-                for _ in range(steps):
-                    self._step(rows)
+                missing = 0 if self._surplus is None else self._surplus.missing(rows.out[OVER][:, : len(rows)], steps)
         return self._finish(steps)
 
     def _new_rows(self, steps: int) -> Rows:

@@ -19,7 +19,8 @@ from .acting.random_actions import RandomActions
 from .acting.staging import device_of, to_host, torch_device
 from .acting.state import initial_state, materialize, state_keys, zero_state
 from .batches.layout import IS_INIT, Arrays, Layout
-from .stepping.convert import action_writer, join_leaves, observation_arrays
+from .stepping.actions import action_writer
+from .stepping.convert import join_leaves, observation_arrays
 
 
 class PolicyRunner:
@@ -76,7 +77,7 @@ class PolicyRunner:
                 policy.to(self._device)
             with contextlib.nullcontext() if self._seed is None else Streams(derive(self._seed, Use.FACTORY)):
                 materialize(policy, self._layout, self._device)
-        if self._policy is not None and policy is not self._policy:
+        if policy is not self._policy and (self._policy is not None or not self._state):  # which was loaded for it
             self._state = None
         self._policy = policy
 

@@ -14,6 +14,7 @@ from ..common.arguments import suggestion, whole_number
 from ..common.files import check_format
 from ..common.plain import to_plain
 from ..common.weights import load_weights, weights_of
+from ..specs import EnvSpecs
 from .batches.assembly import Episode, Segment, episodes_of, to_tensordict
 from .batches.joining import widen
 from .runner import PolicyRunner
@@ -49,6 +50,11 @@ class Sampler(ABC):
         if policy is not self._runner.policy:
             self._runner.policy = policy
             self._discontinue()
+
+    @property
+    def specs(self) -> EnvSpecs:
+        """The specs of one env."""
+        return self._envs.specs
 
     @property
     def seed(self) -> int:
@@ -133,7 +139,7 @@ class Sampler(ABC):
             **envs_state(self._envs, self._extra_states()),
             "frames": self._frames,
             "trajectories": self._begun.tolist(),
-            "recurrent_state": None if policy is None else to_plain(self._runner._current_state(len(self._begun))),
+            "recurrent_state": to_plain(self._runner._current_state(len(self._begun))) or None,
             "policy": to_plain(weights_of(policy)) if isinstance(policy, torch.nn.Module) else None,
         }
 

@@ -19,9 +19,10 @@ from ..specs import EnvSpecs, SpecRegistry
 from ..specs.leaves import MASK, Array
 from ..specs.registry import EnvLike
 from .batches.layout import OVER, REWARDS, TERMINATED, TRUNCATED, Arrays
+from .stepping.actions import env_actions
 from .stepping.arrays import ArrayEnvs
 from .stepping.attributes import Operation, method_call
-from .stepping.convert import env_actions, join_leaves, spaces_of, to_env
+from .stepping.convert import join_leaves, spaces_of, to_env
 from .stepping.group import DISABLED, NEXT_STEP, SAME_STEP
 from .stepping.infos import Columns, add_info, batch_infos
 from .stepping.saving import check_state, envs_state, load_envs

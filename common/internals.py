@@ -1,25 +1,57 @@
-"""Every private name of torch and TensorDict that rollspec relies on. Each has a test that fails if it changes."""
+"""Every private detail of torch, TensorDict and NumPy that rollspec relies on. A test fails if any changes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
+import numpy as np
+
+if TYPE_CHECKING:  # many workers import this module and never torch
+    import torch
+    from torch import Tensor, nn
+
+_MT19937_BYTES = 4 * 625  # its words, and its place among them
+_global_generator = vars(np.random)["get_bit_generator"]  # which its type stubs leave out
 
 
-def unchecked_tensordict(nested: Mapping[str, Any], shape: Any, names: Any = None, device: Any = None) -> Any:
-    """A TensorDict of values that are known to fit, in a fifth of the constructor's time."""
-    from tensordict import TensorDict  # not at the top: a worker with a built-in policy never needs it
+@functools.lru_cache(maxsize=1)
+def _numpy_memory(generator: Any) -> memoryview:
+    return memoryview((ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)).cast("B")
 
-    size = torch.Size(shape)
 
-    def build(items: Mapping[str, Any]) -> Any:
-        values = {key: build(value) if type(value) is dict else value for key, value in items.items()}
-        return TensorDict._new_unsafe(values, size, device, names and list(names), nested=False)
+def numpy_snapshot() -> Any:
+    """The state of `np.random`, which is then of no use until it is set. `get_state` takes thirty times as long."""
+    if type(generator := _global_generator()) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    memory = _numpy_memory(generator)
+    words = memory.tobytes()
+    normal = np.random.standard_normal()  # which come in pairs, so one may be in store
+    if memory.tobytes() == words:
+        return words, normal
+    np.random.standard_normal()
+    return words, None
 
-    return build(nested)
+
+def numpy_restore(snapshot: Any) -> None:
+    """Right after a `numpy_snapshot`."""
+    if isinstance(snapshot, dict):
+        return np.random.set_state(snapshot)
+    words, normal = snapshot
+    _numpy_memory(_global_generator())[:] = words
+    if normal is not None:
+        np.random.set_state(np.random.get_state(legacy=False) | {"has_gauss": 1, "gauss": normal})
+
+
+def unchecked_tensordict(nested: dict[str, Any], size: torch.Size, names: Any = None) -> Any:
+    """A TensorDict made out of `nested`, whose values are known to fit, in a fifth of the constructor's time."""
+    for key, value in nested.items():
+        if type(value) is dict:
+            nested[key] = unchecked_tensordict(value, size, names)
+    return sys.modules["tensordict"].TensorDict._new_unsafe(nested, size, None, names and list(names), nested=False)
 
 
 def is_hooked(module: nn.Module, before_only: bool = False) -> bool:
@@ -42,6 +74,8 @@ def fused_relu(layer: nn.Conv2d | nn.Linear) -> Callable[[Tensor], Tensor]:
 
     On x86 it calls the oneDNN kernel that `torch.compile` would, on weights that are laid out for it once.
     """
+    import torch
+
     on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
     if not (on_x86 and layer.weight.is_cpu and layer.weight.dtype is torch.float32):
         return lambda values: layer(values).relu_()
@@ -61,4 +95,4 @@ def fused_relu(layer: nn.Conv2d | nn.Linear) -> Callable[[Tensor], Tensor]:
             packed = ops._reorder_linear_weight(layer.weight, len(values))
         return ops._linear_pointwise(values, packed, layer.bias, "relu", [], "")
 
-    return convolve if isinstance(layer, nn.Conv2d) else multiply
+    return convolve if isinstance(layer, torch.nn.Conv2d) else multiply

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from .internals import numpy_restore, numpy_snapshot
+
 # Room is left below 2**31, since C++ vector envs add each env's index to a 32-bit seed.
 _SEED_LIMIT = 2**31 - 2**20
 
@@ -75,28 +77,47 @@ def set_globals(state: dict[str, Any]) -> None:
             torch.cuda.set_rng_state(torch.tensor(device), index)
 
 
+def _snapshot() -> tuple[Any, ...]:
+    """As `get_globals`, in a tenth of the time, for this process alone."""
+    torch = sys.modules.get("torch")
+    cuda = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else ()
+    return random.getstate(), numpy_snapshot(), torch.default_generator.get_state() if torch else None, cuda
+
+
+def _restore(snapshot: tuple[Any, ...]) -> None:
+    python, numpy, cpu, cuda = snapshot
+    random.setstate(python)
+    numpy_restore(numpy)
+    if cpu is not None:
+        sys.modules["torch"].default_generator.set_state(cpu)
+    if cuda:
+        sys.modules["torch"].cuda.set_rng_state_all(cuda)
+
+
 class Streams:
     """Global random streams of our own, in force inside `with`. It may be entered again inside itself."""
 
     def __init__(self, seed: int, state: dict[str, Any] | None = None) -> None:
-        self._seed, self._ours = seed, state
-        self._theirs: dict[str, Any] = {}
+        self._seed, self._first = seed, state
+        self._ours: tuple[Any, ...] = ()
         self._depth = 0
 
     def __enter__(self) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._theirs = get_globals()
-            if self._ours is None:
+        if not self._depth:
+            self._theirs = _snapshot()
+            if self._ours:
+                _restore(self._ours)
+            elif self._first is None:
                 seed_globals(self._seed)
             else:
-                set_globals(self._ours)
+                set_globals(self._first)
+        self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
-        if self._depth == 0:
-            self._ours = get_globals()
-            set_globals(self._theirs)
+        if not self._depth:
+            self._ours = _snapshot()
+            _restore(self._theirs)
 
     def state(self) -> dict[str, Any]:
         with self:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -50,6 +51,14 @@ class Leaf:
     def choices(self) -> tuple[int, ...]:
         """The number of options in each of the leaf's categorical choices."""
         return tuple((self.high.ravel() + 1).tolist()) if self.kind == "index" else self.segments
+
+    @cached_property
+    def shifted(self) -> bool:
+        return bool(np.any(self.start))
+
+    @cached_property
+    def unsigned_high(self) -> Array:
+        return self.high.astype(np.uint64)
 
     def to_dict(self) -> dict[str, Any]:
         return {

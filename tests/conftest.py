@@ -3,6 +3,7 @@ import os
 import random
 import signal
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -43,6 +44,12 @@ def warm_templates():
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("ROLLSPEC_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def classes_travel_as_a_notebooks_do(request):
+    """Workers cannot import a test module."""
+    cloudpickle.register_pickle_by_value(request.module)
 
 
 @pytest.fixture(autouse=True)

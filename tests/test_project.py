@@ -3,6 +3,7 @@
 import ast
 import gc
 import importlib
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -38,6 +39,29 @@ def test_imports_go_one_way(folder):
     names = [name for path in (ROOT / folder).rglob("*.py") for name in imports(path)]
     assert {name[1] for name in names if name[0] == "rollspec"} <= MAY_IMPORT[folder] | {folder, "common"}
     assert folder == "cli" or "hydra" not in {name[0] for name in names}
+
+
+# Each part of `collectors/` may import only those before it.
+PARTS = ["processes", "batches", "stepping", "acting", "vector_env", "runner", "sampler", "rollout", "distributed"]
+PARTS += ["collector", "evaluation", "ray"]
+
+
+def test_imports_go_one_way_inside_the_collectors():
+    for path in set((ROOT / "collectors").rglob("*.py")) - {ROOT / "collectors" / "__init__.py"}:
+        own = PARTS.index(path.relative_to(ROOT).parts[1].removesuffix(".py"))
+        used = {name[2] for name in imports(path) if name[:2] == ["rollspec", "collectors"]}
+        assert used <= set(PARTS[: own + 1]), path
+        assert own or not any(name[:2] == ["rollspec", "specs"] for name in imports(path)), path
+
+
+@pytest.mark.parametrize("folder", ["training", "cli"])
+def test_these_use_only_the_public_names_of_collectors_and_specs(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for name in imports(path):
+            assert len(name) == 2 or name[:2] not in (["rollspec", "collectors"], ["rollspec", "specs"]), path
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                assert ast.unparse(node.value) == "self", f"{path}: {ast.unparse(node)}"
 
 
 def test_these_import_no_torch():

@@ -145,6 +145,11 @@ class Walk(gym.Env):
         return np.full((16, 16, 3), self.left * 16 % 256, np.uint8)
 
 
+class Pids(Walk):
+    def pid(self):
+        return os.getpid()
+
+
 class BySeed(Counter):
     """An episode lasts 1 step or 50, by its seed, and pays its actions."""
 

@@ -171,7 +171,7 @@ class PPO(Algorithm):
                 if self._normalize_advantage and (advantage := values["advantage",]).numel() > 1:
                     spread, mean = torch.std_mean(advantage)
                     values["advantage",] = (advantage - mean) / (spread + 1e-8)
-                yield unchecked_tensordict(nest(values), [len(rows), *shape])
+                yield unchecked_tensordict(nest(values), torch.Size([len(rows), *shape]))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"reward_scaler": self._scaler and self._scaler.state_dict()}

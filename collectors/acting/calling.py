@@ -68,23 +68,28 @@ def calling(
         with torch.inference_mode():
             yield plain.frozen(greedy=exploration not in ("RANDOM", None))
         return
-    from tensordict import nn as tdnn
+    from .direct import direct_call
 
-    from . import direct
+    nn, modules = sys.modules["tensordict.nn"], sys.modules["torchrl.modules"]
+    interaction = nn.set_interaction_type(exploration and nn.InteractionType[exploration])
+    # Inference mode is quicker, but a tensor that the policy made there and kept could not be trained.
+    with torch.no_grad() if copy is None else _as_copy(copy), interaction, modules.set_recurrent_mode(False):
+        yield direct_call(policy, layout, exploration == "RANDOM") or _TensorDictCall(policy, layout)
 
-    with contextlib.ExitStack() as stack:
-        if copy is not None:
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(copy.dtype)
-            stack.enter_context(tdnn.set_composite_lp_aggregate(copy.joint_log_prob))
-            for generator in copy.generators:  # or every worker would draw the same numbers, in every batch
-                _reseed(generator, int(torch.randint(2**62, ())))
-        # Inference mode is quicker, but a tensor that the policy made there and kept could not be trained.
-        stack.enter_context(torch.no_grad() if copy is None else torch.inference_mode())
-        stack.enter_context(tdnn.set_interaction_type(exploration and tdnn.InteractionType[exploration]))
-        if (modules := sys.modules["torchrl.modules"]).recurrent_mode() is not False:
-            stack.enter_context(modules.set_recurrent_mode(False))
-        yield direct.direct_call(policy, layout, exploration == "RANDOM") or _TensorDictCall(policy, layout)
+
+@contextlib.contextmanager
+def _as_copy(copy: CopySettings) -> Iterator[None]:
+    from tensordict.nn import set_composite_lp_aggregate
+
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(copy.dtype)
+    for generator in copy.generators:  # or every worker would draw the same numbers, in every batch
+        _reseed(generator, int(torch.randint(2**62, ())))
+    try:
+        with set_composite_lp_aggregate(copy.joint_log_prob), torch.inference_mode():
+            yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _reseed(generator: np.random.BitGenerator | random.Random | torch.Generator, seed: int) -> None:

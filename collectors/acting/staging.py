@@ -53,8 +53,9 @@ class Staging:
     def inputs(self) -> Values:
         for target, array in self._casts:
             target[...] = array
-        texts = {key: self._arrays[key].copy() for key in self.kept if key in self._before}
-        return self._views | texts
+        if not self.kept:
+            return self._views
+        return self._views | {key: self._arrays[key].copy() for key in self.kept if key in self._before}
 
     def following(self) -> Values:
         return {key: self._arrays[key].copy() for key in self.kept if key[0] == "next"}

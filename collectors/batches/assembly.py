@@ -48,7 +48,7 @@ class Segment(NamedTuple):
 def complete(values: Values, ended: Iterable[tuple[int, Any]], begun: Array, first: int, total: int) -> Segment:
     """Add the keys that follow from the others. `begun` counts each env's trajectories, and is brought up to date."""
     is_init = values[IS_INIT]
-    counts = is_init[..., 0].cumsum(1) + begun[:, None]
+    counts = begun[:, None] + (is_init[..., 0] if is_init.shape[1] == 1 else is_init[..., 0].cumsum(1))
     begun[:] = counts[:, -1]
     values[TRAJ_IDS] = ids = counts * total + np.arange(first - total, first - total + len(begun))[:, None]
     values[DONE] = values[TERMINATED] | values[TRUNCATED]
@@ -62,28 +62,28 @@ def complete(values: Values, ended: Iterable[tuple[int, Any]], begun: Array, fir
 
 
 def episodes_of(segment: Segment) -> list[Episode]:
-    ordered = sorted(segment.episodes, key=lambda item: (item[0] < 0, item[0], item[1][2]))
+    ordered = segment.episodes and sorted(segment.episodes, key=lambda item: (item[0] < 0, item[0], item[1][2]))
     return [Episode(*fields) for _, fields in ordered]
 
 
 def to_tensordict(values: Values, shape: Sequence[int], device: torch.device | None = None, time: bool = False) -> Any:
     """With a `device`, everything is moved there."""
-    converted, plain, shape = {}, device is None, tuple(shape)
+    import tensordict  # not at the top: a worker with a built-in policy never needs it
+
+    converted, plain, size, dims = {}, device is None, torch.Size(shape), len(shape)
     for key, value in values.items():
-        if value.shape[: len(shape)] != shape:
-            raise ValueError(f"{'.'.join(key)} has shape {tuple(value.shape)}, which does not begin with {shape}")
         if type(value) is not np.ndarray:
+            if value.shape[:dims] != size:
+                raise ValueError(f"{'.'.join(key)} has shape {tuple(value.shape)}, which does not begin with {shape}")
             converted[key] = value
-        elif value.dtype == object:
+        elif value.dtype.hasobject:
             converted[key], plain = _non_tensor(value), False
         else:
-            converted[key] = torch.from_numpy(value if value.flags.writeable else value.copy())
+            converted[key] = torch.from_numpy(value)
     names = [None, "time"] if time else None
     if plain:
-        return unchecked_tensordict(nest(converted), shape, names)
-    from tensordict import TensorDict
-
-    return TensorDict(nest(converted), shape, device, names)
+        return unchecked_tensordict(nest(converted), size, names)
+    return tensordict.TensorDict(nest(converted), size, device, names)
 
 
 def _non_tensor(values: Array) -> Any:

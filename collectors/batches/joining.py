@@ -14,6 +14,8 @@ from ...common.keys import Key, Values
 def join(parts: Sequence[Values], axis: int, stack: bool = False) -> Values:
     """Concatenate or stack each key's values. Raises `ValueError` unless all parts have the same keys."""
     keys = parts[0].keys()
+    if len(parts) == 1 and stack:
+        return {key: value[:, None] for key, value in parts[0].items()}
     if odd := next((keys ^ part.keys() for part in parts if part.keys() != keys), None):
         raise ValueError(f"{sorted('.'.join(key) for key in odd)} were written on some steps or envs, but not on all")
     return {key: _join(key, [part[key] for part in parts], axis, stack) for key in keys}
@@ -22,10 +24,11 @@ def join(parts: Sequence[Values], axis: int, stack: bool = False) -> Values:
 def _join(key: Key, values: list[Any], axis: int, stack: bool) -> Any:
     if key[:2] == ("next", "info"):
         values = _alike(key, values)
-    if all(isinstance(value, np.ndarray) for value in values):
-        if len(values) == 1:
-            return values[0][:, None] if stack else values[0]
-        return np.stack(values, axis) if stack else np.concatenate(values, axis)
+    if set(map(type, values)) == {np.ndarray}:
+        if len(values) == 1 and values[0].flags.writeable:  # those in Ray's object store are not
+            return values[0]
+        # `np.stack` is several times slower for many small arrays.
+        return np.array(values).swapaxes(0, axis).copy() if stack else np.concatenate(values, axis)
     torch = sys.modules["torch"]
     values = [torch.from_numpy(value) if isinstance(value, np.ndarray) else value for value in values]
     return torch.stack(values, axis) if stack else torch.cat(values, axis)

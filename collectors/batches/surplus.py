@@ -26,6 +26,10 @@ class Surplus:
         self._values: Values = {}
         self._ended: list[tuple[int, Any]] = []
 
+    def missing(self, resets: Array, steps: int) -> int:
+        """The real steps that the slowest env still lacks. `resets` says which of the new steps were spent on one."""
+        return steps - int((self.counts + resets.shape[1] - resets.sum(1)).min())
+
     def take(self, values: Values, ended: list[tuple[int, Any]], steps: int) -> tuple[Values, list[Any], list[int]]:
         """Return the batch's values and episodes, and the envs whose surplus was dropped for being too long."""
         real = ~values.pop(OVER)

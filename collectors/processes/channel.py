@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 _EMPTY, _PICKLE = b".", b"p"
+_HEADER, _FIRST_READ = 9, 16384
 SPIN = 0.001  # seconds to poll before blocking: a polled round trip is several times quicker
 
 
@@ -37,14 +38,20 @@ class Channel:
             pass
 
     def receive(self) -> Any:
-        tag = os.read(self.descriptor, 1)
-        if not tag:
-            raise EOFError
-        return None if tag == _EMPTY else pickle.loads(self._read(int.from_bytes(self._read(8))))
+        """One message is answered before the next is sent, so a read never takes in two."""
+        data = os.read(self.descriptor, _FIRST_READ)
+        if data == _EMPTY:
+            return None
+        if len(data) < _HEADER:
+            data = self._filled(data, _HEADER)
+        if len(data) < (size := _HEADER + int.from_bytes(data[1:_HEADER])):
+            data = self._filled(data, size)
+        return pickle.loads(memoryview(data)[_HEADER:])
 
-    def _read(self, size: int) -> bytearray:
+    def _filled(self, start: bytes, size: int) -> Any:
         data = bytearray(size)
-        rest = memoryview(data)
+        data[: len(start)] = start
+        rest = memoryview(data)[len(start) :]
         while rest:
             if not (count := self.socket.recv_into(rest)):
                 raise EOFError

@@ -36,10 +36,12 @@ class Forked:
         self._timeouts, self._preload, self._environ = timeouts, preload, environ
         self._template = Template.acquire(preload, environ)
         self._surroundings = list(sys.path), list(sys.argv), os.getcwd(), {**os.environ, **ONE_THREAD, **environ}
-        self._spin = count < usable_cores()
+        # Whoever has a core to itself polls for a while before it blocks. With a worker for each core, the last takes
+        # turns with the caller.
+        self._spin, self._spinners = count < (cores := usable_cores()), cores - 1 if count <= cores else 0
         self._workers: dict[int, _Worker] = {}
         self._launches: dict[int, tuple[Builder, Region, Progress]] = {}
-        self._owner = os.getpid()
+        self._owner, self._look_at_signals = os.getpid(), 0.0
         self._memory = Arena()
         self.arena: Arena | None = self._memory
 
@@ -52,7 +54,9 @@ class Forked:
             dead, self._template = self._template, Template.acquire(self._preload, self._environ)
             dead.release()
         if slot not in self._launches or self._launches[slot][0] is not builder:
-            launch = Launch(*self._surroundings, cloudpickle.dumps(builder), arena.allocate(SIZE), self._spin)
+            launch = Launch(
+                *self._surroundings, cloudpickle.dumps(builder), arena.allocate(SIZE), slot < self._spinners
+            )
             progress = Progress(launch.progress.map(arena.descriptor))
             self._launches[slot] = builder, arena.store(pickle.dumps(launch)), progress
         _, where, progress = self._launches[slot]
@@ -63,13 +67,15 @@ class Forked:
         self._workers[slot].send(message)
 
     def results(self, slots: Collection[int], seconds: float = float("inf")) -> Iterator[tuple[int, Any]]:
-        poll, waiting, handled = select.poll(), {}, callable(signal.getsignal(signal.SIGTERM))
+        poll, waiting, began = select.poll(), {}, time.monotonic()
         for slot in slots:
-            (worker := self._workers[slot]).progress.slots[IGNORE_SIGTERM] = handled
-            for descriptor in worker.descriptors:
+            for descriptor in self._workers[slot].descriptors:
                 waiting[descriptor] = slot
                 poll.register(descriptor, select.POLLIN)
-        began = now = time.monotonic()
+        if (now := began) > self._look_at_signals:
+            self._look_at_signals, handled = now + 0.01, callable(signal.getsignal(signal.SIGTERM))
+            for worker in self._workers.values():
+                worker.progress.slots[IGNORE_SIGTERM] = handled
         spin_until = began + SPIN * self._spin
         while waiting and now - began < seconds:
             ready = dict(poll.poll(0 if now < spin_until else 100))

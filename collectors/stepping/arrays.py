@@ -137,6 +137,8 @@ class ArrayEnvs(Shards):
         if backend.progress.slots[CANCEL]:
             raise KeyboardInterrupt
         self._journals[0].record(self._actions[0])
+        if report is None:
+            return []
         self._received(0, report)
         ended, self._ended = self._ended, []
         return ended

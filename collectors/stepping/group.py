@@ -161,8 +161,7 @@ class Group(ABC):
         self.progress.slots[ITEM] = int(np.argwhere(bad)[0, 0])
 
     def end_episode(self, index: int, info: dict[str, Any], seed: int | None = None) -> None:
-        total = self.returns[index]
-        return_ = total.item() if total.size == 1 else total.copy()
+        return_ = self.returns.item(index) if self.returns.size == self.size else self.returns[index].copy()
         self.ended.append((self.first + index, return_, self.clock - self.began[index], info, seed))
 
     def await_reset(self, index: int) -> None:

@@ -45,6 +45,8 @@ class Journal:
         self.limit = max(1, min(MAX_STEPS, MAX_BYTES // max(action_bytes, 1)))
 
     def record(self, actions: Arrays) -> None:
+        if self._episodes[0].start is None:  # a batched env, whose episodes cannot be replayed
+            return
         self._actions.append((self.clock, {key: value[None].copy() for key, value in actions.items()}))
         self.clock += 1
         if self.clock % _TRIM_EVERY == 0 or self.limit < _TRIM_EVERY:

@@ -19,8 +19,9 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import MASK
 from ..batches.layout import Arrays, Layout
 from ..processes.progress import ITEM, Progress
+from .actions import split_actions
 from .attributes import Operation, perform, set_attrs, snapshot
-from .convert import numbers_of, observation_writer, read_mask, split_actions
+from .convert import numbers_of, observation_writer, read_mask
 from .generators import Generators
 from .group import NEXT_STEP, SAME_STEP, Call, Description, Group
 from .infos import add_info
@@ -102,7 +103,7 @@ class SingleGroup(Group):
         each = split_actions(self.layout, actions, self.size)
         self.progress.begin(Call.STEP)
         slots, players, write, scalars = self.progress.slots, self.players, self._write_next, self._scalars
-        extras = self.has_mask or self.picker or self.infos is not None
+        extras, infos = self.has_mask or self.picker, self.infos is not None
         waiting = [] if mode is SAME_STEP else self.over.nonzero()[0].tolist()
         finished = []
         for index in np.flatnonzero(~self.over).tolist() if waiting else range(self.size):
@@ -116,7 +117,7 @@ class SingleGroup(Group):
             write(index, observation)  # at once: envs reuse arrays, even between instances
             if terminated or truncated:
                 finished.append((index, bool(terminated), bool(truncated), snapshot(dict(info)) if info else {}))
-            if extras:
+            if extras or (infos and (info or terminated or truncated)):
                 self._write_extras(index, observation, info, bool(terminated or truncated), mode)
         if waiting:
             self.rewards[waiting] = 0
@@ -184,7 +185,8 @@ class SingleGroup(Group):
             getattr(env, "np_random", None)  # which a gymnasium env makes when it is first read
             self._generators[index] = Generators(env)
         self._origins[index] = self._generators[index].state() if seed is None else seed
-        keywords |= {} if seed is None else {"seed": seed}
+        if seed is not None:
+            keywords["seed"] = seed
         observation, info = check_reset(self.players[index].reset(**keywords))
         if self.infos is not None:
             add_info(self.infos, self.first + index, info)

@@ -93,10 +93,8 @@ def test_a_mistake_gets_a_short_message(argument, message, capfd):
 def test_the_users_own_env_factory_loss_and_callback_plug_in():
     Path("conf/experiment").mkdir(parents=True)
     source = """
-    import toy_envs
     from torchrl.objectives import ClipPPOLoss
     from rollspec.policies import actor_critic
-    def make_env(length): return toy_envs.Counter(length)
     def factory(specs, width): return actor_critic(specs, hidden_sizes=[width])
     class Loss(ClipPPOLoss):
         def forward(self, data): return super().forward(data).set("mine", data["next", "reward"].mean())
@@ -105,12 +103,13 @@ def test_the_users_own_env_factory_loss_and_callback_plug_in():
         def after_update(self, progress, metrics): metrics["called"] = self.log.write("x")
     """
     script(source, "conf/policies.py")
+    script("import toy_envs\ndef make_env(length): return toy_envs.Counter(length)", "conf/envs.py")
     Path("conf/policy").mkdir()
     script("{_target_: policies.factory, width: 5}", "conf/policy/mine.yaml")
     config = """\
     # @package _global_
     defaults: [{override /policy: mine}]
-    env: {_target_: policies.make_env, length: 4}
+    env: {_target_: envs.make_env, length: 4}
     algo: {normalize_rewards: false, loss: {_target_: policies.Loss, _partial_: true}}
     callbacks: {mine: {_target_: policies.Callback}}
     """

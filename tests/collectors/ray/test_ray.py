@@ -34,7 +34,7 @@ def test_an_embedded_cluster_trains_resumes_and_leaves_nothing():
     import psutil
     from rollspec.cli import main
     short = ["algo.epochs=1", "eval.episodes=0", "eval.final_episodes=0", "replays.count=0", "collector.num_workers=0"]
-    main(["train", "collector=ray", "total_frames=256", "hydra.run.dir=run", *short])
+    main(["train", "collector=ray", "collector.num_actors=1", "total_frames=256", "hydra.run.dir=run", *short])
     main(["train", "resume=run", "total_frames=512"])
     print(psutil.wait_procs(psutil.Process().children(recursive=True), 10)[1])
     """
