@@ -1,5 +1,6 @@
-"""Collect 20M frames while killing a worker 100 times, checking every transition; then open and close
-200 collectors. Exits with an error if a transition is wrong or anything leaks: python benchmarks/soak.py
+"""Collect 20M frames while killing a worker 100 times, checking every transition, and that every batch is that
+of an undisturbed run; then open and close 200 collectors. Exits with an error if anything is wrong or leaks:
+python benchmarks/soak.py
 """
 
 import argparse
@@ -10,6 +11,7 @@ import signal
 import threading
 import time
 import warnings
+import zlib
 
 import gymnasium as gym
 import numpy as np
@@ -82,12 +84,20 @@ def assert_flat(early, late):
     assert late["MB"] - early["MB"] < LEAK_MB and early | {"MB": 0} == late | {"MB": 0}, f"a leak: {early}, then {late}"
 
 
+def digest(batch):
+    return [
+        zlib.crc32(value.numpy().tobytes())
+        for _, value in sorted(batch.items(True, True), key=lambda item: str(item[0]))
+    ]
+
+
 def soak(inference, frames, kills):
     options = {"num_envs": ENVS, "num_workers": 2, "frames_per_batch": ENVS * STEPS, "inference": inference}
+    options |= {"policy_factory": actor_critic, "total_frames": frames, "seed": 0}
+    with MultiSyncCollector(Counter, **options) as collector:
+        undisturbed = list(map(digest, collector))
     last, interrupted, samples, chance, took = None, 0, [], random.Random(0), 0.0
-    with MultiSyncCollector(
-        Counter, policy_factory=actor_critic, total_frames=frames, max_restarts=kills, **options
-    ) as collector:
+    with MultiSyncCollector(Counter, max_restarts=kills, **options) as collector:
         total, batches = len(collector), iter(collector)
         victims = set(np.linspace(2, total - 3, kills).astype(int))
         for number in range(total):
@@ -95,7 +105,8 @@ def soak(inference, frames, kills):
                 pid = collector.call_env("pid", indices=[chance.randrange(ENVS)])[0]
                 (killer := threading.Timer(chance.random() * took * 1.2, os.kill, (pid, signal.SIGKILL))).start()
             start = time.perf_counter()
-            count, last = verify(next(batches), last)
+            count, last = verify(batch := next(batches), last)
+            assert digest(batch) == undisturbed[number], "a batch differs from the undisturbed run's"
             interrupted += count
             if number in victims:
                 killer.join()

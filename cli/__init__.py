@@ -34,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return print(usage)
         print(f"rollspec: there is no command {command!r}\n" * bool(command) + usage, file=sys.stderr)
         sys.exit(2)
+    before = list(sys.path), warnings.formatwarning
     # Last, so that a user's modules can be named without shadowing anything installed.
     sys.path.append(os.getcwd())
     warnings.formatwarning = _short_warning
@@ -45,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not is_mistake(error):
             raise
         sys.exit(f"rollspec {command}: {error}")
+    finally:
+        sys.path[:], warnings.formatwarning = before
 
 
 def _short_warning(message: Warning | str, *_: Any, **__: Any) -> str:

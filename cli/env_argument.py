@@ -19,7 +19,7 @@ def recipe_from_config(config: Any) -> EnvRecipe:
         raise ValueError("a recipe needs an `id`, such as `id: CartPole-v1`")
     data = {key: value for key, value in config.items() if key not in ("_target_", "_partial_")}
     if not str(target := config.get("_target_") or "EnvRecipe").endswith("EnvRecipe"):
-        known = {field.name for field in dataclasses.fields(EnvRecipe)}
+        known = {field.name for field in dataclasses.fields(EnvRecipe)} | {"tuples"}
         extra = {key: data.pop(key) for key in list(data) if key not in known}
         data |= {"id": target, "kwargs": {**(data.get("kwargs") or {}), **extra}}
     return EnvRecipe.from_dict(data)

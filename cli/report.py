@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.files import read_json
+from ..common.runs import read_run
 
 Array = NDArray[Any]
 
@@ -50,7 +50,7 @@ def main(argv: Sequence[str]) -> None:
         runs |= dict.fromkeys(found)
     experiments: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        description = read_json(run / "run.json", "rollspec-run", 1)
+        description = read_run(run)
         ids = [part["id"] for recipe in description["envs"] or [] for part in (recipe, *recipe["wrappers"])]
         env = " + ".join(dict.fromkeys(id.rpartition(".")[2] for id in ids)) or "env"
         settings = _flat(

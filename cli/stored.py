@@ -46,9 +46,10 @@ class Stored:
 
 def open_run(args: argparse.Namespace) -> Stored:
     from ..common.plain import from_plain
+    from ..training.checkpoints import read_checkpoint
     from ..training.replays import SELF
-    from ..training.run import locate, policy_from, read_checkpoint
-    from .train import target
+    from ..training.run import locate, policy_from
+    from .configs import target
 
     folder, path = locate(args.run, args.checkpoint)
     description, state = folder.description(), read_checkpoint(path)
@@ -65,13 +66,13 @@ def open_run(args: argparse.Namespace) -> Stored:
     else:
         # Complete as they are: a name that shadows the id must not add its wrappers again.
         envs = [EnvSource(EnvRecipe.from_dict(recipe)) for recipe in description["envs"]]
-        attrs = from_plain(state.get("env_attrs", {})) | (evaluation["env_attrs"] or {})
+        attrs = from_plain(state.get("env_attrs", {})) | from_plain(evaluation["env_attrs"] or {})
     options = None if args.env else from_plain(description.get("reset_options"))
     attrs |= dict(map(_assignment, args.set))
     if (opponent := args.opponent) == SELF:
         opponent = path.resolve()
     elif opponent and (opponent in ("best", "latest") or opponent.isdecimal()):
-        opponent = folder.find(opponent).resolve()
+        opponent = folder.checkpoints.find(opponent).resolve()
     elif (
         opponent
         and opponent != "random"

@@ -303,8 +303,18 @@ class MultiSyncCollector(BaseCollector):
         if in_workers and self._auto and not self._plan.in_workers and self._plan.workers.number:
             self._envs.close()  # even at one step a batch, a run goes on exactly as it began
             self._start(self._envs.share, _in_workers("auto", self._plan, self._envs.share, steps=2))
+        if self.specs._counters and state_dict.get("format") and "counters" not in state_dict["specs"]:
+            self._read_counters_if_saved_so(state_dict)
         (sampler := self._ready()).load_state_dict(state_dict)
         self.seed = sampler.seed
+
+    def _read_counters_if_saved_so(self, state: Mapping[str, Any]) -> None:
+        """The first release's built-in policies read a TorchRL env's counters, as the specs stored then still say."""
+        if self.policy_factory is not None and state["policy"]:
+            try:
+                load_weights(self.policy, state["policy"])
+            except ValueError:
+                self.set_policy(self.policy_factory(EnvSpecs.from_dict(state["specs"])))
 
     def update_policy_weights_(self, policy_or_weights: Any = None, *, weights: Any = None, policy: Any = None) -> None:
         """Never needed for the collector's own policy. Weights from elsewhere are copied into it."""
@@ -326,6 +336,9 @@ class MultiSyncCollector(BaseCollector):
         if name in ("full_action_spec", "full_action_spec_unbatched"):
             return self.specs.full_action_spec
         return self.get_env_attr(name, indices=[0])[0]
+
+    def enable_profile(self, **_: Any) -> None:
+        raise NotImplementedError("rollspec's collector has no profiler. Use torch.profiler, with num_workers=0.")
 
     def stats(self, workers: str = "aggregate") -> dict[str, int | float | bool]:
         """Counters of what has been collected, and of restarts."""

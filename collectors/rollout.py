@@ -14,7 +14,7 @@ from ..common.seeds import Use, draw_seed, sequence
 from ..specs import EnvRecipe, EnvSource
 from ..specs.describe import is_torchrl
 from .acting.random_actions import RandomActions, mask_checker
-from .acting.staging import device_of, staging_for
+from .acting.staging import check_device, device_of, staging_for
 from .batches.assembly import Segment, complete, to_tensordict
 from .batches.layout import IS_INIT, OVER, Arrays
 from .batches.rows import Rows
@@ -45,6 +45,7 @@ class Rollout(Sampler):
     """
 
     _envs: ArrayEnvs
+    _placed: Any = None  # the last policy that was found to be on the right device
 
     def __init__(
         self,
@@ -92,6 +93,9 @@ class Rollout(Sampler):
         envs, runner, share = self._envs, self._runner, self._envs.share
         size, overridden = len(share), type(self).choose_actions is not Rollout.choose_actions
         envs.set_mode(SAME_STEP)
+        if runner.policy is not self._placed:
+            check_device(runner.policy, runner._device)
+            self._placed = runner.policy
         random = self._frames < self._random_frames or (runner.policy is None and not overridden)
         if random or runner.policy is None:
             generator = np.random.default_rng(sequence(self._seed, Use.ACTIONS, self._frames))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 import os
@@ -15,6 +16,7 @@ MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 100
 MAX_YAML_BYTES = 64 * 1024
 MAX_YAML_DEPTH = 32
+COPIES = "ROLLSPEC_COPIES"  # the variable that names the folder of `copy_of`
 
 
 class RefusedFileError(ValueError):
@@ -34,6 +36,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def copy_of(name: str) -> Path:
+    """Where a Ray actor keeps the driver's checkpoint of this path, inside a run folder of its own."""
+    return Path(os.environ.get(COPIES, os.devnull), hashlib.sha256(name.encode()).hexdigest(), "checkpoints", "copy.pt")
 
 
 def write_json(path: Path, kind: str, version: int, body: dict[str, Any], indent: int | None = 1) -> None:

@@ -64,11 +64,6 @@ def has_hidden_options(module: Any) -> bool:
     return any(vars(module).get(name) for name in ("_select_before_return", "_kwargs", "_generator"))
 
 
-def divide_gradients(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
-    """Have a fused optimiser divide each gradient as it reads it, as it does for a `GradScaler`."""
-    vars(optimizer)["grad_scale"] = divisor
-
-
 def fused_relu(layer: nn.Conv2d | nn.Linear) -> Callable[[Tensor], Tensor]:
     """The layer and a ReLU, for today's weights and one shape of input, with no gradients.
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from .secrets import TEMPLATE, reveal
+
 ARRAY, _PATH = "rollspec.array", "rollspec.path"
 _TENSOR_TYPES = {np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "float32", "float64")}
 
@@ -44,8 +46,10 @@ def from_plain(value: Any) -> Any:
         elif "shape" in value:
             array = np.fromiter(from_plain(data), value["dtype"], len(data)).reshape(value["shape"])
         else:
-            array = np.array(data, value["dtype"])
+            array = np.array(data, value.get("dtype"))
         return array[()] if value.get("scalar") else array
+    if isinstance(value, dict) and TEMPLATE in value:
+        return reveal(value[TEMPLATE])
     if isinstance(value, dict) and _PATH in value:
         return Path(value[_PATH])
     if isinstance(value, dict):

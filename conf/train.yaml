@@ -10,10 +10,10 @@ defaults:
 
 seed: 0  # null draws one
 total_frames: 100_000
-resume: null  # a run folder to go on with
+resume: null  # a run folder to go on with; auto goes on in the job's own folder, if that has a run
 threads: auto  # the learner's: 1 for a small policy, else torch's default
 progress: true
-objective: eval_return_mean  # the entry of the summary that a sweep's job returns
+objective: eval_return_mean  # the entry of the summary that a sweep's job returns, or a list of them
 
 checkpoint:
   every: null  # frames between evaluations and checkpoints; null is a tenth of the run
@@ -44,6 +44,9 @@ python_path: []  # folders to import from; -cd adds its own
 callbacks: {}  # by any name, each with a _target_
 
 hydra:
+  output_subdir: null  # a job writes .hydra/ itself, once it knows that the folder is its own
+  callbacks:
+    rollspec: {_target_: rollspec.cli.jobs.SweepCheck}
   job:
     name: rollspec train
   run:

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from ..common.files import copy_of
 from ..common.imports import require
 from ..specs.leaves import flatten_mask
 
@@ -140,7 +141,9 @@ class TwoPlayer(gym.Env[Any, Any]):
         if self.scripted_actions is not None:
             return self._scripted
         name = self.opponents[int(self._rng.integers(len(self.opponents)))]
-        if name.endswith(".pt") and not Path(name).is_file():
+        if name.endswith(".pt") and copy_of(name).is_file():
+            name = str(copy_of(name))
+        elif name.endswith(".pt") and not Path(name).is_file():
             # A resumed run that has moved replays its games before it can name the new paths.
             warnings.warn(f"the opponent {name} does not exist, so a random player takes its place", stacklevel=1)
             name = "random"

@@ -87,7 +87,7 @@ def act_function(network: Any, layers: Callable[[Array], Array], greedy: bool) -
         return None
     features, mask, key = _features_function(network.body), _reader(MASK), head.key
     ahead: Iterator[Array] = iter(())
-    scale: Array | None = None
+    constants: list[Array] = []
 
     def noise(shape: tuple[int, ...]) -> Array:
         nonlocal ahead
@@ -103,10 +103,13 @@ def act_function(network: Any, layers: Callable[[Array], Array], greedy: bool) -
         return {("logits",): logits, key: (logits if greedy else logits + noise(logits.shape)).argmax(-1)}
 
     def sample(inputs: Any) -> dict[Key, Array]:
-        nonlocal scale
         loc = layers(features(inputs))
-        if scale is None:
-            scale = np.tile(head.log_scale.exp().numpy(force=True), (len(loc), 1))
+        if not constants:
+            tensors = head.scale(), head.units.size, head.units.center
+            constants.extend(np.tile(tensor.numpy(force=True), (len(loc), 1)) for tensor in tensors)
+        scale, size, center = constants
+        loc *= size
+        loc += center
         return {("loc",): loc, ("scale",): scale, key: loc if greedy else loc + scale * noise(loc.shape)}
 
     return choose if discrete else sample

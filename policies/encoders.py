@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common.internals import fused_relu
+from ..common.weights import upgrade_on_loading
 from ..specs.leaves import Leaf
 
 CLIP = 10.0
@@ -39,29 +40,52 @@ class Normalizer(nn.Module):
     mean: Tensor
     variance: Tensor
     count: Tensor
+    floor: Tensor
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("floor", torch.tensor(1e-30))  # under the variance of anything, in any unit
+        self.register_load_state_dict_pre_hook(upgrade_on_loading)
 
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) * self.factor()).clamp(-CLIP, CLIP)
 
     def factor(self) -> Tensor:
-        return torch.rsqrt(self.variance + 1e-8)
+        return torch.rsqrt(self.variance + self.floor)
+
+    def blind(self) -> None:
+        """Until the first update, give zeros: any other guess at the statistics would depend on the units."""
+        if self.count == 0:
+            self.variance.fill_(math.inf)
 
     @torch.no_grad()
-    def update(self, values: Tensor) -> None:
+    def update(self, values: Tensor, robust: bool = True) -> None:
+        if (count := int(self.count)) < 0:  # a stored policy that was trained without it
+            return
         values = values.reshape(-1, len(self.mean)).to(self.mean.device, torch.float64)
-        variance, mean = torch.var_mean(values, 0, correction=0)
-        share = len(values) / (int(self.count) + len(values))
+        before = self.variance.double() if count else torch.zeros_like(values[0])
+        variance, mean = torch.var_mean(_without_outliers(values, before.sqrt()) if robust else values, 0, correction=0)
+        share = len(values) / (count + len(values))
         shift = mean - self.mean
+        variance = (1 - share) * (before + share * shift**2) + share * variance
         # In place, since TorchRL's losses hold these very tensors.
-        self.variance.copy_((1 - share) * (self.variance + share * shift**2) + share * variance)
-        self.mean.add_(share * shift)
+        self.variance.copy_(variance.clamp(max=torch.finfo(torch.float32).max))
+        self.mean.copy_(self.mean + share * shift)
         self.count.add_(len(values))
+
+
+def _without_outliers(values: Tensor, spread: Tensor) -> Tensor:
+    """Pull in what lies ten ranges beyond 98% of the rows. One such value would flatten all others for good."""
+    if len(values) < 8:
+        return values
+    columns, tail = values.T.contiguous(), 2 + len(values) // 100
+    low, high = (columns.topk(tail, largest=largest).values[:, -1] for largest in (False, True))
+    reach = CLIP * torch.maximum(high - low, spread)
+    reach[reach == 0] = math.inf
+    return values.clamp(low - reach, high + reach)
 
 
 class Vector(nn.Module):
@@ -77,6 +101,10 @@ class Vector(nn.Module):
         if self.normalizer is not None:
             return self.normalizer.forward(value)
         return value if self.scale == 1 else value * self.scale
+
+    def update(self, value: Tensor) -> None:
+        if self.normalizer is not None:
+            self.normalizer.update(value)
 
 
 class OneHot(nn.Module):
@@ -108,13 +136,16 @@ def image_axes(leaf: Leaf) -> tuple[int, int] | None:
 class Image(nn.Module):
     """The Nature DQN's convolutions, or two small ones for an image under 36 pixels a side."""
 
-    def __init__(self, leaf: Leaf, axes: tuple[int, int]) -> None:
+    def __init__(self, leaf: Leaf, axes: tuple[int, int], normalize: bool) -> None:
         super().__init__()
         self.shape, self.axes = leaf.shape, axes
         height, width = (leaf.shape[axis] for axis in axes)
         channels = leaf.size // (height * width)
         bound = float(max(abs(leaf.low.astype(float)).max(), abs(leaf.high.astype(float)).max()))
         self.scale = 1 / bound if 0 < bound <= 2**16 else 1.0
+        self.pixel_normalizer = (
+            Normalizer(leaf.size) if normalize and leaf.kind == "box" and leaf.dtype != np.uint8 else None
+        )
         if min(height, width) >= 36:
             plan, self.size = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
         else:
@@ -130,6 +161,9 @@ class Image(nn.Module):
 
     def _pixels(self, value: Tensor) -> Tensor:
         """Return `[images, channels, height, width]`, scaled, with channels last in memory."""
+        if (normalizer := self.pixel_normalizer) is not None:
+            value = value.reshape(-1, len(normalizer.mean)).float()
+            value = torch.where(normalizer.count < 0, value, normalizer(value) / self.scale)
         value = value.reshape(-1, *self.shape).movedim((self.axes[0] + 1, self.axes[1] + 1), (1, 2))
         value = value.reshape(*value.shape[:3], -1)
         if value.stride(-1) != 1:
@@ -142,6 +176,10 @@ class Image(nn.Module):
             hidden = convolution(hidden).relu_()
         features: Tensor = self.output(hidden.permute(0, 2, 3, 1).flatten(1)).relu_()
         return features.reshape(*value.shape[: value.ndim - len(self.shape)], self.size)
+
+    def update(self, value: Tensor) -> None:
+        if self.pixel_normalizer is not None:
+            self.pixel_normalizer.update(value)
 
     def frozen(self) -> Callable[[Tensor], Tensor]:
         """`forward` for today's weights and a row of images, with no gradients."""
@@ -163,4 +201,4 @@ def encoder_for(leaf: Leaf, normalize: bool) -> Encoder:
     if leaf.kind == "index":
         return OneHot(leaf)
     axes = image_axes(leaf)
-    return Vector(leaf, normalize) if axes is None else Image(leaf, axes)
+    return Vector(leaf, normalize) if axes is None else Image(leaf, axes, normalize)

@@ -22,6 +22,7 @@ def actor_critic(
     normalize_observations: bool = False,
     masked: bool = True,
     score_rows: bool = False,
+    in_keys: Sequence[str | Sequence[str]] | None = None,
 ) -> ActorCritic:
     """Build a policy with an `.actor` and a `.critic` for TorchRL's on-policy losses.
 
@@ -42,6 +43,8 @@ def actor_critic(
         masked: Obey the env's action mask, if it has one.
         score_rows: The observation has a row for each discrete action, such as the board that a move
             would leave. The actor scores each row with one shared MLP.
+        in_keys: The observation's keys to read, such as `"observation.goal"`. By default all but a TorchRL
+            env's counters of steps and rewards.
 
     Raises:
         ValueError: The action has several parts or is text, or the mask does not fit it.
@@ -49,6 +52,7 @@ def actor_critic(
     head = head_for(only_action(specs))
     body = Body(
         specs,
+        in_keys,
         normalize=normalize_observations,
         previous_action_size=head.encoded_size if previous_action else 0,
         recurrent=recurrent,
@@ -63,7 +67,7 @@ def actor_critic(
         )
     mlp = (RowScorer if score_rows else MLP)([*sizes, head.size], activation, 0.01)
     network = Network(body, mlp, head, specs, masked)
-    return ActorCritic(network, MLP([*sizes, specs._leaves["reward"][0].size], activation, 1.0))
+    return ActorCritic(network, MLP([*sizes, specs._paid[0].size], activation, 1.0))
 
 
 def q_network(
@@ -73,6 +77,7 @@ def q_network(
     activation: Literal["tanh", "relu", "elu"] = "relu",
     epsilon: float = 0.05,
     masked: bool = True,
+    in_keys: Sequence[str | Sequence[str]] | None = None,
 ) -> QPolicy:
     """Build an epsilon-greedy policy with a `.qvalue` for `DQNLoss`, over the encoders of `actor_critic`.
 
@@ -82,8 +87,9 @@ def q_network(
         activation: Of the MLP.
         epsilon: The first value of `policy.epsilon`.
         masked: Obey the env's action mask, if it has one.
+        in_keys: As for `actor_critic`.
     """
-    head, body = EpsilonGreedy(only_action(specs), epsilon), Body(specs)
+    head, body = EpsilonGreedy(only_action(specs), epsilon), Body(specs, in_keys)
     mlp = MLP([body.size, *_hidden(hidden_sizes, body, (256, 256)), head.size], activation, None)
     network = Network(body, mlp, head, specs, masked)
     return QPolicy(network, "one-hot" if head.one_hot else "categorical")
@@ -94,6 +100,7 @@ def soft_actor_critic(
     *,
     hidden_sizes: Sequence[int] = (256, 256),
     activation: Literal["tanh", "relu", "elu"] = "relu",
+    in_keys: Sequence[str | Sequence[str]] | None = None,
 ) -> SoftActorCritic:
     """Build a policy with an `.actor` and two `.qvalues` for `SACLoss`, over the encoders of `actor_critic`.
 
@@ -101,14 +108,14 @@ def soft_actor_critic(
         specs: The env's, with a bounded vector of continuous actions.
         hidden_sizes: Of each MLP.
         activation: Of the MLPs.
+        in_keys: As for `actor_critic`.
     """
-    head, body = SquashedGaussian(only_action(specs)), Body(specs)
+    head, body = SquashedGaussian(action := only_action(specs)), Body(specs, in_keys)
     hidden = _hidden(hidden_sizes, body, (256, 256))
     network = Network(body, MLP([body.size, *hidden, head.size], activation, None), head, specs, masked=False)
     sizes = [body.size + head.encoded_size, *hidden, 1]
-    return SoftActorCritic(
-        network, [ActionCritic(Body(specs), MLP(sizes, activation, None), head.key) for _ in range(2)]
-    )
+    qvalues = [ActionCritic(Body(specs, in_keys), MLP(sizes, activation, None), action) for _ in range(2)]
+    return SoftActorCritic(network, qvalues)
 
 
 def _hidden(given: Sequence[int] | None, body: Body, default: Sequence[int]) -> Sequence[int]:

@@ -6,13 +6,15 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch import distributions as dist
 
+from ..common.weights import upgrade_on_loading
 from ..specs.leaves import Key, Leaf
 from .encoders import flat, one_hot
 
@@ -129,6 +131,28 @@ class Bernoulli(Head):
         return dist.Independent(each, len(self.shape), validate_args=False)
 
 
+class Units(nn.Module):
+    """Networks see a finite box as -1 to 1, so that learning does not depend on where it lies or how wide it is.
+
+    A component whose bounds are equal has a size of 0.
+    """
+
+    center: Tensor
+    size: Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        low, high = (torch.tensor(bound.astype(np.float64)) for bound in (leaf.low, leaf.high))
+        # Some envs write a dtype's largest number for no bound.
+        finite = torch.maximum(-low, high) < (2**31 - 1 if leaf.dtype.kind in "iu" else 1e18)
+        self.register_buffer("center", torch.where(finite, (low + high) / 2, 0).float())
+        self.register_buffer("size", torch.where(finite, (high - low) / 2, 1).float())
+        self.register_load_state_dict_pre_hook(upgrade_on_loading)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return (action - self.center) / torch.where(self.size > 0, self.size, math.inf)
+
+
 class Gaussian(Head):
     """With a learned spread that does not depend on the observation. The collector clips what the env gets."""
 
@@ -136,15 +160,19 @@ class Gaussian(Head):
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
-        self.size = leaf.size
+        self.size, self.units = leaf.size, Units(leaf)
         self.log_scale = nn.Parameter(torch.zeros(leaf.shape))
 
     def arguments(self, output: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
-        loc = self._shaped(output)
-        return loc, self.log_scale.exp().expand_as(loc)
+        loc = torch.addcmul(self.units.center, self.units.size, self._shaped(output))
+        return loc, self.scale().expand_as(loc)
+
+    def scale(self) -> Tensor:
+        """A constant component gets no noise, and a fixed scale keeps it out of every ratio and gradient."""
+        return torch.where(self.units.size > 0, self.units.size * self.log_scale.exp(), (2 * math.pi) ** -0.5)
 
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        return torch.randn(shape, device=device)
+        return torch.randn(shape, device=device) * (self.units.size > 0)
 
     def choose(self, arguments: tuple[Tensor, ...], noise: Tensor | None) -> Tensor:
         loc, scale = arguments
@@ -153,6 +181,9 @@ class Gaussian(Head):
     def distribution(self, *arguments: Tensor) -> dist.Distribution:
         each = dist.Normal(arguments[0], arguments[1], validate_args=False)
         return dist.Independent(each, len(self.shape), validate_args=False)
+
+    def encode(self, action: Tensor) -> Tensor:
+        return super().encode(self.units(action))
 
 
 class EpsilonGreedy(Categorical):
@@ -167,6 +198,10 @@ class EpsilonGreedy(Categorical):
             raise ValueError(f"a Q-network needs one discrete action, and {leaf.name} is not. Use PPO or SAC.")
         super().__init__(leaf)
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
+
+    def arguments(self, output: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+        """A last observation may allow nothing, and its value is still bootstrapped from."""
+        return super().arguments(output, None if mask is None else mask.bool() | ~mask.bool().any(-1, keepdim=True))
 
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         """Scores for a random choice on the rows that explore, and zeros on the others."""
@@ -188,7 +223,7 @@ class SquashedGaussian(Gaussian):
         if leaf.kind != "box" or len(leaf.shape) != 1 or not np.isfinite([leaf.low, leaf.high]).all():
             raise ValueError(f"SAC needs a bounded vector of continuous actions, and {leaf.name} is not. Use PPO.")
         Head.__init__(self, leaf)
-        self.size = 2 * leaf.size
+        self.size, self.units = 2 * leaf.size, Units(leaf)
         low, high = (torch.tensor(bound).float() for bound in (leaf.low, leaf.high))
         self.register_buffer("middle", (low + high) / 2, persistent=False)
         self.register_buffer("radius", (high - low) / 2, persistent=False)
@@ -201,10 +236,40 @@ class SquashedGaussian(Gaussian):
         return torch.addcmul(self.middle, self.radius, super().choose(arguments, noise).tanh())
 
     def distribution(self, *arguments: Tensor) -> dist.Distribution:
-        from torchrl.modules import TanhNormal  # here, since workers import this module
+        return _Squashed(self, *arguments)
 
-        bounds = {"low": self.middle - self.radius, "high": self.middle + self.radius}
-        return cast(dist.Distribution, TanhNormal(*arguments, **bounds))
+
+class _Squashed(dist.Distribution):
+    """Its density is in the head's units, so that SAC's entropy does not depend on the box. Constants add nothing."""
+
+    has_rsample = True
+
+    def __init__(self, head: SquashedGaussian, loc: Tensor, scale: Tensor) -> None:
+        super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
+        self._head, self.loc, self.scale = head, loc, scale
+        self._drawn: tuple[Tensor, ...] = ()
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self._head.choose((self.loc, self.scale), None)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        noise = torch.randn((*sample_shape, *self.loc.shape), device=self.loc.device)
+        unbounded = torch.addcmul(self.loc, self.scale, noise)
+        self._drawn = torch.addcmul(self._head.middle, self._head.radius, unbounded.tanh()), unbounded, noise
+        return self._drawn[0]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        head, free = self._head, self._head.radius > 0
+        radius = torch.where(free, head.radius, 1)
+        if self._drawn and value is self._drawn[0]:  # tanh cannot be undone near the bounds
+            _, unbounded, noise = self._drawn
+        else:
+            unbounded = ((value - head.middle) / radius).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+            noise = (unbounded - self.loc) / self.scale
+        stretch = (radius / torch.where(free, head.units.size, 1)).log() + math.log(4 * math.sqrt(2 * math.pi))
+        log_slope = 2 * (nn.functional.logsigmoid(2 * unbounded) - unbounded)  # of tanh, less log 4
+        return ((-0.5 * noise.square() - stretch - self.scale.log() - log_slope) * free).sum(-1)
 
 
 def head_for(leaf: Leaf) -> Head:

@@ -21,8 +21,8 @@ from torchrl.modules import QValueModule, recurrent_mode
 
 from ..common.internals import is_hooked
 from ..specs import EnvSpecs
-from ..specs.leaves import MASK, Key
-from .heads import LOG_PROB, Head
+from ..specs.leaves import MASK, Key, Leaf
+from .heads import LOG_PROB, Head, Units
 from .network import MLP, Body, Network
 
 
@@ -138,16 +138,23 @@ class SoftActorCritic(Policy):
         super().__init__(network)
         self.__dict__.update(actor=Actor(network), qvalues=qvalues)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """The critics are not registered, since a collector needs none of them. They still follow `to`."""
+        for qvalue in self.qvalues:
+            qvalue._apply(*args, **kwargs)
+        return super()._apply(*args, **kwargs)
+
 
 class ActionCritic(TensorDictModuleBase):
-    def __init__(self, body: Body, value: MLP, action_key: Key) -> None:
+    def __init__(self, body: Body, value: MLP, action: Leaf) -> None:
         super().__init__()
-        self.body, self.value = body, value
-        self.in_keys, self.out_keys = _body_keys(body) + _keys(action_key), ["state_action_value"]
+        self.body, self.value, self.units = body, value, Units(action)
+        self.in_keys, self.out_keys = _body_keys(body) + _keys(action.key), ["state_action_value"]
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         features, _ = self.body(data)
-        return data.set("state_action_value", self.value(torch.cat([features, data[self.in_keys[-1]]], -1)))
+        action = self.units(data[self.in_keys[-1]])
+        return data.set("state_action_value", self.value(torch.cat([features, action], -1)))
 
 
 class _Arguments(TensorDictModuleBase):

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..common.keys import as_key
 from ..specs import EnvSpecs
 from ..specs.leaves import MASK, Key, Leaf
 from .arrays import NOISE_STEPS, act_function, layers_function
-from .encoders import Image, Vector, encoder_for, flat, initialized
+from .encoders import Image, Vector, encoder_for, initialized
 from .fit import Fit
 from .heads import LOG_PROB, Head
 from .memory import Memory
@@ -62,6 +63,7 @@ class Body(nn.Module):
     def __init__(
         self,
         specs: EnvSpecs,
+        in_keys: Sequence[str | Sequence[str]] | None,
         *,
         normalize: bool = False,
         previous_action_size: int = 0,
@@ -69,8 +71,7 @@ class Body(nn.Module):
         recurrent_size: int = 0,
     ) -> None:
         super().__init__()
-        leaves = [leaf for leaf in specs._leaves["observation"] if leaf.kind != "text" and leaf.key != MASK]
-        if not leaves:
+        if not (leaves := _leaves_to_read(specs, in_keys)):
             raise ValueError("the observation has no numbers for a built-in policy to read")
         encoders = [encoder_for(leaf, normalize) for leaf in leaves]
         self.keys = [leaf.key for leaf in leaves]
@@ -112,8 +113,20 @@ class Body(nn.Module):
 
     def update_normalization(self, batch: Any) -> None:
         for key, encoder in zip(self.keys, self.encoders, strict=True):
-            if isinstance(encoder, Vector) and encoder.normalizer is not None:
-                encoder.normalizer.update(flat(batch[key], encoder.dims))
+            if isinstance(encoder, Vector | Image):
+                encoder.update(batch[key])
+
+
+def _leaves_to_read(specs: EnvSpecs, in_keys: Sequence[str | Sequence[str]] | None) -> list[Leaf]:
+    leaves = [leaf for leaf in specs._leaves["observation"] if leaf.kind != "text" and leaf.key != MASK]
+    if in_keys is None:
+        return [leaf for leaf in leaves if leaf.key not in specs._counters]
+    named = []
+    for name in (".".join(as_key(key)) for key in ([in_keys] if isinstance(in_keys, str) else in_keys)):
+        if not (found := [leaf for leaf in leaves if f"{leaf.name}.".startswith(f"{name}.")]):
+            raise ValueError(f"in_keys names {name!r}, but the observation has {[leaf.name for leaf in leaves]}")
+        named += found
+    return [leaf for leaf in leaves if leaf in named]
 
 
 class Network(nn.Module):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
@@ -9,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
@@ -61,16 +63,15 @@ def layers(env: Any) -> Iterator[Any]:
 def describe(env: Any, info: Mapping[str, Any]) -> EnvSpecs:
     """Return the specs of an env that has just been reset, in the form that the cache would give."""
     if is_torchrl(env):
-        from .torch_specs import env_leaves
+        from .torch_specs import counters_of, env_leaves
 
-        return EnvSpecs(None, None, _torchrl=env_leaves(env))
+        return EnvSpecs(None, None, _torchrl=(leaves := env_leaves(env)), _counters=counters_of(env, leaves))
     batched = isinstance(env, VectorEnv)
     observation_space = env.single_observation_space if batched else env.observation_space
     action_space = env.single_action_space if batched else env.action_space
     owners = list(layers(env))
     for inner in getattr(owners[-1], "envs", [])[:1] if batched else []:
         owners += layers(inner)
-    reward_space = next((owner.reward_space for owner in owners if hasattr(owner, "reward_space")), None)
     mask: Any = None
     if isinstance(observation_space, spaces.Dict) and "action_mask" in observation_space.spaces:
         mask = (
@@ -80,7 +81,22 @@ def describe(env: Any, info: Mapping[str, Any]) -> EnvSpecs:
     elif info.get("action_mask") is not None:
         given = unbatch(info["action_mask"], 0) if batched else info["action_mask"]
         mask = ("info", flatten_mask(given, action_space).size)
-    return EnvSpecs.from_dict(EnvSpecs(observation_space, action_space, reward_space, mask).to_dict())
+    elif batched and any(callable(getattr(owner, "action_masks", None)) for owner in owners):
+        raise BadDataError('its envs have action_masks(). Return that as info["action_mask"], or use batched=False.')
+    return EnvSpecs.from_dict(EnvSpecs(observation_space, action_space, _reward_space(owners), mask).to_dict())
+
+
+def _reward_space(owners: list[Any]) -> Any:
+    """A wrapper that declares none may still change the reward's shape, as by summing it."""
+    space = None
+    for owner in reversed(owners):
+        if hasattr(owner, "reward_space"):
+            space = owner.reward_space
+        elif isinstance(space, spaces.Box) and isinstance(owner, gym.RewardWrapper):
+            ones: Any = np.ones(space.shape, space.dtype)
+            if (reward := np.asarray(copy.copy(owner).reward(ones))).size != ones.size:
+                space = spaces.Box(-np.inf, np.inf, reward.shape) if reward.size > 1 else None
+    return space
 
 
 def unbatch(value: Any, index: int) -> Any:

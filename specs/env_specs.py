@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from ..common.text import table
-from .leaves import MASK, Array, Leaf, binary_leaf, space_leaves
+from .leaves import MASK, Array, Key, Leaf, binary_leaf, space_leaves
 from .spaces import MAX_ELEMENTS, decode_space, encode_space
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class EnvSpecs:
     reward_space: Space[Any] | None = None
     _mask: tuple[Literal["observation", "info"], int] | None = field(default=None, repr=False)
     _torchrl: Mapping[str, tuple[Leaf, ...]] | None = field(default=None, repr=False)
+    _counters: tuple[Key, ...] = field(default=(), repr=False)  # which built-in policies skip; no part of equality
 
     @property
     def observation_spec(self) -> Composite:
@@ -60,6 +61,22 @@ class EnvSpecs:
     def full_reward_spec(self) -> Composite:
         """The reward under its keys in the batch's `next`."""
         return self._composite("reward")
+
+    @property
+    def reward_key(self) -> Key:
+        """Where the reward is in the batch's `next`. Raises `ValueError` if there are several, and none is `reward`."""
+        if len(paid := self._paid) > 1:
+            raise ValueError(
+                f"this env has the rewards {', '.join(leaf.name for leaf in paid)}. Which is to be learned from? Name "
+                "it 'reward', as with TorchRL's RenameTransform, or join them with LineariseRewards."
+            )
+        return paid[0].key
+
+    @cached_property
+    def _paid(self) -> tuple[Leaf, ...]:
+        """The rewards that make up a return."""
+        leaves = self._leaves["reward"]
+        return tuple(leaf for leaf in leaves if leaf.key == ("reward",)) or leaves
 
     def _composite(self, role: str) -> Composite:
         from .torch_specs import to_composite
@@ -90,6 +107,9 @@ class EnvSpecs:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the specs as JSON data."""
+        return self._compared() | ({"counters": list(map(list, self._counters))} if self._counters else {})
+
+    def _compared(self) -> dict[str, Any]:
         if self._torchrl is not None:
             return {"torchrl": {role: [leaf.to_dict() for leaf in self._torchrl[role]] for role in _ROLES}}
         data: dict[str, Any] = {}
@@ -106,7 +126,7 @@ class EnvSpecs:
                 raise ValueError(f"they are past the size limit of {MAX_ELEMENTS} elements")
             if "torchrl" in data:
                 leaves = {role: tuple(map(Leaf.from_dict, data["torchrl"][role])) for role in _ROLES}
-                return cls(None, None, _torchrl=leaves)
+                return cls(None, None, _torchrl=leaves, _counters=tuple(map(tuple, data.get("counters", ()))))
             mask, reward = data["action_mask"], data["reward_space"]
             return cls(
                 decode_space(data["observation_space"]),
@@ -118,7 +138,7 @@ class EnvSpecs:
             raise ValueError(f"these are not valid specs: {type(error).__name__}: {error}") from None
 
     def _differences(self, other: EnvSpecs) -> str:
-        return "\n".join(f"  {line}" for line in _differences(self.to_dict(), other.to_dict(), ""))
+        return "\n".join(f"  {line}" for line in _differences(self._compared(), other._compared(), ""))
 
     def __str__(self) -> str:
         """A table of the batch's keys."""
@@ -130,10 +150,10 @@ class EnvSpecs:
         return table(rows)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, EnvSpecs) and self.to_dict() == other.to_dict()
+        return isinstance(other, EnvSpecs) and self._compared() == other._compared()
 
     def __hash__(self) -> int:
-        return hash(json.dumps(self.to_dict()))
+        return hash(json.dumps(self._compared()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EnvSpecs.from_dict, (self.to_dict(),)

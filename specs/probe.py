@@ -34,7 +34,7 @@ def probe(source: EnvSource) -> tuple[EnvSpecs, set[str]]:
             python_command(f"from {__name__} import main; main(argument)", folder),
             stdin=subprocess.DEVNULL,
             stdout=2,
-            env={**os.environ, **source.recipe.environ},
+            env={**os.environ, **source._environ},
         )
         try:
             code = process.wait(TIMEOUT)

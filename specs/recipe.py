@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import MappingProxyType
 from typing import Any
@@ -13,8 +13,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from ..common.plain import ARRAY, jsonable
+
 MAX_DEPTH = 32
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
+
+
+class _List(tuple[Any, ...]):
+    """A frozen list."""
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -23,10 +29,11 @@ class EnvRecipe:
 
     Args:
         id: A gymnasium id, or the import path of a class or function that returns an env.
-        kwargs: Its keyword arguments. Lists and tuples both reach the env as tuples.
+        kwargs: Its keyword arguments. JSON data, tuples and numeric arrays reach the env as they are, except that
+            a list becomes a tuple where the env needs one.
         wrappers: Applied in order. Each is an import path or a class, alone or paired with its
             keyword arguments: `(path, kwargs)`, or `{"id": path, "kwargs": {...}}`.
-        imports: Modules to import first, such as the one that registers `id`.
+        imports: Modules to import, or functions to call, first: whatever registers `id`.
         environ: Environment variables to set first, such as `MUJOCO_GL`.
         batched: `id` builds a vector env, and is given its share of `num_envs` and a seed.
         isolated: Give each env a process of its own.
@@ -40,7 +47,7 @@ class EnvRecipe:
     kwargs: Mapping[str, Any]
     wrappers: tuple[Mapping[str, Any], ...]
     imports: tuple[str, ...]
-    environ: Mapping[str, str]
+    environ: Mapping[str, Any]
     batched: bool
     isolated: bool
     seed_each_episode: bool
@@ -68,24 +75,38 @@ class EnvRecipe:
             kwargs=_freeze_mapping(kwargs, "kwargs"),
             wrappers=tuple(_wrapper(wrapper) for wrapper in _several(wrappers, "wrappers")),
             imports=tuple(_import_path(module) for module in _several(imports, "imports")),
-            environ=MappingProxyType({k: str(v) for k, v in _freeze_mapping(environ, "environ").items()}),
+            environ=MappingProxyType(
+                {k: v if isinstance(v, Mapping) else str(v) for k, v in _freeze_mapping(environ, "environ").items()}
+            ),
             **flags,
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the recipe as JSON data."""
+        """Return the recipe as JSON data. If its arguments hold sequences, `tuples` has the path of each tuple."""
+        found = dict(_sequences(self.kwargs, ("kwargs",)))
+        for index, wrapper in enumerate(self.wrappers):
+            found.update(_sequences(wrapper["kwargs"], ("wrappers", index, "kwargs")))
+        tuples = [list(path) for path, is_tuple in found.items() if is_tuple]
+        return self._fields() | ({"tuples": tuples} if found else {})
+
+    def _fields(self) -> dict[str, Any]:
         return {field.name: thaw(getattr(self, field.name), list) for field in fields(self)}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> EnvRecipe:
-        """Build a recipe from `to_dict`'s data, or from the same keys in a config."""
-        known = [field.name for field in fields(cls)]
+        """Build a recipe from `to_dict`'s data, or from the same keys in a config.
+
+        `tuples: true` makes every list in the arguments a tuple.
+        """
+        known, data = [field.name for field in fields(cls)], dict(data)
+        if tuples := data.pop("tuples", None):
+            data = _with_tuples(cls.from_dict(data)._fields(), tuples)
         if unknown := [key for key in data if key not in known]:
             raise ValueError(f"a recipe has no field {unknown[0]!r}; its fields are {', '.join(known)}")
         return cls(**{key: value for key, value in data.items() if value is not None or key == "id"})
 
     def _canonical(self) -> str:
-        return json.dumps(self.to_dict(), sort_keys=True)
+        return json.dumps(self._fields(), sort_keys=True)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, EnvRecipe) and self._canonical() == other._canonical()
@@ -97,16 +118,38 @@ class EnvRecipe:
         return EnvRecipe.from_dict, (self.to_dict(),)
 
     def __repr__(self) -> str:
-        given = [f"{key}={value!r}" for key, value in self.to_dict().items() if value and key != "id"]
+        given = [f"{key}={value!r}" for key, value in self._fields().items() if value and key != "id"]
         return f"EnvRecipe({', '.join([repr(self.id), *given])})"
 
 
-def thaw(value: Any, sequence: Callable[[Any], Any] = tuple) -> Any:
-    """Copy frozen data into ordinary dicts."""
+def stored_recipe(data: Mapping[str, Any]) -> EnvRecipe:
+    """One that does not say which are its tuples is from the first release, which gave envs nothing else."""
+    return EnvRecipe.from_dict({"tuples": True, **data})
+
+
+def thaw(value: Any, sequence: Callable[[Any], Any] | None = None) -> Any:
+    """Copy frozen data into ordinary dicts, and lists and tuples as they were unless `sequence` is given."""
     if isinstance(value, Mapping):
-        return {key: thaw(item, sequence) for key, item in value.items()}
+        return {key: thaw(item, list if ARRAY in value else sequence) for key, item in value.items()}
     if isinstance(value, tuple):
-        return sequence(thaw(item, sequence) for item in value)
+        return (sequence or (list if type(value) is _List else tuple))(thaw(item, sequence) for item in value)
+    return value
+
+
+def _sequences(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], bool]]:
+    if isinstance(value, tuple):
+        yield path, type(value) is not _List
+        value = dict(enumerate(value))
+    for key, item in value.items() if isinstance(value, Mapping) and ARRAY not in value else ():
+        yield from _sequences(item, (*path, key))
+
+
+def _with_tuples(value: Any, paths: Any, path: tuple[Any, ...] = ()) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(item, paths, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        items = [_with_tuples(item, paths, (*path, index)) for index, item in enumerate(value)]
+        return tuple(items) if paths is True or list(path) in paths else items
     return value
 
 
@@ -129,6 +172,8 @@ def _freeze(value: Any, where: str, depth: int) -> Any:
         raise ValueError(f"{where} is past a recipe's nesting limit of {MAX_DEPTH} levels")
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value = jsonable(value, keep_arrays=True)
     if isinstance(value, AutoresetMode):
         return value.value
     if value is None or isinstance(value, bool | int | float | str):
@@ -136,10 +181,11 @@ def _freeze(value: Any, where: str, depth: int) -> Any:
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return MappingProxyType({k: _freeze(v, f"{where}.{k}", depth + 1) for k, v in value.items()})
     if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return tuple(_freeze(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value))
+        kind = tuple if isinstance(value, tuple) and type(value) is not _List else _List
+        return kind(_freeze(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value))
     raise TypeError(
-        f"{where} is {value!r}, but a recipe holds only JSON data (numbers, strings, lists, and dicts "
-        "with string keys). Pass a function that builds the env in place of the recipe."
+        f"{where} is {value!r}, but a recipe holds only plain data (numbers, strings, lists, tuples, numeric "
+        "arrays, and dicts with string keys). Pass a function that builds the env in place of the recipe."
     )
 
 

@@ -14,7 +14,7 @@ import platformdirs
 from ..common.files import RefusedFileError, read_json, write_json
 from .describe import versions_of
 from .env_specs import EnvSpecs
-from .recipe import EnvRecipe
+from .recipe import EnvRecipe, stored_recipe, thaw
 from .source import EnvSource, name_key
 from .store import MALFORMED, VERSION, Entry, Store
 
@@ -134,7 +134,7 @@ class SpecRegistry:
         """
         data = read_json(Path(path), "rollspec-export", VERSION)
         try:
-            names = {name: EnvRecipe.from_dict(recipe) for name, recipe in data["names"].items()}
+            names = {name: stored_recipe(recipe) for name, recipe in data["names"].items()}
             entries = {entry.key: entry for entry in map(Entry.from_dict, data["entries"])}
         except MALFORMED as error:
             raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None
@@ -183,10 +183,10 @@ class SpecRegistry:
             name = env.id
             if isinstance(bound, EnvRecipe):
                 # A recipe whose id is a name adds to that name's recipe.
-                own, base = env.to_dict(), bound.to_dict()
+                own, base = thaw(vars(env)), thaw(vars(bound))
                 for field in own.keys() - {"id"}:
-                    base[field] = base[field] + own[field] if isinstance(own[field], list) else base[field] | own[field]
-                return EnvSource(EnvRecipe.from_dict(base), name=name if env == EnvRecipe(name) else None)
+                    base[field] = base[field] + own[field] if type(own[field]) is tuple else base[field] | own[field]
+                return EnvSource(EnvRecipe(**base), name=name if env == EnvRecipe(name) else None)
             if env.kwargs or env.wrappers or env.batched:
                 raise ValueError(f"{name!r} stands for a callable, which takes no kwargs, wrappers or batched")
             return EnvSource(env, bound, name)

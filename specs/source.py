@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
 import json
@@ -11,14 +12,16 @@ import pkgutil
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 
+from ..common.plain import from_plain
 from .errors import BadDataError
+from .masks import with_mask_in_info
 from .recipe import EnvRecipe, thaw
 
 # Ids that work without `imports`: the pattern, the module that registers them, and our extra.
@@ -52,9 +55,15 @@ class EnvSource:
         """What its specs are cached under. Code that no import path reaches needs a name."""
         if self.factory is not None or self._main_paths():
             return self.name and name_key(self.name)
-        data = self.recipe.to_dict()
+        data = self.recipe._fields()
+        if re.fullmatch(_IMPORT_PATH, data["id"]):
+            data["id"] = data["id"].replace(":", ".")
         del data["isolated"], data["seed_each_episode"]  # neither changes the env
         return json.dumps(data, sort_keys=True)
+
+    @property
+    def _environ(self) -> dict[str, str]:
+        return dict(from_plain(thaw(self.recipe.environ)))
 
     def _main_paths(self) -> list[str]:
         paths = [self.recipe.id, *(wrapper["id"] for wrapper in self.recipe.wrappers)]
@@ -84,7 +93,7 @@ class EnvSource:
                 gym.spec(name)
             except gym.error.Error as error:
                 raise BadDataError(
-                    f"unknown env id. {error} (If a module registers it, name that in the recipe's imports.)"
+                    f"unknown env id. {error} (Name whatever registers it in the recipe's imports.)"
                 ) from None
         return None
 
@@ -96,27 +105,29 @@ class EnvSource:
             if self.factory is None and self._find() is None:
                 _resolve(str(gym.spec(self.recipe.id).entry_point))
 
-    def build(self, num_envs: int = 1, seed: int = 0) -> Any:
+    def build(self, num_envs: int = 1, seed: int | list[int] = 0) -> Any:
         """Build one env, or a vector env of `num_envs` for a batched recipe."""
-        if self.factory is not None:
-            return self.factory()
-        recipe, kwargs = self.recipe, thaw(self.recipe.kwargs)
-        for module in self._modules():
-            _resolve(module)
         try:
-            if (maker := self._find()) is not None:
-                if recipe.batched:
-                    kwargs |= {"num_envs": num_envs, **({"seed": seed} if _takes_seed(maker) else {})}
-                env = maker(**kwargs)
-            elif recipe.batched:
-                env = gym.make_vec(recipe.id, num_envs=num_envs, **kwargs)
-            else:
-                # The collector checks every step itself, and always resets first.
-                env = gym.make(recipe.id, **{"disable_env_checker": True, **kwargs})
-            for wrapper in recipe.wrappers:
-                env = _resolve(wrapper["id"])(env, **thaw(wrapper["kwargs"]))
+            env = self._from_recipe(num_envs, seed) if self.factory is None else self.factory()
         except gym.error.DependencyNotInstalled as error:
             raise BadDataError(str(error)) from None
+        return with_mask_in_info(env)
+
+    def _from_recipe(self, num_envs: int, seed: int | list[int]) -> Any:
+        recipe = self.recipe
+        for path in self._modules():
+            _register(path)
+        if (maker := self._find()) is not None:
+            given = {"num_envs": num_envs, **({"seed": seed} if _takes_seed(maker) else {})} if recipe.batched else {}
+            env = _call(lambda **kwargs: maker(**kwargs | given), recipe.kwargs, maker)
+        elif recipe.batched:
+            env = _call(functools.partial(gym.make_vec, recipe.id, num_envs), recipe.kwargs, recipe.id)
+        else:
+            # The collector checks every step itself, and always resets first.
+            env = _call(functools.partial(gym.make, recipe.id, disable_env_checker=True), recipe.kwargs, recipe.id)
+        for wrapper in recipe.wrappers:
+            kind = _resolve(wrapper["id"])
+            env = _call(functools.partial(kind, env), wrapper["kwargs"], kind)
         return env
 
     def _pack(self) -> bytes:
@@ -163,6 +174,33 @@ def name_key(name: str) -> str:
 
 def _top_name(main_path: Any) -> str:
     return re.split("[.:]", main_path)[1]
+
+
+@functools.cache
+def _register(path: str) -> None:
+    if callable(found := _resolve(path)):
+        found()
+
+
+def _call(function: Callable[..., Any], frozen: Mapping[str, Any], target: Any) -> Any:
+    """A config can write only lists. They become tuples where the target's signature asks, or if it refuses them."""
+    kwargs, tuples = thaw(frozen), thaw(frozen, tuple)
+    if kwargs == tuples:
+        return function(**from_plain(kwargs))
+    with contextlib.suppress(gym.error.Error, TypeError, ValueError):  # it has no signature to read
+        target = gym.spec(target.rpartition(":")[2]).entry_point if isinstance(target, str) else target
+        for name, parameter in inspect.signature(
+            _resolve(target) if type(target) is str else target
+        ).parameters.items():
+            hint = f"{parameter.annotation} {type(parameter.default)}".lower()
+            if name in kwargs and "tuple" in hint and "list" not in hint:
+                kwargs[name] = tuples[name]
+    try:
+        return function(**from_plain(kwargs))
+    except Exception:
+        with contextlib.suppress(Exception):
+            return function(**from_plain(tuples))
+        raise
 
 
 def _takes_seed(maker: Callable[..., Any]) -> bool:

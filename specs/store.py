@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from ..common.files import RefusedFileError, read_json, write_json
 from .describe import installed_version
 from .env_specs import EnvSpecs
-from .recipe import EnvRecipe
+from .recipe import EnvRecipe, stored_recipe
 from .source import EnvSource, name_key
 
 VERSION = 1
@@ -47,7 +47,7 @@ class Entry:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Entry:
-        env = data["env"] if isinstance(data["env"], str) else EnvRecipe.from_dict(data["env"])
+        env = data["env"] if isinstance(data["env"], str) else stored_recipe(data["env"])
         versions = {package: str(version) for package, version in data["versions"].items() if package}
         return cls(env, EnvSpecs.from_dict(data["specs"]), versions)
 
@@ -63,19 +63,26 @@ class Store:
     def _path(self, key: str, subfolder: str = "") -> Path:
         return self.folder / subfolder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
+    def _entry_paths(self, key: str) -> list[Path]:
+        """The first release kept an import path's colon in the key."""
+        id = (data := json.loads(key)).get("id", "")
+        colons = [f"{id[:place]}:{id[place + 1 :]}" for place, letter in enumerate(id) if letter == "."]
+        return list(map(self._path, [key, *(json.dumps(data | {"id": id}, sort_keys=True) for id in colons)]))
+
     def entry(self, key: str) -> Entry | None:
-        entry = _read(self._path(key), "rollspec-specs", Entry.from_dict)
-        return entry if entry is not None and entry.key == key else None
+        found = (_read(path, "rollspec-specs", Entry.from_dict) for path in self._entry_paths(key))
+        return next((entry for entry in found if entry is not None and entry.key == key), None)
 
     def entries(self) -> list[Entry]:
         found = (_read(path, "rollspec-specs", Entry.from_dict) for path in self.folder.glob("*.json"))
-        return sorted((entry for entry in found if entry is not None), key=lambda entry: str(entry.env))
+        distinct = {entry.key: self.entry(entry.key) or entry for entry in found if entry is not None}
+        return sorted(distinct.values(), key=lambda entry: str(entry.env))
 
     def write_entry(self, entry: Entry) -> None:
         write_json(self._path(entry.key), "rollspec-specs", VERSION, entry.to_dict())
 
     def remove_entry(self, key: str) -> bool:
-        return _remove(self._path(key))
+        return any(list(map(_remove, self._entry_paths(key))))
 
     def recipe(self, name: str) -> EnvRecipe | None:
         binding = _read(self._path(json.dumps(name), "names"), "rollspec-name", _binding)
@@ -101,7 +108,7 @@ class Store:
 
 
 def _binding(data: Mapping[str, Any]) -> tuple[str, EnvRecipe]:
-    return str(data["name"]), EnvRecipe.from_dict(data["recipe"])
+    return str(data["name"]), stored_recipe(data["recipe"])
 
 
 def _read(path: Path, kind: str, parse: Callable[[dict[str, Any]], T]) -> T | None:

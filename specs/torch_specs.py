@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torchrl import data as specs
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, InitTracker, RewardSum, StepCounter, TrajCounter
 
+from ..common.keys import as_key
 from .errors import BadDataError
 from .leaves import Key, Leaf, binary_leaf, text_leaf
 
 # The collector writes these itself.
 _FLAGS = {("done",), ("terminated",), ("truncated",), ("is_init",)}
+_COUNTERS = (
+    "step_count",
+    "episode_reward",
+    "traj_count",
+)  # for transforms inside a batched env, which are out of reach
 
 
 class _KeepClass(type(specs.Bounded)):  # type: ignore[misc]
@@ -78,6 +84,20 @@ def env_leaves(env: EnvBase) -> dict[str, tuple[Leaf, ...]]:
         )
         for role, composites in roles.items()
     }
+
+
+def counters_of(env: EnvBase, leaves: Mapping[str, Iterable[Leaf]]) -> tuple[Key, ...]:
+    """The observations that only keep count of steps, rewards or episodes."""
+    keys = list(env.done_keys)
+    for part in env.modules():
+        if isinstance(part, StepCounter):
+            keys += part.step_count_keys
+        elif isinstance(part, InitTracker):
+            keys += part.init_keys
+        elif isinstance(part, RewardSum | TrajCounter):
+            keys += part.out_keys
+    found = set(map(as_key, keys))
+    return tuple(leaf.key for leaf in leaves["observation"] if leaf.key in found or leaf.key[-1] in _COUNTERS)
 
 
 def _to_leaf(key: Key, spec: specs.TensorSpec) -> Leaf:

@@ -428,3 +428,16 @@ class Scored(Counter):
 
     def arguments(self):
         return sys.argv
+
+
+class Listed(Counter):
+    """Pays 1 if it is given a tuple, and 2 for a list. Its actions lie off centre."""
+
+    def __init__(self, features, shape=(1,), table=None):
+        super().__init__(length=1)
+        self.given, self.pay = (features, shape, table), 1.0 + isinstance(features, list)
+        self.action_space = spaces.Box(1, 1.2, (1,))
+
+
+def register_envs():
+    gym.register("Registered-v0", Counter)

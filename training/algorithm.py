@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from ..common.internals import divide_gradients
 from ..common.weights import load_weights, weights_of
 
 _SHAPES: dict[str, Callable[[float], float]] = {
@@ -78,7 +77,7 @@ class Algorithm(ABC):
         now = {
             name: value * _SHAPES[self._schedules.get(name, "constant")](done) for name, value in self.settings.items()
         }
-        self.optimizer.param_groups[0].update(lr=now["lr"], weight_decay=now["weight_decay"])
+        self._apply_to_optimizer(now)
         self._records: list[dict[str, torch.Tensor]] = []
         extra = self._learn(batch, now, done)
         metrics = {}
@@ -87,6 +86,15 @@ class Algorithm(ABC):
             if name.startswith("loss") and not math.isfinite(metrics[name]):
                 raise FloatingPointError(f"training has diverged: {name} is {metrics[name]}. Try a lower lr.")
         return metrics | extra | now
+
+    def _apply_to_optimizer(self, settings: Mapping[str, float]) -> None:
+        """An optimiser of the user's may have several groups, whose rates keep their proportions."""
+        groups = self.optimizer.param_groups
+        for group in groups:
+            group.setdefault("lr_factor", float(group["lr"] / groups[0]["lr"]) if groups[0]["lr"] else 1.0)
+        for group in groups:
+            group["lr"] = settings["lr"] * group["lr_factor"]
+        groups[0]["weight_decay"] = settings["weight_decay"]
 
     @abstractmethod
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
@@ -101,10 +109,7 @@ class Algorithm(ABC):
 
     def _step(self) -> None:
         if self._max_grad_norm is not None:
-            # As `clip_grad_norm_`, in a fifth of its time: the fused optimiser divides by `grad_scale` itself.
-            gradients = [parameter.grad.reshape(-1) for parameter in self._parameters if parameter.grad is not None]
-            excess = torch.linalg.vector_norm(torch.cat(gradients)) / self._max_grad_norm
-            divide_gradients(self.optimizer, excess.clamp_(min=1.0))
+            torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
         self.optimizer.step()
         for parameter in self._parameters:
             parameter.grad = None

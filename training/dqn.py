@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.objectives import DQNLoss, HardUpdate
 
 from ..common.arguments import whole_number
+from ..common.keys import nest
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, check_setting, part_of
-from .off_policy import Transitions
+from .off_policy import Experience
 
 
 class DQN(Algorithm):
@@ -64,14 +65,14 @@ class DQN(Algorithm):
         self._targets = HardUpdate(self.loss, value_network_update_interval=0)  # at each of our calls
         self._target_every = whole_number("target_update_every", target_update_every, 1)
         self._exploration = check_setting("exploration_fraction", exploration_fraction)
-        self._replay = Transitions(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
+        self._replay = Experience(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
         self._updates = 0
         self._epsilon.fill_(1.0)
 
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
         self._estimator.gamma.fill_(settings["gamma"])
         for minibatch in self._replay.minibatches(batch, self._epsilon.device):
-            self._backward(self.loss(minibatch))
+            self._backward(self.loss(TensorDict(nest(minibatch), [len(minibatch["next", "done"])])))
             self._step()
             self._updates += 1
             if self._updates % self._target_every == 0:

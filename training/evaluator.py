@@ -14,6 +14,7 @@ from ..collectors import Evaluation, MultiSyncCollector, evaluate
 from ..common.arguments import whole_number
 from ..common.machine import can_fork
 from ..common.plain import jsonable
+from ..common.secrets import conceal
 from ..common.seeds import Use, derive
 
 
@@ -110,7 +111,12 @@ class Evaluator:
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return {"score": self.best, "frames": self.best_frames, "yardstick": self._measured_by}
+        return {
+            "score": self.best,
+            "frames": self.best_frames,
+            "yardstick": self._measured_by,
+            "superseded": self.superseded,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best, self.best_frames, self._measured_by = state["score"], state["frames"], state["yardstick"]
@@ -119,9 +125,12 @@ class Evaluator:
         """All that must be the same for two scores to be compared. Self-play's changing opponents are let pass."""
         options, attrs = self.options, self.env_attrs
         attrs["opponents"] = (options.env_attrs or {}).get("opponents")
-        parts: list[Any] = [options.episodes, options.key, options.greedy, options.max_steps, attrs, self.recipes()]
+        recipes = self.recipes()
+        for recipe in recipes or ():
+            recipe.pop("tuples", None)
+        parts: list[Any] = [options.episodes, options.key, options.greedy, options.max_steps, attrs, recipes]
         parts += [self._collector.reset_options] if self._collector.reset_options else []
-        return json.dumps(jsonable(parts), sort_keys=True, default=lambda value: type(value).__name__)
+        return json.dumps(conceal(jsonable(parts)), sort_keys=True, default=lambda value: type(value).__name__)
 
     def final(self, policy: Any) -> dict[str, float]:
         if not self.options.final_episodes:

@@ -1,172 +1,150 @@
-"""Sending a run's metrics and files to TorchRL's loggers, none of which may end the run."""
+"""Sending a run's metrics and files to TorchRL's loggers, none of which may end the run or hold it up."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
-import time
+import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torchrl.record.loggers import MLFlowLogger, TensorboardLogger
+from torchrl.record.loggers import MLFlowLogger
 
-_FLUSH_SECONDS = 5.0
-_MLFLOW_BATCH = 1000  # the most metrics that it takes in one call
+from ..common.secrets import TEMPLATE, conceal, masked
+from .sinks import MLflowSink, Row, Sink, going_on_in
+
+_PAUSE = 2.0  # seconds that rows gather, since one write to a database costs about as much as fifty
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and TEMPLATE not in value:
             flat |= flattened(value, f"{prefix}{key}.")
         else:
+            value = value[TEMPLATE] if isinstance(value, Mapping) else value
             flat[f"{prefix}{key}"] = value if isinstance(value, int | float | str) else str(value)
     return flat
 
 
 class Loggers:
-    """Rows are held for a few seconds, since one write to a database costs about as much as fifty."""
+    """`state` is that of the run's earlier process, if any."""
 
     def __init__(self, loggers: Sequence[Any], state: Mapping[str, Any]) -> None:
-        self._rows: list[Mapping[str, Any]] = []
-        self._flushed = time.monotonic()
-        self._warned: set[str] = set()
-        self._sinks: list[_Sink] = []
+        self._senders: list[_Sender] = []
+        self._mlflow_run = state.get("mlflow_run")
         for logger in loggers:
-            with self._guard(logger):
-                try:
-                    logger = logger() if callable(logger) else logger
-                except ImportError as error:
-                    raise MissingPackageError(
-                        f'a logger needs a package: {error}. For ours, run: pip install "rollspec[tensorboard]" '
-                        'or "rollspec[mlflow]"'
-                    ) from None
-                is_mlflow = isinstance(logger, MLFlowLogger)
-                self._sinks.append(_MLflowSink(logger, state.get("mlflow_run")) if is_mlflow else _Sink(logger))
+            with _warning_of(logger, set()):
+                sink = self._open(logger)
+                self._mlflow_run = sink.run if isinstance(sink, MLflowSink) else self._mlflow_run
+                self._senders.append(_Sender(sink))
 
-    @contextlib.contextmanager
-    def _guard(self, logger: Any) -> Iterator[None]:
+    def _open(self, logger: Any) -> Sink:
         try:
-            yield
-        except MissingPackageError:
-            raise
-        except Exception as error:
-            name = getattr(getattr(logger, "func", logger), "__name__", type(logger).__name__)
-            if (kind := f"{name} {type(error)}") not in self._warned:
-                self._warned.add(kind)
-                warnings.warn(f"{name} failed, and training goes on: {error!r}", stacklevel=1)
-
-    def _each(self, action: Callable[[_Sink], None]) -> None:
-        for sink in self._sinks:
-            with self._guard(sink.logger):
-                action(sink)
+            if callable(logger):
+                with going_on_in(self._mlflow_run, logger):
+                    logger = logger()
+        except ImportError as error:
+            raise MissingPackageError(
+                f'a logger needs a package: {error}. For ours, run: pip install "rollspec[tensorboard]" '
+                'or "rollspec[mlflow]"'
+            ) from None
+        return MLflowSink(logger, self._mlflow_run) if isinstance(logger, MLFlowLogger) else Sink(logger)
 
     def parameters(self, config: Mapping[str, Any]) -> None:
-        self._each(lambda sink: sink.parameters(flattened(config)))
+        for sender in self._senders:
+            sender.send(partial(sender.sink.parameters, flattened(conceal(config))))
 
     def row(self, metrics: Mapping[str, Any]) -> None:
-        if self._sinks:
-            self._rows.append({k: v for k, v in metrics.items() if isinstance(v, int | float) and math.isfinite(v)})
-            if time.monotonic() - self._flushed > _FLUSH_SECONDS:
-                self.flush()
-
-    def flush(self) -> None:
-        rows, self._rows = self._rows, []
-        self._each(lambda sink: sink.rows(rows))
-        self._flushed = time.monotonic()
+        for sender in self._senders:
+            sender.queue.append({k: v for k, v in metrics.items() if isinstance(v, int | float) and math.isfinite(v)})
 
     def file(self, path: Path) -> None:
-        self.flush()
-        self._each(lambda sink: sink.file(path))
+        for sender in self._senders:
+            sender.send(partial(_if_still_there, sender.sink.file, path.resolve()))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mlflow_run": next((sink.run for sink in self._sinks if isinstance(sink, _MLflowSink)), None)}
+        return {"mlflow_run": self._mlflow_run}
 
-    def close(self, finished: bool) -> None:
-        self.flush()
-        self._each(lambda sink: sink.close(finished))
+    def close(self, summary: Mapping[str, Any] | None) -> None:
+        """With no summary, the run was stopped."""
+        for sender in self._senders:
+            sender.close(summary)
 
 
 class MissingPackageError(ImportError):
     """Known before the run has begun, so better mended than warned of."""
 
 
-class _Sink:
-    def __init__(self, logger: Any) -> None:
-        self.logger = logger
-
-    def parameters(self, parameters: dict[str, Any]) -> None:
-        self.logger.log_hparams(parameters)
-
-    def rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        for row in rows:
-            self.logger.log_metrics({k: v for k, v in row.items() if k != "frames"}, step=row["frames"])
-
-    def file(self, path: Path) -> None:
-        """Only videos: TorchRL's interface has no other files."""
-        if path.suffix != ".gif":
-            return
-        import imageio.v3 as imageio
-        import torch
-
-        step = int(path.name.split("-")[0])
-        frames = imageio.imread(path, index=None, mode="RGB")
-        if isinstance(self.logger, TensorboardLogger):
-            # A GIF is what TensorBoard shows; its own way of making one needs an old moviepy.
-            from tensorboard.compat.proto.summary_pb2 import Summary
-
-            image = Summary.Image(height=frames.shape[1], width=frames.shape[2], encoded_image_string=path.read_bytes())
-            self.logger.experiment.file_writer.add_summary(
-                Summary(value=[Summary.Value(tag="replay", image=image)]), step
-            )
-        else:
-            self.logger.log_video("replay", torch.from_numpy(frames).permute(0, 3, 1, 2)[None], step=step)
-
-    def close(self, finished: bool) -> None:
-        self.logger.close()
+def _if_still_there(send: Callable[[Path], None], path: Path) -> None:
+    if os.path.exists(path):  # a checkpoint may have been pruned during an outage
+        send(path)
 
 
-class _MLflowSink(_Sink):
-    """TorchRL's logger opens the run. Batches of steps, artifacts and resuming need MLflow's own client."""
+@contextlib.contextmanager
+def _warning_of(logger: Any, warned: set[type]) -> Iterator[None]:
+    try:
+        yield
+    except MissingPackageError:
+        raise
+    except Exception as error:
+        if type(error) not in warned:
+            warned.add(type(error))
+            name = getattr(getattr(logger, "func", logger), "__name__", type(logger).__name__)
+            warnings.warn(f"{name} failed, and training goes on: {masked(repr(error))}", stacklevel=1)
 
-    def __init__(self, logger: Any, earlier_run: str | None) -> None:
-        import mlflow
 
-        super().__init__(logger)
-        self._time = 0
-        self._client, self.run = mlflow.MlflowClient(), str(logger.experiment.info.run_id)
-        if earlier_run is not None:
+class _Sender:
+    """A thread for one logger. What an outage holds up is sent after it, in order."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink, self.queue = sink, deque[Row | Callable[[], None]]()
+        self._warned: set[type] = set()
+        self._wake, self._closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._work, name="rollspec logger", daemon=True)
+        self._thread.start()
+
+    def send(self, action: Callable[[], None]) -> None:
+        self.queue.append(action)
+        self._wake.set()
+
+    def _work(self) -> None:
+        last = False
+        while not last:
+            self._wake.wait(_PAUSE)
+            self._wake.clear()
+            last = self._closing
+            while self.queue and self._send_next():
+                pass
+
+    def _send_next(self) -> bool:
+        """Return whether the logger could be reached."""
+        items = [self.queue.popleft()]
+        while len(items) < self.sink.rows_at_once and self.queue and not any(map(callable, (items[0], self.queue[0]))):
+            items.append(self.queue.popleft())
+        reached = True
+        with _warning_of(self.sink.logger, self._warned):
             try:
-                self._client.get_run(earlier_run)
-            except mlflow.exceptions.MlflowException:
-                warnings.warn(f"this MLflow store lacks the run {earlier_run}, so a new one begins", stacklevel=1)
-            else:
-                mlflow.end_run()
-                self._client.delete_run(self.run)
-                self.run = mlflow.start_run(earlier_run, experiment_id=logger.id).info.run_id
+                items[0]() if callable(items[0]) else self.sink.rows(items)  # type: ignore[arg-type]
+            except Exception as error:
+                if not (reached := not self.sink.is_outage(error)):
+                    self.queue.extendleft(reversed(items))
+                raise
+        return reached
 
-    def parameters(self, parameters: dict[str, Any]) -> None:
-        known = self._client.get_run(self.run).data.params  # MLflow does not let a parameter change
-        super().parameters({key: value for key, value in parameters.items() if key not in known})
-
-    def rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        from mlflow.entities import Metric
-
-        metrics = []
-        for row in rows:
-            # A time of its own, or MLflow would take two episodes with equal values for one.
-            self._time = max(self._time + 1, int(time.time() * 1000))
-            metrics += [Metric(k, float(v), self._time, row["frames"]) for k, v in row.items() if k != "frames"]
-        for start in range(0, len(metrics), _MLFLOW_BATCH):
-            self._client.log_batch(self.run, metrics[start : start + _MLFLOW_BATCH])
-
-    def file(self, path: Path) -> None:
-        self._client.log_artifact(self.run, os.fspath(path), path.parent.name)
-
-    def close(self, finished: bool) -> None:
-        import mlflow
-
-        mlflow.end_run("FINISHED" if finished else "KILLED")  # the jobs of a sweep share a process
+    def close(self, summary: Mapping[str, Any] | None) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join()
+        if unsent := sum(not callable(item) for item in self.queue):
+            name = type(self.sink.logger).__name__
+            warnings.warn(
+                f"{name} is still out of reach, so it lacks {unsent} rows. The CSV files have them.", stacklevel=1
+            )
+        with _warning_of(self.sink.logger, self._warned):
+            self.sink.close(summary)

@@ -7,7 +7,10 @@ from typing import Any
 
 from ..collectors import MultiSyncCollector
 from ..common.arguments import whole_number
+from ..common.runs import check_unused
+from ..common.secrets import conceal
 from ..common.seeds import Streams, Use, derive
+from ..specs import EnvSpecs
 from .display import progress_bar
 from .evaluator import EvalOptions, Evaluator, options_from
 from .replays import ReplayOptions, Replays
@@ -63,13 +66,11 @@ def train(
     if collector.total_frames <= 0 or collector.policy is None:
         raise ValueError("training needs a collector with a policy or a policy_factory, and positive total_frames")
     run = RunFolder(folder)
-    if run.started and not resume:
-        raise ValueError(f"{run.path} already holds a run. Resume it, or choose another folder.")
+    if not resume:
+        check_unused(run.path)
     if not resume and collector.stats()["frames"] >= collector.total_frames:
         raise ValueError("the collector has already given all its total_frames")
-    stored, given = run.description()["policy"] if resume else None, describe_factory(collector.policy_factory)
-    if stored and given and stored != given:  # the earlier checkpoints would be loaded into another network
-        raise ValueError(f"a resumed run keeps its policy, which is {stored}, not {given}")
+    specs = _specs_to_go_on_with(run, collector) if resume else collector.specs
     every = whole_number("checkpoint_every", checkpoint_every or max(collector.total_frames // 10, 1), 1)
     keep = whole_number("keep_checkpoints", keep_checkpoints, 1)
     evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
@@ -77,7 +78,7 @@ def train(
         state = Progress(
             run.path, collector, algorithm(collector.policy, collector.specs), int(collector.stats()["frames"])
         )
-        session = Session(run, state, evaluator, Trackers(trackers or {}), episode_keys, callbacks, keep)
+        session = Session(run, specs, state, evaluator, Trackers(trackers or {}), episode_keys, callbacks, keep)
         session.callbacks.append(
             Replays(run, evaluator, options_from(ReplayOptions, replays, "replays"), session.log_file)
         )
@@ -95,3 +96,15 @@ def train(
             if stop and session.unsaved:
                 session.save()
             return {} if stop else session.summarize()
+
+
+def _specs_to_go_on_with(run: RunFolder, collector: MultiSyncCollector) -> EnvSpecs:
+    """Those that the run's policy was built from. Equal specs from another release may give another network."""
+    description, factory = run.description(), collector.policy_factory
+    stored, given = description["policy"], conceal(describe_factory(factory))
+    if stored and given and stored != given:  # the earlier checkpoints would be loaded into another network
+        raise ValueError(f"a resumed run keeps its policy, which is {stored}, not {given}")
+    specs = EnvSpecs.from_dict(description["specs"])
+    if factory is not None and specs == collector.specs and specs.to_dict() != collector.specs.to_dict():
+        collector.set_policy(factory(specs))
+    return specs

@@ -17,8 +17,9 @@ from torchrl.objectives.value import GAE
 
 from ..common.arguments import whole_number
 from ..common.internals import unchecked_tensordict
-from ..common.keys import as_key, nest
+from ..common.keys import Values, as_key, nest
 from ..policies.encoders import CLIP, Normalizer
+from ..policies.heads import LOG_PROB
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, part_of
 
@@ -98,18 +99,24 @@ class PPO(Algorithm):
         self._sequence_length = sequence_length and whole_number("sequence_length", sequence_length, 1)
         self._recurrent = ("is_init",) in self._keys and _has_state(policy)
         self._normalize_advantage, self._mixed_precision = normalize_advantage, mixed_precision
-        key, spec = next(iter(specs.full_reward_spec.items(True, True)))
-        self._reward_key, components = ("next", *as_key(key)), spec.shape.numel()
+        self._reward_key, components = (
+            ("next", *specs.reward_key),
+            specs.full_reward_spec[specs.reward_key].shape.numel(),
+        )
         weights = np.ones(components) if reward_weights is None else np.asarray(reward_weights, float)
         if weights.shape != (components,):
             raise ValueError(f"reward_weights is {reward_weights}, but the reward has {components} components")
         self._weights = torch.tensor(weights, dtype=torch.float32, device=self._device)
         self._scaler = RewardScaler() if normalize_rewards else None
+        for part in actor.modules():
+            if isinstance(part, Normalizer):
+                part.blind()
+        self._actor = actor
 
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
         for name in self._coefficients:
             getattr(self.loss, name).fill_(settings[name])
-        batch = batch.to(self._device) if self._device.type != "cpu" else batch.copy()
+        batch = (batch.to(self._device) if self._device.type != "cpu" else batch).copy()
         value = self._add_advantages(batch, settings)
         with set_recurrent_mode(self._recurrent):
             for number, minibatch in enumerate(self._minibatches(batch)):
@@ -165,6 +172,8 @@ class PPO(Algorithm):
         columns = {as_key(key): value.reshape(-1, *shape, *value.shape[2:]) for key, value in batch.items(True, True)}
         count = len(columns["advantage",])
         size = max(1, self._minibatch_size * count // batch.numel())
+        if self._mixed_precision:
+            self._round_log_probs(columns, size, shape)
         for _ in range(self._epochs):
             for rows in torch.randperm(count).to(self._device).tensor_split(-(-count // size)):
                 values = {key: column[rows] for key, column in columns.items()}
@@ -172,6 +181,20 @@ class PPO(Algorithm):
                     spread, mean = torch.std_mean(advantage)
                     values["advantage",] = (advantage - mean) / (spread + 1e-8)
                 yield unchecked_tensordict(nest(values), torch.Size([len(rows), *shape]))
+
+    @torch.no_grad()
+    def _round_log_probs(self, columns: Values, size: int, shape: list[int]) -> None:
+        """Give the batch's log-probabilities the rounding of the loss's, or that alone would move the ratios."""
+        keys, shifts = self.loss.tensor_keys, []
+        for parts in zip(*(column.split(size) for column in columns.values()), strict=True):
+            data, both = TensorDict(nest(dict(zip(columns, parts, strict=True))), [len(parts[0]), *shape]), []
+            for rounded in (True, False):
+                with torch.autocast(self._device.type, torch.bfloat16, enabled=rounded):
+                    both.append(self._actor.get_dist(data.copy()).log_prob(data[keys.action]).float())
+            shifts.append(both[0] - both[1])
+        key = as_key(getattr(keys, "sample_log_prob", LOG_PROB))
+        if key in columns:
+            columns[key] = columns[key] + torch.cat(shifts).view_as(columns[key])
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"reward_scaler": self._scaler and self._scaler.state_dict()}
@@ -201,12 +224,12 @@ class RewardScaler:
         for step in range(len(returns)):
             running = returns[step] = returns[step] + kept[step] * running
         self._returns = torch.tensor(running)
-        self._statistics.update(torch.from_numpy(returns))
+        self._statistics.update(torch.from_numpy(returns), robust=False)  # a rare reward is no outlier
         return (reward / math.sqrt(float(self._statistics.variance) + 1e-8)).clamp(-CLIP, CLIP)
 
     def state_dict(self) -> dict[str, Any]:
         return {"statistics": self._statistics.state_dict(), "returns": self._returns}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._statistics.load_state_dict(state["statistics"])
+        self._statistics.load_state_dict({"floor": self._statistics.floor, **state["statistics"]})
         self._returns = state["returns"]

@@ -40,8 +40,9 @@ class Replays:
         )
 
     def before_training(self, progress: Any) -> None:
-        if self._run.checkpoints() and not any(self._run.path.glob(f"replays/{progress.frames:012d}-*")):
-            self.after_checkpoint(progress, self._run.find("latest"))  # the run was killed in between
+        written = {path.name.split(".")[0] for path in self._run.path.glob(f"replays/{progress.frames:012d}-*")}
+        if self._run.checkpoints.numbered() and len(written) < self._count:  # the run was killed in between
+            self.after_checkpoint(progress, self._run.checkpoints.find("latest"))
 
     def after_checkpoint(self, progress: Any, path: Path) -> None:
         if not self._count:

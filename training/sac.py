@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Bounded
 from torchrl.objectives import SACLoss, SoftUpdate
 
+from ..common.keys import nest
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, check_setting, part_of
-from .off_policy import Transitions
+from .off_policy import Experience
 
 
 class SAC(Algorithm):
@@ -50,17 +52,19 @@ class SAC(Algorithm):
         actor, qvalues = (part_of(policy, name, "SAC", "soft_actor_critic") for name in ("actor", "qvalues"))
         self._device = next(actor.parameters()).device
         options = {"num_qvalue_nets": len(qvalues), "loss_function": "l2", "action_spec": specs.action_spec}
+        if isinstance(box := specs.action_spec, Bounded):  # a component whose bounds are equal is a constant
+            options["target_entropy"] = -float((box.space.high > box.space.low).sum())
         module = build_loss(loss, actor, [qvalue.to(self._device) for qvalue in qvalues], **options)
         super().__init__(module, {"lr": lr, "weight_decay": weight_decay, "gamma": gamma}, schedules, max_grad_norm)
         self._estimator = self.loss.value_estimator
         self._targets = SoftUpdate(self.loss, tau=check_setting("tau", tau))
-        self._replay = Transitions(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
+        self._replay = Experience(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
         self.loss.target_entropy  # noqa: B018 (it becomes a buffer when first read, and checkpoints hold buffers)
 
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
         self._estimator.gamma.fill_(settings["gamma"])
         for minibatch in self._replay.minibatches(batch, self._device):
-            self._backward(self.loss(minibatch))
+            self._backward(self.loss(TensorDict(nest(minibatch), [len(minibatch["next", "done"])])))
             self._step()
             self._targets.step()
         return {}

@@ -19,6 +19,7 @@ from ..collectors import PolicyRunner
 from ..common.arguments import whole_number
 from ..common.weights import weights_of
 from ..specs import EnvSpecs
+from .checkpoints import write_checkpoint
 from .run import RunFolder, load_policy, locate
 
 
@@ -47,9 +48,7 @@ class SelfPlay:
     def after_update(self, progress: Any, metrics: dict[str, Any]) -> None:
         if progress.frames % self._every < progress.collector.frames_per_batch:
             weights = {name: tensor.detach().cpu() for name, tensor in weights_of(progress.collector.policy).items()}
-            RunFolder(progress.folder).write(
-                self._path(progress, progress.frames), progress.frames, {"policy": weights}
-            )
+            write_checkpoint(self._path(progress, progress.frames), {"frames": progress.frames, "policy": weights})
             self._frames = [*self._frames, progress.frames][-self._recent :]
             progress.collector.set_env_attr("opponents", self._opponents(progress))
 

@@ -17,9 +17,11 @@ from ..collectors import MultiSyncCollector
 from ..common.plain import from_plain, jsonable, to_plain
 from ..common.seeds import Streams, Use, derive, get_globals, set_globals
 from ..common.weights import load_weights
+from ..specs import EnvSpecs
+from .checkpoints import read_checkpoint
 from .evaluator import Evaluator
 from .loggers import Loggers
-from .run import RunFolder, describe_factory, read_checkpoint
+from .run import RunFolder, describe_factory
 from .tables import Table
 from .trackers import Trackers, episode_row
 from .tuning import Tuning
@@ -40,6 +42,7 @@ class Session:
     def __init__(
         self,
         run: RunFolder,
+        specs: EnvSpecs,
         progress: Progress,
         evaluator: Evaluator,
         trackers: Trackers,
@@ -51,10 +54,11 @@ class Session:
         self._collector, self._algorithm = progress.collector, progress.algorithm
         self._episode_keys = [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
         self._unseen_keys = self._episode_keys
-        self.callbacks, self._keep = list(callbacks), keep
+        self.callbacks, self._keep, self._specs = list(callbacks), keep, specs
         self._started = time.monotonic()
         self._batches = iter(self._collector)
         self.unsaved = False
+        self._summary: dict[str, Any] | None = None
 
     @contextlib.contextmanager
     def opened(self, loggers: Sequence[Any], config: Mapping[str, Any] | None, algorithm: Any) -> Iterator[None]:
@@ -66,43 +70,51 @@ class Session:
                 collector.get_env_attr(name)
             except AttributeError as error:
                 raise ValueError(f"in the evaluation's env_attrs: {error}") from None
-        if saved := run.resume_point():
+        if saved := run.checkpoints.resume_point():
             self._load(saved)
-        self._loggers = Loggers(loggers, saved.get("loggers", {}))
-        finished = False
+        run.checkpoints.repair(saved, self._keep)
+        if saved and not (run.path / "checkpoints" / "best.pt").exists():
+            self._evaluator.best = self._evaluator.best_frames = None
+        saved = {name: part for name, part in saved.items() if name not in ("algorithm", "collector", "policy")}
+        earlier = (run.started and run.description().get("loggers")) or saved.get("loggers", {})
+        self._loggers = Loggers(loggers, earlier)
         try:
+            run.describe(self._description(algorithm) | {"config": config, "loggers": self._loggers.state_dict()})
             self._tuning = Tuning(run.path / "tuning.yaml", self._algorithm, collector)
             if saved:
                 self._tuning.load_state_dict(saved["tuning"])
-            run.describe(
-                {
-                    "envs": self._evaluator.recipes(),
-                    "specs": collector.specs.to_dict(),
-                    "policy": describe_factory(collector.policy_factory),
-                    "algorithm": algorithm,
-                    "batch": [collector.num_envs, collector.frames_per_batch // collector.num_envs],
-                    "seed": collector.seed,
-                    "reset_options": jsonable(collector.reset_options, keep_arrays=True),
-                    "evaluation": asdict(self._evaluator.options),
-                    "config": config,
-                }
-            )
             (run.path / "summary.json").unlink(missing_ok=True)
-            columns = {
-                "metrics": ["frames", "seconds", "episodes", *self._trackers.names],
-                "episodes": ["frames"],
-                "tuning": ["frames", "name", "value"],
-            }
-            rows = saved.get("rows", {})
-            self._tables = {k: Table(run.path / f"{k}.csv", names, rows.get(k, 0)) for k, names in columns.items()}
+            self._open_tables(saved)
             self._loggers.parameters(config or {})
             self._notify("before_training")
             if saved:
                 set_globals(from_plain(saved["streams"]))
             yield
-            finished = True
         finally:
-            self._loggers.close(finished)
+            self._loggers.close(self._summary)
+
+    def _description(self, algorithm: Any) -> dict[str, Any]:
+        collector = self._collector
+        return {
+            "envs": self._evaluator.recipes(),
+            "specs": self._specs.to_dict(),
+            "policy": describe_factory(collector.policy_factory),
+            "algorithm": algorithm,
+            "batch": [collector.num_envs, collector.frames_per_batch // collector.num_envs],
+            "seed": collector.seed,
+            "reset_options": jsonable(collector.reset_options, keep_arrays=True),
+            "evaluation": asdict(self._evaluator.options),
+        }
+
+    def _open_tables(self, saved: Mapping[str, Any]) -> None:
+        columns = {
+            "metrics": ["frames", "seconds", "episodes", *self._trackers.names],
+            "episodes": ["frames"],
+            "tuning": ["frames", "name", "value"],
+        }
+        self._tables = {name: Table(self._run.path / f"{name}.csv", first) for name, first in columns.items()}
+        for name, table in self._tables.items():
+            table.open(*(saved["rows"][name], saved["frames"], saved.get("tables", {}).get(name)) if saved else ())
 
     def log_file(self, path: Path) -> None:
         self._loggers.file(path)
@@ -125,14 +137,15 @@ class Session:
         progress.frames += collector.frames_per_batch
         self.unsaved = True
         keys = [*self._episode_keys, *self._trackers.keys]
-        episodes = [{"frames": progress.frames, **episode_row(episode, keys)} for episode in collector.episodes]
-        self._tables["episodes"].append(episodes)
+        episodes = [episode_row(episode, keys) for episode in collector.episodes]
+        named = ({"info.frames" if key == "frames" else key: value for key, value in row.items()} for row in episodes)
+        self._tables["episodes"].append([{"frames": progress.frames, **row} for row in named])
         self._trackers.add(episodes)
         self._unseen_keys = [key for key in self._unseen_keys if not any(key in row for row in episodes)]
         if episodes and self._unseen_keys:
             warnings.warn(f"no final info so far has the episode_keys {self._unseen_keys}", stacklevel=1)
         for row in episodes if self._episode_keys else ():
-            self._loggers.row({"frames": row["frames"]} | {f"episode/{k}": row.get(k) for k in self._episode_keys})
+            self._loggers.row({"frames": progress.frames} | {f"episode/{k}": row.get(k) for k in self._episode_keys})
         metrics: dict[str, Any] = {"frames": progress.frames, "episodes": self._tables["episodes"].rows}
         metrics |= self._trackers.values() | {name: float(value) for name, value in learned.items()} | times
         self._notify("after_update", metrics)
@@ -146,6 +159,7 @@ class Session:
     def save(self) -> None:
         frames, evaluator, collector = self._progress.frames, self._evaluator, self._collector.state_dict()
         state = {
+            "frames": frames,
             "policy": collector.pop("policy"),
             "collector": collector,
             "algorithm": self._algorithm.state_dict(),
@@ -154,16 +168,14 @@ class Session:
             "env_attrs": collector["envs"][0]["attrs"],
             "trackers": self._trackers.state_dict(),
             "tuning": self._tuning.state_dict(),
-            "rows": {name: table.sync() for name, table in self._tables.items()},
+            "rows": {name: table.rows for name, table in self._tables.items()},
+            "tables": {name: table.sync() for name, table in self._tables.items()},
             "loggers": self._loggers.state_dict(),
             "callbacks": {name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()},
             "streams": to_plain(get_globals()),
         }
-        if evaluator.superseded:
-            self._run.retire_best()
-            evaluator.superseded = False
-        path = self._run.save(frames, state, best=evaluator.best_frames == frames, keep=self._keep)
-        self.unsaved = False
+        path = self._run.checkpoints.save(state, self._keep)
+        self.unsaved = evaluator.superseded = False
         # What follows a checkpoint is not repeated on resuming, so it must not move the learner's streams.
         with Streams(derive(self._collector.seed, Use.LEARNER, frames)):
             self._loggers.file(path)
@@ -173,7 +185,6 @@ class Session:
         return {f"{n} {type(c).__name__}": c for n, c in enumerate(self.callbacks) if hasattr(c, "state_dict")}
 
     def _load(self, saved: Mapping[str, Any]) -> None:
-        saved = copy.deepcopy(saved)  # out of the mapped file, which will be deleted
         self._collector.load_state_dict({**saved["collector"], "policy": saved["policy"]})
         self._algorithm.load_state_dict(saved["algorithm"])
         self._trackers.load_state_dict(saved["trackers"])
@@ -190,9 +201,11 @@ class Session:
             "seed": self._collector.seed,
             "episodes": self._tables["episodes"].rows,
         } | self._trackers.values()
-        best, policy = read_checkpoint(self._run.find("best")), copy.deepcopy(self._collector.policy)
+        self._run.checkpoints.settle_best({"best": self._evaluator.state_dict()})
+        best, policy = read_checkpoint(self._run.checkpoints.find("best")), copy.deepcopy(self._collector.policy)
         load_weights(policy, best["policy"])
         final = self._evaluator.final(policy)
         self._run.summarize(summary := summary | {"best_frames": best["frames"]} | final)
         self._loggers.row({"frames": summary["frames"]} | {f"final_{name}": value for name, value in final.items()})
+        self._summary = summary
         return summary

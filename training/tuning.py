@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..collectors import EnvError, MultiSyncCollector
-from ..common.files import MAX_YAML_BYTES, read_yaml
+from ..common.files import MAX_YAML_BYTES, atomic_write, read_yaml
 from .algorithm import check_setting
 
 _SETTLE = 0.05  # seconds that a changed file must stay the same, in case it is still being written
@@ -34,7 +34,8 @@ class Tuning:
         self._seen: bytes | None = None
         if not path.exists():
             lines = [f"# {name}: {value}\n" for name, value in self._settings.items()]
-            path.write_text("".join([_HEADER, *lines, "# env:\n#   any_attribute: 1.0\n"]), encoding="utf-8")
+            with atomic_write(path) as file:
+                file.write("".join([_HEADER, *lines, "# env:\n#   any_attribute: 1.0\n"]).encode())
 
     def state_dict(self) -> dict[str, Any]:
         return {"applied": self._applied, "configured": self._configured}
@@ -118,15 +119,32 @@ class Tuning:
 
 
 def _like(current: Any, value: Any, name: str) -> Any:
-    """Refuse a value of another kind than the attribute's: the env would fail on it later, and end the run."""
+    """Give the value the attribute's type, or refuse it: the env would fail on another later, and end the run."""
+    refusal = ValueError(f"env.{name} is {current!r} now, so it cannot be {value!r}")
+    if isinstance(current, np.ndarray) and current.ndim == 0:
+        return np.array(_like(current[()], value, name))
     if isinstance(current, np.ndarray | tuple) and isinstance(value, list) and len(value) == len(current):
         items = [_like(old, new, name) for old, new in zip(current, value, strict=True)]
-        return tuple(items) if isinstance(current, tuple) else np.array(items, current.dtype)
+        if isinstance(current, np.ndarray):
+            return np.array(items, current.dtype)
+        return type(current)(*items) if hasattr(current, "_fields") else tuple(items)
     if value is None or _kind(value) is None or (current is not None and _kind(value) != _kind(current)):
-        raise ValueError(f"env.{name} is {current!r} now, so it cannot be {value!r}")
+        raise refusal
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"env.{name} cannot be {value}")
-    return value
+    if isinstance(current, list):
+        olds = current if len(current) == len(value) else current[:1] * len(value)
+        return [_like(old, new, name) for old, new in zip(olds, value, strict=True)] if olds else value
+    if isinstance(current, dict):
+        if value.keys() != current.keys() and current:
+            raise refusal
+        return {key: _like(current.get(key), item, name) for key, item in value.items()}
+    if isinstance(current, numbers.Integral) and value != int(value):
+        raise refusal
+    try:
+        return value if current is None else type(current)(value)
+    except (OverflowError, TypeError, ValueError):
+        raise refusal from None
 
 
 def _kind(value: Any) -> Any:

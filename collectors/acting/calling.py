@@ -116,8 +116,11 @@ class _TensorDictCall:
         try:
             result = self._policy(data)
         except Exception as error:
-            if not hasattr(self._policy, "in_keys"):
-                error.add_note("A policy takes a TensorDict and writes to it: wrap a network in TensorDictModule.")
+            if not hasattr(self._policy, "in_keys") and _takes_a_tensor(self._policy, given):
+                raise TypeError(
+                    "a policy takes a TensorDict and writes to it, but this one takes a tensor. Wrap it: "
+                    'TensorDictModule(network, in_keys=["observation"], out_keys=["action"]).'
+                ) from error
             raise
         if not isinstance(result := data if result is None else result, sys.modules["tensordict"].TensorDictBase):
             raise TypeError(
@@ -126,6 +129,13 @@ class _TensorDictCall:
             )
         # Its state is among these, since it may have changed that in place. Any may be a buffer that it writes again.
         return {key: _copy(value) for key, value in from_tensordict(result).items() if key not in self._ours}
+
+
+def _takes_a_tensor(policy: Any, inputs: Values) -> bool:
+    try:
+        return isinstance(policy(next(iter(inputs.values()))), torch.Tensor | tuple)
+    except Exception:
+        return False
 
 
 def _copy(value: Any) -> Any:

@@ -31,6 +31,12 @@ def device_of(policy: Any) -> torch.device | None:
     return next((tensor.device for tensor in tensors if not tensor.is_meta), None)
 
 
+def check_device(policy: Any, device: torch.device) -> None:
+    """A function may move its inputs itself, but TensorDict modules do not."""
+    if hasattr(policy, "in_keys") and (own := device_of(policy)) is not None and own.type != device.type:
+        raise ValueError(f"the policy is on {own}, but device is '{device}'. Pass device='{own}'.")
+
+
 def to_host(value: Any) -> Array:
     if isinstance(value, np.ndarray):
         return value

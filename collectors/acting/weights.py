@@ -7,6 +7,7 @@ the policy's outline has changed. So a plain attribute, or `eval()`, reaches the
 from __future__ import annotations
 
 import io
+import operator
 import pickle
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ...specs.leaves import Array
 from ..processes.memory import ALIGNMENT, Arena, Region, as_bytes, round_up
@@ -60,6 +62,8 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(item)
         if kind is OrderedDict and not item and not vars(item):  # a module has a dozen, which are slow to pickle
             return OrderedDict, ()
+        if kind is DistributedDataParallel:  # whose process group cannot travel, and has no part in acting
+            return operator.getitem, ((item.module,), 0)
         if kind not in _TENSORS or item.layout is not torch.strided or item.is_meta:
             return super().reducer_override(item)
         last = item.ndim == 4 and not item.is_contiguous() and item.is_contiguous(memory_format=torch.channels_last)
@@ -86,7 +90,9 @@ def _outline(policy: Any) -> list[Any]:
             marks.append(id(item))
         else:
             seen.add(id(item))
-            if isinstance(item, torch.nn.Module):
+            if kind is DistributedDataParallel:
+                todo.append(item.module)
+            elif isinstance(item, torch.nn.Module):
                 others.append(kind)  # a class from a script or notebook travels with its code and globals
                 todo.append(item.__getstate__())
             elif kind is dict or kind is OrderedDict:

@@ -35,6 +35,8 @@ class EpisodeGroup(SingleGroup):
 
     def build_env(self, source: EnvSource, seed: int) -> Any:
         env = build_single(source, seed)
+        if isinstance(env, OneOfVector) and env.adapter.warning and self._recorders is None:
+            warnings.warn(env.adapter.warning, stacklevel=1)
         kinds = {type(layer).__name__ for layer in layers(env.adapter.env if isinstance(env, OneOfVector) else env)}
         for kind in sorted(kinds & _NORMALIZERS.keys()) if self._recorders is None else ():
             warnings.warn(

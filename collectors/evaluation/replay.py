@@ -19,6 +19,7 @@ from ...specs import EnvRecipe, EnvSource, SpecRegistry
 from ...specs.describe import describe, installed_version
 from ...specs.errors import BadDataError, env_error
 from ...specs.leaves import Array, Leaf
+from ...specs.recipe import stored_recipe
 from ...specs.registry import EnvLike
 from ...specs.store import MALFORMED
 from ..batches.layout import Layout
@@ -91,7 +92,7 @@ class Replay:
             actions, rewards = list(data["actions"]), [np.array(reward, float) for reward in data["rewards"]]
             if not len(actions) == len(rewards) == len(data["digests"]) - 1:
                 raise ValueError("its actions, rewards and digests differ in number")
-            recipe = data["recipe"] and EnvRecipe.from_dict(data["recipe"])
+            recipe = data["recipe"] and stored_recipe(data["recipe"])
             options = {"options": from_plain(data["reset_options"])} if "reset_options" in data else {}
             return cls(
                 recipe, int(data["seed"]), actions, rewards, data["digests"], dict(data["versions"]), attrs, options

@@ -12,6 +12,8 @@ import tempfile
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
+# macOS may lose a descriptor that its sender closes while it is on its way, so there the sender waits to hear.
+ACKNOWLEDGE = sys.platform == "darwin"
 
 
 def anonymous_file() -> int:

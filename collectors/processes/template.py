@@ -20,7 +20,6 @@ import socket
 import struct
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -28,11 +27,12 @@ import psutil
 
 from ...common.imports import python_command
 from ...common.machine import end_children
+from . import system
 from .memory import Region
 from .system import adopt_orphans, kill_family
 
 _HANDLED = [getattr(signal, name) for name in ("SIGCHLD", "SIGINT", "SIGTERM") if hasattr(signal, name)]
-_REQUEST = struct.Struct("qq")
+_REQUEST = struct.Struct("qq?")  # the launch's region, and whether to acknowledge
 ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
 )
@@ -75,7 +75,9 @@ class Template:
         # If the template has died, the lifeline will say so.
         with their_channel, their_lifeline, contextlib.suppress(ConnectionError):
             descriptors = [their_channel.fileno(), their_lifeline.fileno(), arena]
-            socket.send_fds(self._control, [_REQUEST.pack(*launch)], descriptors)
+            socket.send_fds(self._control, [_REQUEST.pack(*launch, system.ACKNOWLEDGE)], descriptors)
+            if system.ACKNOWLEDGE:
+                self._control.recv(1)
         return channel, lifeline
 
     def release(self) -> None:
@@ -96,17 +98,17 @@ class Template:
 
 def main(descriptor: int, caller: int, preload: list[str]) -> None:
     control = socket.socket(fileno=descriptor)
-    imported = threading.Event()
-    watcher = threading.Thread(target=_exit_if_abandoned, args=(control, caller, imported))
-    watcher.start()
+    # A timer and not a thread: on macOS, a process that has had a second thread cannot safely fork.
+    signal.signal(signal.SIGALRM, lambda *_: _exit_if_abandoned(control, caller))
+    signal.siginterrupt(signal.SIGALRM, False)
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
     gc.disable()
-    try:
-        for module in preload:
-            importlib.import_module(module)
-        from .serve import serve
-    finally:
-        imported.set()
-        watcher.join()
+    for module in preload:
+        importlib.import_module(module)
+    from .serve import serve
+
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     gc.freeze()  # a collection would write to every object, and unshare its page
     gc.enable()
     adopt_orphans()
@@ -123,12 +125,11 @@ def main(descriptor: int, caller: int, preload: list[str]) -> None:
     os._exit(code)
 
 
-def _exit_if_abandoned(control: socket.socket, caller: int, imported: threading.Event) -> None:
+def _exit_if_abandoned(control: socket.socket, caller: int) -> None:
     poll = select.poll()
     poll.register(control, 0)  # a hang-up is always reported
-    while not imported.wait(0.05):
-        if os.getppid() != caller or poll.poll(0):
-            os._exit(0)
+    if os.getppid() != caller or poll.poll(0):
+        os._exit(0)
 
 
 class _Supervisor:
@@ -161,10 +162,13 @@ class _Supervisor:
                 request, descriptors, *_ = socket.recv_fds(self._control, _REQUEST.size, 3)
                 if not request:
                     break
+                offset, size, acknowledge = _REQUEST.unpack(request)
+                if acknowledge:
+                    self._control.send(b".")
                 if (channel := self._fork(*descriptors)) is not None:
                     for number, handler in handlers.items():
                         signal.signal(number, handler)
-                    return channel, descriptors[2], Region(*_REQUEST.unpack(request))
+                    return channel, descriptors[2], Region(offset, size)
         for pid in list(self._lifelines):
             self._end(pid)
         return None

@@ -6,11 +6,14 @@ import contextlib
 import os
 import pickle
 import sys
-from collections.abc import Collection, Iterator
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from ...common.files import COPIES, copy_of
 from ..processes.backend import Builder, Context, Lost, Message, portable
 from ..processes.pool import ABORT_TIME
 from ..processes.progress import Progress
@@ -24,11 +27,20 @@ class Remote:
         sys.path += [entry for entry in path if entry not in sys.path]  # for nodes that share its disk
         os.environ.update(environ)
         self._builder, self._hosted = builder, None
+        self._copies = tempfile.TemporaryDirectory(prefix="rollspec-")
+        os.environ[COPIES] = self._copies.name
+
+    def keep(self, name: str, checkpoint: bytes, description: bytes) -> None:
+        (path := copy_of(name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(checkpoint)
+        (path.parent.parent / "run.json").write_bytes(description)
 
     def call(self, message: bytes, *shared: Any) -> Any:
         """Errors are returned, or Ray would change their type."""
         try:
             method, *args = pickle.loads(message)
+            if method == "close":
+                self._copies.cleanup()
             self._hosted = self._hosted or pickle.loads(self._builder)(Context(Progress()))
             return getattr(self._hosted, method)(*args, *shared)
         except Exception as error:
@@ -40,8 +52,12 @@ class RayActors:
 
     arena: Any = None
 
-    def __init__(self, address: str | None, count: int, cpus: int, gpus: float, startup_timeout: float) -> None:
-        self.ray, self._startup_timeout = import_ray(), startup_timeout
+    def __init__(
+        self, address: str | None, count: int, cpus: int, gpus: float, startup_timeout: float, arguments: Any
+    ) -> None:
+        """`arguments` are those that the envs are built with."""
+        self.ray, self._startup_timeout, self._arguments = import_ray(), startup_timeout, arguments
+        self._sent: dict[int, set[tuple[str, float]]] = {}
         self._options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
         self._connection = contextlib.ExitStack()
         environ = self._connection.enter_context(connected(address, cpus * count))
@@ -55,12 +71,25 @@ class RayActors:
             self.ray.kill(self._actors[slot])
         actor = self._actors[slot] = self.ray.remote(Remote).options(**self._options).remote()
         actor.build.remote(*self._surroundings, cloudpickle.dumps(builder))
-        self._starting[slot] = builder, None
+        self._starting[slot], self._sent[slot] = (builder, None), set()
+
+    def _send_checkpoints(self, slot: int, value: Any) -> None:
+        """An env may be told of a checkpoint by its path, as self-play's is, and the node may not share our disk."""
+        if isinstance(value, Mapping | list | tuple):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                self._send_checkpoints(slot, item)
+        elif isinstance(value, str) and value.endswith(".pt") and os.path.isfile(value):
+            files, version = [Path(value), Path(value).resolve().parent.parent / "run.json"], os.path.getmtime(value)
+            if files[1].is_file() and (value, version) not in self._sent[slot]:
+                self._sent[slot].add((value, version))
+                self._actors[slot].keep.remote(value, *(file.read_bytes() for file in files))
 
     def submit(self, slot: int, message: Message) -> None:
         if slot in self._starting:
             self._starting[slot] = self._starting[slot][0], message
         message = message or ("step",)
+        if message[0] != "collect":
+            self._send_checkpoints(slot, [message, self._arguments])
         count = len(message) - isinstance(message[-1], self.ray.ObjectRef)
         # Pickled here, since arrays that Ray passes arrive read-only.
         self._pending[slot] = self._actors[slot].call.remote(cloudpickle.dumps(message[:count]), *message[count:])

@@ -62,6 +62,8 @@ def connected(address: str | None, cpus: int) -> Iterator[dict[str, str]]:
         yield {}
         return
     if not _users:
+        address = address or os.environ.get("RAY_ADDRESS")  # as `ray job submit` sets it
+        address = None if address == "local" else address
         _environ = {} if address else {"HOME": str(Path.home())}
         with contextlib.ExitStack() as stack:
             if address:

@@ -76,7 +76,8 @@ class _RolloutActors(RolloutWorkers):
 
     def _backend(self) -> Backend:
         address, cpus, gpus = self._placement
-        self._actors = RayActors(address, len(self.shares), cpus, gpus, self.workers.timeouts.startup_timeout)
+        timeout, arguments = self.workers.timeouts.startup_timeout, [s.recipe.kwargs for s in self.share.sources]
+        self._actors = RayActors(address, len(self.shares), cpus, gpus, timeout, arguments)
         return self._actors
 
     def _broadcast(self, weights: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
 from collections.abc import Mapping, Sequence
@@ -37,8 +38,10 @@ class Adapter:
     resident: dict[Any, Any] | None = None  # observations that stay on a device, keyed as the batch is
     warning: str | None = None
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, kwargs: Mapping[str, Any]) -> None:
+        """`kwargs` are those that it was built with, as far as they are known."""
         *self.wrappers, self.core = layers(env)
+        self.kwargs = {**(getattr(getattr(self.core, "spec", None), "kwargs", None) or {}), **kwargs}
         self.env, self.size = env, env.num_envs
         # The attribute comes first: some vector envs write theirs into metadata that the whole class shares.
         if (mode := getattr(self.core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")) is None:
@@ -117,6 +120,15 @@ class _KeepsItsEnd(Wrapper[Any, Any, Any, Any]):
 class _Atari(Adapter):
     knows_reset_mask = True
 
+    @property
+    def warning(self) -> str | None:  # type: ignore[override]
+        if "reward_clipping" in self.kwargs or not self.kwargs:
+            return None
+        return (
+            "ale-py's vector env clips rewards by default, so returns are not the game's score. Set reward_clipping "
+            "in its kwargs: false for the score, or true to keep this."
+        )
+
     def seed_argument(self, seeds: Seeds) -> Any:
         return np.array([seed for seed in seeds if seed is not None])
 
@@ -126,7 +138,8 @@ class _EnvPool(Adapter):
 
     @property
     def resets_singly(self) -> bool:
-        return not self.wrappers
+        # A reset that is asked for begins a new game, not the next life.
+        return not self.wrappers and not self.core.config.get("episodic_life")
 
     def reset(self, seeds: Seeds, options: dict[str, Any] | None = None) -> tuple[Any, Mapping[str, Any]]:
         return super().reset([], options)
@@ -136,7 +149,7 @@ class _EnvPool(Adapter):
         return observation, info, {index: row for row, index in enumerate(info["env_id"].tolist())}
 
 
-def adapt(env: Any) -> Adapter:
+def adapt(env: Any, kwargs: Mapping[str, Any]) -> Adapter:
     if is_torchrl(env):
         from .torchrl_env import TorchRLAdapter
 
@@ -149,13 +162,19 @@ def adapt(env: Any) -> Adapter:
         ("rollspec.collectors.vector_env", "VectorEnv", _Async),
     ]:
         if module in sys.modules and isinstance(core, getattr(sys.modules[module], name)):
-            return kind(env)
-    return (_Sync if isinstance(core, SyncVectorEnv) else _Async if isinstance(core, AsyncVectorEnv) else Adapter)(env)
+            return kind(env, kwargs)
+    kind = _Sync if isinstance(core, SyncVectorEnv) else _Async if isinstance(core, AsyncVectorEnv) else Adapter
+    return kind(env, kwargs)
 
 
 def build_vector(source: EnvSource, seeds: Sequence[int]) -> Adapter:
     """Build a batched recipe's env, with a member for each seed."""
-    return adapt(source.build(len(seeds), seeds[0]))
+    adapter = adapt(source.build(len(seeds), seeds[0]), kwargs := source.recipe.kwargs)
+    if adapter.seeded_when_built and source.factory is None and list(seeds) != list(range(seeds[0], seeds[-1] + 1)):
+        with contextlib.suppress(TypeError):  # the user's function may take only a number
+            first, adapter = adapter, adapt(source.build(len(seeds), list(seeds)), kwargs)
+            first.close()
+    return adapter
 
 
 def final_of(info: Mapping[str, Any], index: int) -> tuple[Any, dict[str, Any]]:

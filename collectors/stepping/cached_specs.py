@@ -22,10 +22,10 @@ class CachedSpecs:
         live = descriptions[0].specs
         found = {s._key: (s, d.modules) for s, d in zip(sources, descriptions, strict=True)}
         for key, (source, modules) in found.items():
-            if self._registry is None or (cached := self._cached[key]) == live:
+            if self._registry is None or ((cached := self._cached[key]) == live and cached._counters == live._counters):
                 continue
             self._registry._record(source, live, modules)
-            if cached is not None:
+            if cached is not None and cached != live:
                 message = (
                     f"the cached specs of {source.label} were stale, and have been replaced. Cached against "
                     f"live:\n{cached._differences(live)}"

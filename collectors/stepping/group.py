@@ -118,6 +118,8 @@ class Group(ABC):
             (arrays["next", *leaf.key].reshape(self.size, -1), part)
             for leaf, part in zip(layout.reward, parts, strict=True)
         ]
+        paid = {leaf.key for leaf in layout.specs._paid}
+        self._paid = np.flatnonzero([leaf.key in paid for leaf in layout.reward for _ in range(leaf.size)])
         self.clock = 0  # steps taken
         self.began = [0] * self.size  # the clock at each episode's start
 
@@ -147,6 +149,13 @@ class Group(ABC):
         for current, following in self._pairs:
             current[...] = following
 
+    def refuse_late_mask(self) -> None:
+        """For a step that gave a mask, though the specs have none."""
+        if self.infos is None and MASK not in self.share.info_keys:
+            raise BadDataError(
+                'its info has an action_mask, which no policy would obey. Return info["action_mask"] from reset() too'
+            )
+
     def check_resets(self) -> None:
         self._check_finite(self._floats)
 
@@ -161,7 +170,7 @@ class Group(ABC):
         self.progress.slots[ITEM] = int(np.argwhere(bad)[0, 0])
 
     def end_episode(self, index: int, info: dict[str, Any], seed: int | None = None) -> None:
-        return_ = self.returns.item(index) if self.returns.size == self.size else self.returns[index].copy()
+        return_ = self.returns.item(index, self._paid[0]) if len(self._paid) == 1 else self.returns[index, self._paid]
         self.ended.append((self.first + index, return_, self.clock - self.began[index], info, seed))
 
     def await_reset(self, index: int) -> None:

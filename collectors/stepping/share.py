@@ -36,7 +36,9 @@ class Share:
 
     @property
     def environ(self) -> dict[str, str]:
-        return {name: value for source in self.sources for name, value in source.recipe.environ.items()}
+        return {
+            name: value for source in self.sources if source.recipe.environ for name, value in source._environ.items()
+        }
 
     @property
     def isolated(self) -> bool:
@@ -133,7 +135,7 @@ def is_list(env: Any) -> bool:
 
 
 def _check_together(sources: Sequence[EnvSource]) -> None:
-    environ: dict[str, str] = {}
+    environ: dict[str, Any] = {}
     for index, source in enumerate(sources):
         if (source.recipe.batched and source != sources[0]) or sources[0].recipe.batched != source.recipe.batched:
             raise ValueError("a batched recipe builds all of a worker's envs, so it cannot be listed with others")

@@ -117,7 +117,7 @@ class SingleGroup(Group):
             write(index, observation)  # at once: envs reuse arrays, even between instances
             if terminated or truncated:
                 finished.append((index, bool(terminated), bool(truncated), snapshot(dict(info)) if info else {}))
-            if extras or (infos and (info or terminated or truncated)):
+            if extras or (infos and (info or terminated or truncated)) or (info and "action_mask" in info):
                 self._write_extras(index, observation, info, bool(terminated or truncated), mode)
         if waiting:
             self.rewards[waiting] = 0
@@ -158,6 +158,8 @@ class SingleGroup(Group):
     def _write_extras(self, index: int, observation: Any, info: Any, final: bool, mode: AutoresetMode) -> None:
         if self.has_mask:
             self.arrays["next", *MASK][index] = read_mask(self.layout, observation, info, final)
+        elif info and info.get(MASK[0]) is not None:
+            self.refuse_late_mask()
         if self.picker:
             self.picker.add(index, info)
         if self.infos is not None:

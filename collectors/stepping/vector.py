@@ -121,6 +121,8 @@ class VectorGroup(Group):
             self.arrays["next", *leaf.key][...] = to_batch(leaf, pick(observation, leaf), (self.size,))
         if self.has_mask:
             self._write_masks(("next",), {index: index for index in range(self.size)}, observation, info, done)
+        elif info and MASK[0] in info:
+            self.refuse_late_mask()
         if own_mode is SAME_STEP:
             finals = {index: self._write_final(index, info) for index in done}
         else:

@@ -7,3 +7,4 @@ previous_action: false
 normalize_observations: false
 masked: true
 score_rows: false
+in_keys: null  # the observation's keys to read; null is all but counters

@@ -51,14 +51,6 @@ def test_hidden_options_are_seen():
     assert internals.has_hidden_options(TensorDictSequential(plain, selected_out_keys=["b"]))
 
 
-def test_a_fused_optimiser_divides_its_gradients():
-    weight = torch.nn.Parameter(torch.zeros(1))
-    optimizer, weight.grad = torch.optim.AdamW([weight], betas=(0.0, 0.0), fused=True), torch.full((1,), 6.0)
-    internals.divide_gradients(optimizer, torch.tensor(3.0))
-    optimizer.step()
-    assert optimizer.state[weight]["exp_avg"] == 2
-
-
 @pytest.mark.parametrize("kind", ["linear", "convolution"])
 @torch.no_grad()
 def test_a_fused_layer_is_the_layer_and_a_relu(kind):

@@ -65,3 +65,29 @@ def test_python_and_yaml_share_an_entry_and_lists_reach_wrappers_as_tuples():
 def test_what_is_not_plain_data_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         EnvRecipe("X-v0", **options)
+
+
+def test_lists_tuples_and_arrays_reach_the_env_as_they_were_given():
+    kwargs = {"features": ["x", ("y", [1])], "shape": [2, 2], "table": np.eye(2, dtype=np.int8)}
+    registry = SpecRegistry()
+    registry.register("mine", EnvRecipe("toy_envs:Listed", kwargs=kwargs))
+    features, shape, table = registry.resolve("mine").build().given
+    assert features == kwargs["features"] and shape == (2, 2)  # whose default is a tuple
+    assert table.dtype == np.int8 and (table == np.eye(2)).all()
+
+
+def test_a_name_from_version_1_still_gives_tuples():
+    (registry := SpecRegistry()).register("mine", EnvRecipe("toy_envs:Listed", kwargs={"features": ["x"]}))
+    data = json.loads((path := next(registry.folder.glob("names/*.json"))).read_text())
+    del data["recipe"]["tuples"]
+    path.write_text(json.dumps(data))
+    assert registry.resolve("mine").build().given[0] == ("x",)
+
+
+def test_imports_may_name_a_function():
+    assert SpecRegistry().get(EnvRecipe("Registered-v0", imports=["toy_envs:register_envs"])).action_space.n == 2
+
+
+def test_both_spellings_of_an_import_path_share_an_entry():
+    specs = (registry := SpecRegistry()).get("toy_envs:Counter")
+    assert registry.lookup("toy_envs.Counter") == specs and len(registry.contents()["entries"]) == 1

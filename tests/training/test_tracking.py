@@ -1,8 +1,9 @@
 import os
+import threading
 from functools import partial
 
 import pytest
-from support import rows, run
+from support import At, rows, run, wait_until
 from torchrl.record.loggers import CSVLogger, MLFlowLogger, TensorboardLogger
 
 from rollspec.training import PPO
@@ -92,3 +93,53 @@ def test_a_logger_that_fails_does_not_end_the_run():
     with pytest.warns(UserWarning, match="failed, and training goes on") as caught:
         assert run(loggers=[Broken("x", "logs"), lambda: 1 / 0])["frames"] == 192
     assert sum("training goes on" in str(warning.message) for warning in caught) == 2
+
+
+def test_mlflow_keeps_its_run_and_mends_a_name_that_it_would_refuse(tmp_path, monkeypatch):
+    import mlflow
+
+    class Odd:
+        def after_update(self, progress, metrics):
+            metrics["gain (%)"] = metrics["/../a//b/"] = 1.0
+
+    factory = partial(MLFlowLogger, "test", uri := f"sqlite:///{tmp_path}/mlflow.db")
+    with pytest.raises(ZeroDivisionError):  # before any checkpoint
+        run(loggers=[factory], callbacks=[At(32, lambda: 1 / 0)], config={"uri": "db://me:hunter2@host"})
+    client = mlflow.MlflowClient(uri)
+    search = partial(client.search_runs, [client.get_experiment_by_name("test").experiment_id], run_view_type=3)
+    run(batches=2, loggers=[factory], resume=True, callbacks=[Odd()])
+    monkeypatch.setenv("MLFLOW_RUN_ID", search()[0].info.run_id)
+    logger = factory()
+    for batches in (3, 4):
+        run(batches=batches, loggers=[logger], resume=True)
+    (found,) = search()
+    assert found.info.lifecycle_stage == "active" and "hunter2" not in str(found.data.params)
+    assert found.data.metrics["gain ___"] == 1 and len(client.get_metric_history(found.info.run_id, "loss_critic")) == 4
+
+
+def test_training_goes_on_through_an_outage_and_the_rows_follow():
+    class Remote(CSVLogger):
+        def log_metrics(self, metrics, step):
+            if not back.is_set():
+                back.wait(), failed.append(step)
+                raise ConnectionError("down")
+            steps.append(step)
+
+    class Reconnect:
+        def after_checkpoint(self, progress, path):
+            if progress.frames == 192:  # the end of training
+                back.set(), wait_until(lambda: failed)
+
+    back, steps, failed = threading.Event(), [], []
+    with pytest.warns(UserWarning, match="down"):
+        run(loggers=[Remote("x", "logs")], callbacks=[Reconnect()])
+    assert failed == [32] and steps == [*range(32, 193, 32), 192]
+
+
+def test_tensorboards_table_has_the_summarys_metrics():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    summary = run(loggers=[partial(TensorboardLogger, "board", "logs")], config={"lr": 0.1})
+    events = EventAccumulator("logs/board/summary").Reload()
+    assert b"eval_return_mean" in events.PluginTagToContent("hparams")["_hparams_/experiment"]
+    assert events.Scalars("eval_return_mean")[0].value == pytest.approx(summary["eval_return_mean"])

@@ -1,12 +1,14 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import At, rows, run
 from torchrl.objectives import ClipPPOLoss
 
 from rollspec.training import PPO, load_policy
+from rollspec.training.tuning import _like
 
 
 def edit(frames, text, encoding="utf-8"):
@@ -101,3 +103,24 @@ def test_a_coefficient_that_the_loss_was_given_is_not_logged_or_tuned_as_ours():
     with pytest.warns(UserWarning, match="'clip_epsilon' cannot be tuned"):
         run(batches=2, algorithm=algorithm, callbacks=[edit(32, "clip_epsilon: 0.3")])
     assert {"clip_epsilon", "critic_coeff"} & rows("run/metrics.csv")[0].keys() == {"critic_coeff"}
+
+
+@pytest.mark.parametrize(
+    ("current", "value", "expected"),
+    [
+        (3, 4.0, 4),
+        (0.5, 2, 2.0),
+        (np.float32(1), 2, np.float32(2)),
+        ([1, 2], [3.0], [3]),
+        (3, 4.5, None),
+        (np.uint8(3), 300, None),
+        (np.array([1, 2]), [1, 0.5], None),
+        ({"a": 1}, {"b": 1}, None),
+    ],
+)
+def test_a_tuned_value_takes_the_attributes_type_or_is_refused(current, value, expected):
+    if expected is None:
+        with pytest.raises(ValueError, match="cannot be"):
+            _like(current, value, "x")
+    else:
+        assert repr(_like(current, value, "x")) == repr(expected)

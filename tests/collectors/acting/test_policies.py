@@ -1,5 +1,6 @@
 """Any TensorDict module as the policy, and its weights in every worker."""
 
+import pickle
 import random
 import threading
 from functools import partial
@@ -248,3 +249,40 @@ def test_an_action_that_does_not_fit_is_an_error_during_the_warm_up():
             num_workers=0,
             init_random_frames=1000,
         )
+
+
+def test_a_policy_with_meta_tensors_or_under_ddp_acts_in_workers(tmp_path):
+    from torchrl.modules import MultiAgentMLP
+
+    agents = MultiAgentMLP(3, 1, n_agents=1, centralized=False, share_params=False, num_cells=[4])
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1))
+        for network in (torch.nn.Sequential(torch.nn.Unflatten(1, (1, 3)), agents, torch.nn.Flatten()), parallel):
+            with make("Pendulum-v1", acts(network), num_workers=2) as collector:
+                for _ in range(2):
+                    next(network.parameters()).data += 1
+                    batch = take(collector).reshape(-1)
+                    torch.testing.assert_close(batch["action"], network(batch["observation"]))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_what_cannot_be_a_policy_or_work_here_is_refused_clearly():
+    with pytest.raises(TypeError, match="Wrap it: TensorDictModule"):
+        collect("Pendulum-v1", torch.nn.Linear(3, 1), num_workers=0)
+    with pytest.raises(ValueError, match="not both"):
+        make("Pendulum-v1", counting_policy, policy_factory=actor_critic)
+    with pytest.raises(ValueError, match="mps"):
+        make("Pendulum-v1", device="mps")
+    with make("Pendulum-v1", device=None, num_workers=0) as collector, pytest.raises(NotImplementedError):
+        collector.enable_profile()
+
+
+def test_hooks_are_called_and_an_attribute_is_only_read():
+    with make("toy_envs:Counter", num_workers=0) as collector:
+        calls = []
+        collector.pre_collect_hook, collector.post_collect_hook = partial(calls.append, None), calls.append
+        batch = take(collector)
+        assert calls[0] is None and calls[1] is batch and collector and callable(collector.getattr_env("pid"))
+        assert pickle.loads(pickle.dumps(collector.state_dict()))["frames"] == 36

@@ -1,17 +1,20 @@
 """On a real Ray cluster of two nodes, on loopback."""
 
 import ipaddress
+import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
 import toy_envs
-from support import acts, assert_counts, assert_same, collect, counting_policy, python, rows, script, take
+from support import SAMPLES, acts, assert_counts, assert_same, collect, counting_policy, python, rows, script, take
 
 from rollspec.collectors import EnvError, RayCollector
 from rollspec.collectors.ray.cluster import keeping_to_this_machine
+from rollspec.common.files import copy_of
 from rollspec.policies import actor_critic
 from rollspec.specs import SpecRegistry
 
@@ -100,6 +103,22 @@ class TestOnTwoNodes:
             collector.load_state_dict(state)
             assert collector.call_env("drift") == [0, 0, 2]
             assert_same(take(collector, 2), expected)
+
+    def test_ray_address_is_used_and_an_opponent_reaches_a_node_without_our_disk(self, cluster, monkeypatch):
+        class Opposed(toy_envs.Counter):
+            opponents, board = (), None
+
+            def opponent(self):
+                self.board += 1  # which must be writable
+                return copy_of(self.opponents[0]).read_bytes()
+
+        shutil.copytree(SAMPLES / "run-v1", "run")
+        weights = (path := next(Path("run/checkpoints").iterdir())).read_bytes()
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+        with on_ray(Opposed, num_actors=1) as collector:
+            collector.set_env_attr("opponents", [str(path)]), collector.set_env_attr("board", np.zeros(2))
+            shutil.rmtree("run")
+            assert len(ray.nodes()) == 2 and collector.call_env("opponent", indices=[0]) == [weights]
 
     def test_an_actor_that_was_placed_on_a_dead_node_costs_no_restart(self, cluster, monkeypatch):
         from ray.core.generated.common_pb2 import ActorDiedErrorContext
