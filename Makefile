@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PACKAGES := cli collectors common conf envs policies specs training
+PACKAGES := cli collectors common compat conf envs policies specs training
 
 .PHONY: train test lint bench gpu
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..common.statistics import STATISTICS
 from ..specs import EnvRecipe, EnvSource
 from .env_argument import ENV_HELP, env_from
 
@@ -68,6 +69,8 @@ def open_run(args: argparse.Namespace) -> Stored:
         envs = [EnvSource(EnvRecipe.from_dict(recipe)) for recipe in description["envs"]]
         attrs = from_plain(state.get("env_attrs", {})) | from_plain(evaluation["env_attrs"] or {})
     options = None if args.env else from_plain(description.get("reset_options"))
+    if statistics := getattr(policy, "env_statistics", None):
+        attrs[STATISTICS] = statistics | {"frozen": True}
     attrs |= dict(map(_assignment, args.set))
     if (opponent := args.opponent) == SELF:
         opponent = path.resolve()

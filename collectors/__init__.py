@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .rollout import Rollout
     from .runner import PolicyRunner
     from .vector_env import VectorEnv
+    from .worker_pool import WorkerPool
 
 __all__ = [
     "CheckReport",
@@ -31,6 +32,7 @@ __all__ = [
     "Replay",
     "Rollout",
     "VectorEnv",
+    "WorkerPool",
     "check",
     "evaluate",
     "record_replays",
@@ -46,6 +48,7 @@ _MODULES = {
     "Replay": "evaluation.replay",
     "Rollout": "rollout",
     "VectorEnv": "vector_env",
+    "WorkerPool": "worker_pool",
     "check": "evaluation.check",
     "evaluate": "evaluation.evaluate",
     "record_replays": "evaluation.record",

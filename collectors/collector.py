@@ -29,15 +29,12 @@ from .distributed import Plan
 from .rollout import Rollout
 from .sampler import Sampler
 from .stepping.attributes import Operation, method_call
-from .stepping.shards import Shards, Workers
+from .stepping.shards import TORCHRL, Shards, Workers
 from .stepping.share import Seeding, Share, arrange
 
 Policy = Callable[[TensorDictBase], Any]
 # By whether the policy is built in. Those act with torch alone, which takes less than half as long to import.
-PRELOADS = {
-    True: (f"{__package__}.distributed",),
-    False: (f"{__package__}.distributed", f"{__package__}.acting.direct"),
-}
+PRELOADS = {True: TORCHRL[:1], False: TORCHRL}
 
 
 class MultiSyncCollector(BaseCollector):

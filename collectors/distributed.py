@@ -14,7 +14,7 @@ from ..common.keys import Values
 from ..specs import SpecRegistry
 from ..specs.errors import EnvError
 from .acting.calling import CopySettings, plain_module
-from .acting.weights import PolicyCopy, PolicySender
+from .acting.weights import PolicyCopy, PolicySender, snapshot
 from .batches.assembly import Segment, as_array, from_tensordict
 from .batches.joining import join
 from .batches.layout import DONE, Arrays, Layout, numeric
@@ -121,6 +121,9 @@ class RolloutHost:
     def perform(self, operations: Any) -> Any:
         return self._reporting(self._envs.perform(operations))
 
+    def follow(self, changes: Any) -> None:
+        self._share.follow(changes)
+
     def info_names(self) -> Any:
         return self._envs.info_names()
 
@@ -167,7 +170,7 @@ class RolloutHost:
             options = {"seed": self._envs.seed, "device": device, "exploration_type": request.exploration}
             with self._envs.running():
                 sampler = self._sampler = self._plan.open_sampler(self._envs, policy, **options)
-            sampler._unseen = []  # the caller warns of those
+            sampler._unseen, sampler._pools_statistics = [], False  # both are the caller's to do
             sampler._load_extra_states(self._extra_states)
         if request.policy_number != self._policy_number:
             self._policy_number = request.policy_number
@@ -251,7 +254,7 @@ class RolloutWorkers(Shards):
         arena, self._request, self._weights = self.pool.backend.arena, request, None
         if policy is not None:
             self._sender = self._sender or PolicySender(arena)
-            self._sender.update(policy, settings)
+            self._sender.update(snapshot(policy, settings, self._sender.sent))
             self._weights = self._broadcast(self._sender.memory)
         self._region, self._out = None, Arrays()
         if arena is not None:

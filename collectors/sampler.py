@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ import torch
 from ..common.arguments import suggestion, whole_number
 from ..common.files import check_format
 from ..common.plain import to_plain
+from ..common.statistics import STATISTICS
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSpecs
 from .batches.assembly import Episode, Segment, episodes_of, to_tensordict
@@ -29,6 +31,8 @@ STATE_VERSION = 1
 
 
 class Sampler(ABC):
+    _pools_statistics = True
+
     def __init__(self, envs: Shards, policy: Any, seed: int, device: Any, exploration_type: Any) -> None:
         self._envs, self._seed, self._token = envs, seed, object()
         self.episodes: list[Episode] = []  # those that finished in the last batch
@@ -84,12 +88,20 @@ class Sampler(ABC):
     def _segment(self, steps: int) -> Segment:
         self._drive()
         try:
+            self._envs.follow_caller()
             segment = self._fill(steps)
+            if self._pools_statistics and (statistics := self._envs.pool_statistics()) is not None:
+                self._attach(statistics)
         except BaseException:
             self._envs.interrupt()  # to go on from here would leave a hole in the data
             raise
         self._frames += steps * self._envs.share.total
         return segment
+
+    def _attach(self, statistics: Any) -> None:
+        """The policy is of no use without them, so `evaluate` looks for them there."""
+        with contextlib.suppress(AttributeError):
+            self.policy.env_statistics = statistics
 
     def collect(self, steps: int) -> TensorDict:
         """Return the next `[num_envs, steps]` batch, which is yours to keep. `episodes` has those that ended in it.
@@ -159,6 +171,8 @@ class Sampler(ABC):
         recurrent, device = state["recurrent_state"], self._runner._device
         self._runner._state = recurrent and {key: value.to(device, copy=True) for key, value in recurrent.items()}
         self._load_extra_states(load_envs(self._envs, state, self._frames)[1])
+        if STATISTICS in self._envs.attrs[0]:
+            self._attach(self._envs.attrs[0][STATISTICS])
 
     def _extra_states(self) -> list[Any]:
         return []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -30,6 +31,7 @@ from .stepping.shards import Workers
 from .stepping.share import Seeding, arrange
 
 STATE_VERSION = 1
+_POOL_EVERY = 16  # steps between sharings of the statistics in transforms
 
 
 class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
@@ -95,6 +97,10 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def specs(self) -> EnvSpecs:
         """The specs of one env. If they are not cached and no reset has shown them, this resets the envs."""
         return self._envs.specs
+
+    @cached_property
+    def _steps(self) -> Iterator[int]:
+        return itertools.count()
 
     @cached_property
     def _spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
@@ -164,6 +170,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         if reseeded:
             envs.seed, envs.epochs = seeds[0], [0] * len(envs.epochs)  # type: ignore[assignment]
         envs.use_streams(None)
+        envs.follow_caller()
         envs.infos = {}
         envs.reset(seeds, options, reseeded)
         envs.set_mode(mode, with_infos=True)
@@ -184,6 +191,9 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
                 f"the episodes of envs {np.flatnonzero(over).tolist()} have ended, and autoreset is disabled. Call "
                 'reset(options={"reset_mask": ...}) first.'
             )
+        envs.follow_caller()
+        if (steps := next(self._steps)) and steps % _POOL_EVERY == 0:
+            envs.pool_statistics()
         unshared = env_actions(envs.layout, actions, envs.arrays)
         envs.infos, self._stepping, envs.driver = {}, True, None
         envs.submit(envs.slots, unshared)
@@ -258,6 +268,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that is needed to go on in mid-episode, as data that loads with `weights_only=True`."""
+        self._idle().pool_statistics()
         return {"format": "rollspec-envs", "version": STATE_VERSION, **envs_state(self._idle())}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

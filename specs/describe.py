@@ -63,9 +63,7 @@ def layers(env: Any) -> Iterator[Any]:
 def describe(env: Any, info: Mapping[str, Any]) -> EnvSpecs:
     """Return the specs of an env that has just been reset, in the form that the cache would give."""
     if is_torchrl(env):
-        from .torch_specs import counters_of, env_leaves
-
-        return EnvSpecs(None, None, _torchrl=(leaves := env_leaves(env)), _counters=counters_of(env, leaves))
+        return EnvSpecs.from_torchrl(env)
     batched = isinstance(env, VectorEnv)
     observation_space = env.single_observation_space if batched else env.observation_space
     action_space = env.single_action_space if batched else env.action_space

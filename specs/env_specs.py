@@ -119,6 +119,13 @@ class EnvSpecs:
         return data | {"action_mask": self._mask and {"source": self._mask[0], "size": self._mask[1]}}
 
     @classmethod
+    def from_torchrl(cls, env: Any) -> EnvSpecs:
+        """Read those of a live TorchRL env; of one member, if it is batched."""
+        from .torch_specs import counters_of, env_leaves
+
+        return cls(None, None, _torchrl=(leaves := env_leaves(env)), _counters=counters_of(env, leaves))
+
+    @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> EnvSpecs:
         """Read `to_dict`'s data. Raises `ValueError` if it is anything else."""
         try:

@@ -19,7 +19,9 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
+from ..common.captured import Captured, dumps, number
 from ..common.plain import from_plain
+from ..common.statistics import note_start
 from .errors import BadDataError
 from .masks import with_mask_in_info
 from .recipe import EnvRecipe, thaw
@@ -64,6 +66,12 @@ class EnvSource:
     @property
     def _environ(self) -> dict[str, str]:
         return dict(from_plain(thaw(self.recipe.environ)))
+
+    @functools.cached_property
+    def _captured(self) -> tuple[list[Any], bool]:
+        """The factory's tensors, which stay in step with it when it is pickled; and whether it uses TorchRL."""
+        found = Captured(self.factory)
+        return found.tensors, found.uses_torchrl
 
     def _main_paths(self) -> list[str]:
         paths = [self.recipe.id, *(wrapper["id"] for wrapper in self.recipe.wrappers)]
@@ -111,6 +119,7 @@ class EnvSource:
             env = self._from_recipe(num_envs, seed) if self.factory is None else self.factory()
         except gym.error.DependencyNotInstalled as error:
             raise BadDataError(str(error)) from None
+        note_start(env)
         return with_mask_in_info(env)
 
     def _from_recipe(self, num_envs: int, seed: int | list[int]) -> Any:
@@ -143,8 +152,9 @@ class EnvSource:
         paths = self._main_paths()
         paths += [p for s in gym.registry.values() if (p := str(s.entry_point)).startswith("__main__:")]
         main = {name: getattr(sys.modules["__main__"], name, None) for name in map(_top_name, paths)}
+        tensors = self._captured[0]
         try:
-            return bytes(cloudpickle.dumps((self, own, main, registrations)))
+            return dumps((self, tensors, own, main, registrations))
         except Exception as error:
             raise TypeError(
                 f"{self.label} cannot be sent to another process: {error}. Create such objects inside the "
@@ -154,7 +164,8 @@ class EnvSource:
     @staticmethod
     def _unpack(packed: bytes) -> EnvSource:
         """Undo `_pack`, in a process of our own."""
-        source, own, main, registrations = pickle.loads(packed)
+        source, tensors, own, main, registrations = pickle.loads(packed)
+        number(tensors)
         vars(sys.modules["__main__"]).update(main)
         for registration in registrations:
             with contextlib.suppress(Exception):

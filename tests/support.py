@@ -95,7 +95,7 @@ def rollspec(*arguments, code=0):
     return python("-P", "-m", "rollspec.cli", *arguments, code=code)
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=40):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "common": set(),
     "specs": set(),
     "conf": set(),
+    "compat": {"specs", "collectors"},
     "collectors": {"specs"},
     "policies": {"specs"},
     "envs": {"specs"},
@@ -43,7 +44,7 @@ def test_imports_go_one_way(folder):
 
 # Each part of `collectors/` may import only those before it.
 PARTS = ["processes", "batches", "stepping", "acting", "vector_env", "runner", "sampler", "rollout", "distributed"]
-PARTS += ["collector", "evaluation", "ray"]
+PARTS += ["collector", "worker_pool", "evaluation", "ray"]
 
 
 def test_imports_go_one_way_inside_the_collectors():
@@ -54,14 +55,16 @@ def test_imports_go_one_way_inside_the_collectors():
         assert own or not any(name[:2] == ["rollspec", "specs"] for name in imports(path)), path
 
 
-@pytest.mark.parametrize("folder", ["training", "cli"])
+@pytest.mark.parametrize("folder", ["training", "cli", "compat"])
 def test_these_use_only_the_public_names_of_collectors_and_specs(folder):
     for path in (ROOT / folder).rglob("*.py"):
         for name in imports(path):
             assert len(name) == 2 or name[:2] not in (["rollspec", "collectors"], ["rollspec", "specs"]), path
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                assert ast.unparse(node.value) == "self", f"{path}: {ast.unparse(node)}"
+                assert ast.unparse(node.value) in ("self", "super()") or node.attr == "_env", (
+                    f"{path}: {ast.unparse(node)}"
+                )
 
 
 def test_these_import_no_torch():

@@ -441,3 +441,12 @@ class Listed(Counter):
 
 def register_envs():
     gym.register("Registered-v0", Counter)
+
+
+class Worded(Counter):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Dict(word=spaces.Text(3), number=box(1))
+
+    def observe(self):
+        return {"word": f"t{self.t}", "number": super().observe()}

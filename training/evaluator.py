@@ -16,6 +16,7 @@ from ..common.machine import can_fork
 from ..common.plain import jsonable
 from ..common.secrets import conceal
 from ..common.seeds import Use, derive
+from ..common.statistics import STATISTICS
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Evaluator:
             num_workers=int(can_fork()),
             greedy=options.greedy,
             max_steps=options.max_steps,
-            env_attrs=self.env_attrs,
+            env_attrs={name: value for name, value in self.env_attrs.items() if name != STATISTICS},  # the policy's own
             reset_options=collector.reset_options,
         )
 
@@ -124,6 +125,7 @@ class Evaluator:
     def _yardstick(self) -> str:
         """All that must be the same for two scores to be compared. Self-play's changing opponents are let pass."""
         options, attrs = self.options, self.env_attrs
+        attrs.pop(STATISTICS, None)
         attrs["opponents"] = (options.env_attrs or {}).get("opponents")
         recipes = self.recipes()
         for recipe in recipes or ():

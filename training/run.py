@@ -16,6 +16,7 @@ from ..common.files import write_json
 from ..common.plain import from_plain
 from ..common.runs import VERSION, read_run
 from ..common.secrets import conceal
+from ..common.statistics import STATISTICS
 from ..common.weights import load_weights
 from ..specs import EnvRecipe, EnvSpecs
 from .checkpoints import Checkpoints, read_checkpoint
@@ -94,5 +95,11 @@ def policy_from(
     specs = EnvSpecs.from_dict(description["specs"])
     with torch.random.fork_rng(devices=[]):  # the first weights are about to be replaced
         PolicyRunner(policy := factory(specs), specs)  # which gives lazy layers their shapes
-    load_weights(policy, state["policy"])
+    restore_policy(policy, state)
     return policy
+
+
+def restore_policy(policy: Any, state: Mapping[str, Any]) -> None:
+    load_weights(policy, state["policy"])
+    if STATISTICS in state.get("env_attrs", {}):
+        policy.env_statistics = from_plain(state["env_attrs"][STATISTICS])

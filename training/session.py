@@ -16,12 +16,11 @@ from tensordict import TensorDictBase
 from ..collectors import MultiSyncCollector
 from ..common.plain import from_plain, jsonable, to_plain
 from ..common.seeds import Streams, Use, derive, get_globals, set_globals
-from ..common.weights import load_weights
 from ..specs import EnvSpecs
 from .checkpoints import read_checkpoint
 from .evaluator import Evaluator
 from .loggers import Loggers
-from .run import RunFolder, describe_factory
+from .run import RunFolder, describe_factory, restore_policy
 from .tables import Table
 from .trackers import Trackers, episode_row
 from .tuning import Tuning
@@ -203,7 +202,7 @@ class Session:
         } | self._trackers.values()
         self._run.checkpoints.settle_best({"best": self._evaluator.state_dict()})
         best, policy = read_checkpoint(self._run.checkpoints.find("best")), copy.deepcopy(self._collector.policy)
-        load_weights(policy, best["policy"])
+        restore_policy(policy, best)
         final = self._evaluator.final(policy)
         self._run.summarize(summary := summary | {"best_frames": best["frames"]} | final)
         self._loggers.row({"frames": summary["frames"]} | {f"final_{name}": value for name, value in final.items()})

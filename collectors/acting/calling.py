@@ -73,12 +73,15 @@ def calling(
     nn, modules = sys.modules["tensordict.nn"], sys.modules["torchrl.modules"]
     interaction = nn.set_interaction_type(exploration and nn.InteractionType[exploration])
     # Inference mode is quicker, but a tensor that the policy made there and kept could not be trained.
-    with torch.no_grad() if copy is None else _as_copy(copy), interaction, modules.set_recurrent_mode(False):
+    settings, mode = (
+        (contextlib.nullcontext(), torch.no_grad()) if copy is None else (as_copy(copy), torch.inference_mode())
+    )
+    with settings, mode, interaction, modules.set_recurrent_mode(False):
         yield direct_call(policy, layout, exploration == "RANDOM") or _TensorDictCall(policy, layout)
 
 
 @contextlib.contextmanager
-def _as_copy(copy: CopySettings) -> Iterator[None]:
+def as_copy(copy: CopySettings) -> Iterator[None]:
     from tensordict.nn import set_composite_lp_aggregate
 
     before = torch.get_default_dtype()
@@ -86,7 +89,7 @@ def _as_copy(copy: CopySettings) -> Iterator[None]:
     for generator in copy.generators:  # or every worker would draw the same numbers, in every batch
         _reseed(generator, int(torch.randint(2**62, ())))
     try:
-        with set_composite_lp_aggregate(copy.joint_log_prob), torch.inference_mode():
+        with set_composite_lp_aggregate(copy.joint_log_prob):
             yield
     finally:
         torch.set_default_dtype(before)

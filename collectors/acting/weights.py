@@ -98,7 +98,7 @@ def _outline(policy: Any) -> list[Any]:
             elif kind is dict or kind is OrderedDict:
                 marks += kind, len(item)
                 for key, value in item.items():
-                    if type(value) is not OrderedDict or value:
+                    if (type(value) is not OrderedDict or value) and key != "env_statistics":  # which is not acted on
                         (marks if type(key) is str else todo).append(key)
                         todo.append(value)
             elif kind in (list, tuple, set):
@@ -116,6 +116,24 @@ def _copy(targets: Iterable[torch.Tensor], sources: Iterable[torch.Tensor]) -> N
             target.copy_(source)
 
 
+def snapshot(policy: Any, settings: CopySettings, last: Snapshot | None) -> Snapshot:
+    """`last` itself, if the policy has changed only in its tensors' values."""
+    try:
+        outline = [settings[:2], *_outline(policy)]
+        if last is not None and last.outline == outline:
+            return last
+        return Snapshot(outline, _Pickler((policy, settings[:2])))  # which keeps the tensors, and so their ids
+    except Exception as error:
+        raise TypeError(
+            f'the policy cannot be sent to the workers: {error}. Use inference="central" to run it here.'
+        ) from error
+
+
+class Snapshot(NamedTuple):
+    outline: list[Any]
+    pickler: _Pickler
+
+
 class PolicySender:
     """The caller's side. With no arena, `memory` is an array to send."""
 
@@ -123,18 +141,12 @@ class PolicySender:
 
     def __init__(self, arena: Arena | None) -> None:
         self._arena, self._region = arena, Region(0, 0)
-        self._outline: list[Any] = []
+        self.sent: Snapshot | None = None
         self.holders: set[int] = set()  # the slots whose workers have the pickle
 
-    def update(self, policy: Any, settings: CopySettings) -> None:
-        try:
-            if changed := (outline := [settings[:2], *_outline(policy)]) != self._outline:
-                self._pickler = pickler = _Pickler((policy, settings[:2]))  # which keeps the tensors, and so their ids
-        except Exception as error:
-            raise TypeError(
-                f'the policy cannot be sent to the workers: {error}. Use inference="central" to run it here.'
-            ) from error
-        if changed:
+    def update(self, policy: Snapshot) -> None:
+        pickler = policy.pickler
+        if policy is not self.sent:
             if self._arena is None:
                 self.memory = (memory := torch.zeros(pickler.size, dtype=torch.uint8)).numpy()
             else:
@@ -142,13 +154,13 @@ class PolicySender:
                     self.memory = self._region = self._arena.allocate(2 * pickler.size)
                 memory = torch.from_numpy(as_bytes(self._region.map(self._arena.descriptor)))
             self._views = [Place(*place).view(memory) for place in pickler.places]
-            self._outline, self.holders = outline, set()
-        _copy(self._views, self._pickler.tensors)
+            self.sent, self.holders = policy, set()
+        _copy(self._views, pickler.tensors)
 
     def pickle_for(self, slot: int) -> bytes | None:
         known = slot in self.holders
         self.holders.add(slot)
-        return None if known else self._pickler.pickled
+        return None if known or self.sent is None else self.sent.pickler.pickled
 
 
 class PolicyCopy:
@@ -157,7 +169,7 @@ class PolicyCopy:
     policy: Any
     settings: CopySettings
 
-    def __init__(self, arena: int | None, device: torch.device) -> None:
+    def __init__(self, arena: int | None, device: torch.device | str) -> None:
         self._arena, self._device = arena, device
 
     def update(self, pickled: bytes | None, memory: Region | Array) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...common.seeds import distinct_seeds
+from ...common.statistics import STATISTICS
 from ...specs import SpecRegistry
 from ...specs.leaves import Array
 from ..acting.calling import Call, in_eval_mode
@@ -50,6 +51,7 @@ def plan_episodes(
     attrs: Mapping[str, Any] | None,
     reset_options: Mapping[str, Any] | None,
     registry: SpecRegistry | None,
+    policy: Any,
 ) -> EpisodePlan:
     episodes, seed = whole_number("episodes", episodes, 1), whole_number("seed", seed, 0)
     if not is_list(env):
@@ -58,7 +60,10 @@ def plan_episodes(
     share = replace(share, sources=share.sources[:episodes], total=min(episodes, len(share)))
     workers = min(workers, len(share)) if num_workers is not None or share.isolated else 0
     limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
-    return EpisodePlan(share, Workers(workers), seed, distinct_seeds(seed, episodes), limit, attrs or {})
+    attrs = dict(attrs or {})
+    if statistics := attrs.get(STATISTICS) or getattr(policy, "env_statistics", None):
+        attrs[STATISTICS] = statistics | {"frozen": True}
+    return EpisodePlan(share, Workers(workers), seed, distinct_seeds(seed, episodes), limit, attrs)
 
 
 def play_episodes(plan: EpisodePlan, policy: Any, greedy: bool) -> tuple[list[Ended], set[str]]:

@@ -94,7 +94,9 @@ def evaluate(
     Raises:
         EnvError: An env raised, died, hung or returned bad data.
     """
-    plan = plan_episodes(env, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry)
+    plan = plan_episodes(
+        env, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, policy
+    )
     played, _ = play_episodes(plan, policy, greedy)
     _, returns, lengths, infos, _ = zip(*played, strict=True)
     if capped := sum(bool(info.pop(CAPPED, False)) for info in infos):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from ...common.statistics import normalizers
 from ...specs import EnvSource
 from ...specs.describe import check_kind, is_torchrl, layers, unbatch
 from ...specs.errors import BadDataError
@@ -45,6 +46,18 @@ class EpisodeGroup(SingleGroup):
                 stacklevel=1,
             )
         return env
+
+    def build(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
+        super().build(seeds, attrs)
+        for normalizer in (normalizer for env in self.envs for normalizer in normalizers(env)):
+            if normalizer.initialized:
+                normalizer.freeze()
+            elif self._recorders is None:
+                warnings.warn(
+                    "VecNormV2 starts from blank statistics in this evaluation. A policy that has collected on this "
+                    "env carries the right ones, as env_statistics.",
+                    stacklevel=1,
+                )
 
     def adapt(self, env: Any) -> Any:
         player = super().adapt(env)

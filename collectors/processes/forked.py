@@ -13,8 +13,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import cloudpickle
-
+from ...common.captured import dumps
 from ...common.machine import can_fork, describe_exit, usable_cores
 from .backend import Builder, Lost, Message
 from .channel import SPIN, Channel
@@ -54,9 +53,7 @@ class Forked:
             dead, self._template = self._template, Template.acquire(self._preload, self._environ)
             dead.release()
         if slot not in self._launches or self._launches[slot][0] is not builder:
-            launch = Launch(
-                *self._surroundings, cloudpickle.dumps(builder), arena.allocate(SIZE), slot < self._spinners
-            )
+            launch = Launch(*self._surroundings, dumps(builder), arena.allocate(SIZE), slot < self._spinners)
             progress = Progress(launch.progress.map(arena.descriptor))
             self._launches[slot] = builder, arena.store(pickle.dumps(launch)), progress
         _, where, progress = self._launches[slot]
@@ -80,7 +77,7 @@ class Forked:
         while waiting and now - began < seconds:
             ready = dict(poll.poll(0 if now < spin_until else 100))
             now = time.monotonic()
-            for slot in {waiting[descriptor] for descriptor in ready or (waiting if now > spin_until else ())}:
+            for slot in {waiting[each]: None for each in ready or (waiting if now > spin_until else ())}:
                 worker = self._workers[slot]
                 if ready:
                     reply = worker.receive() if worker.channel.descriptor in ready else worker.death()

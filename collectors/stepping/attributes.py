@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 
 from ...common.arguments import suggestion
+from ...common.statistics import STATISTICS, read_statistics, write_statistics
 from ...specs.describe import layers
 from ...specs.errors import BadDataError
 
@@ -37,6 +38,8 @@ def method_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
 
 
 def owner_of(env: Any, name: str) -> Any:
+    if name == STATISTICS:
+        return env
     # Looked up statically first: a wrapper that forwards reads would not forward the write.
     owners = [layer for layer in layers(env) if name in dir(layer)]
     owners = owners or [layer for layer in layers(env) if hasattr(layer, name)][-1:]
@@ -51,6 +54,8 @@ def lacks(subject: str, env: Any, name: str) -> str:
 def perform(env: Any, operation: Operation) -> tuple[Any, bool]:
     """Return the result, and whether the env may have changed. A new attribute goes on the outermost wrapper."""
     name, args, kwargs = operation.copy()  # each env gets its own, as it would in a process of its own
+    if name == STATISTICS:
+        return (write_statistics(env, *args), True) if args else (read_statistics(env), False)  # type: ignore[func-returns-value]
     owner = owner_of(env, name)
     if operation.sets:
         setattr(env if owner is None else owner, name, args[0])

@@ -45,6 +45,7 @@ class Description(NamedTuple):
     modes: tuple[AutoresetMode, ...] = MODES  # in which it can step
     render: tuple[Any, dict[str, Any]] = (None, {})  # its `render_mode` and `metadata`
     warning: str | None = None
+    has_statistics: bool = False  # in a transform
 
 
 Ended = tuple[int, Any, int, dict[str, Any], int | None]  # an episode's env, return, length, final info and seed

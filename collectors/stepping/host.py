@@ -33,7 +33,7 @@ class GroupHost:
 
     def start(self, seeding: Seeding, reset: bool) -> list[Description]:
         """Build the envs. No env is reset before all are built, since constructors can disturb shared state too."""
-        for source in {id(source): source for source in self._share.sources}.values():
+        for source in self._share.distinct:
             source._import_code()  # first: torch's generator can be seeded only once torch is there
         had_torch, seeds = "torch" in sys.modules, seeding.seeds(self._share)
         seeding.seed_globals(self._share)
@@ -111,6 +111,9 @@ class GroupHost:
 
     def perform(self, operations: Mapping[int, Operation]) -> dict[int, Any]:
         return self.group.perform(self._own(operations))
+
+    def follow(self, changes: Mapping[int, Any]) -> None:
+        self._share.follow(changes)
 
     def _own(self, by_env: Mapping[int, Any]) -> dict[int, Any]:
         return {index - self._share.first: value for index, value in by_env.items()}

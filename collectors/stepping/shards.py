@@ -11,6 +11,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...common.arguments import seconds, whole_number
+from ...common.captured import Watcher
+from ...common.statistics import STATISTICS, merge_statistics
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.errors import EnvError, env_error
 from ..batches.layout import Layout
@@ -24,6 +26,8 @@ from .group import BatchSizeError, Call, Description
 from .share import Seeding, Share
 
 ANYONE = object()  # as the driver: the envs have just been seeded or restored, and any rollout may go on from there
+# What workers share that need TorchRL: importing it in each would take seconds, and hundreds of megabytes.
+TORCHRL = ("rollspec.collectors.distributed", "rollspec.collectors.acting.direct")
 Saved = dict[str, list[Any]]  # "envs" has an entry for each env, and "streams" one for each process
 
 
@@ -60,12 +64,14 @@ class Shards(ABC):
         self.driver: object = ANYONE if reset else None  # who knows the envs' episodes so far
         self.descriptions: list[Description] = []
         self.bound = self._interrupted = False
+        self._watchers = {id(s): Watcher(s._captured[0]) for s in share.distinct if workers.number and s._captured[0]}
         self._open(1, seeding.epoch)
 
     def _backend(self) -> Backend:
         if not self.workers.number:
             return InProcess(self.workers.progress)
-        return Forked(len(self.shares), self.workers.timeouts, self.workers.preload, self.share.environ)
+        preload = TORCHRL if any(source._captured[1] for source in self.share.distinct) else self.workers.preload
+        return Forked(len(self.shares), self.workers.timeouts, preload, self.share.environ)
 
     @abstractmethod
     def _builder(self, share: Share) -> Builder:
@@ -295,6 +301,30 @@ class Shards(ABC):
     def info_names(self) -> list[Any]:
         """For each group: those of `info_keys` that no step has had, and the names that steps did have."""
         return [each for reply in self.ask(lambda _: ("info_names",)).values() for each in reply]
+
+    # Transforms
+
+    def follow_caller(self) -> None:
+        """Send what has changed in the tensors that the envs' functions have captured."""
+        if not self._watchers:
+            return
+        changes = {source: changed for source, watcher in self._watchers.items() if (changed := watcher.changes())}
+        if by_env := {
+            i: changes[id(s)] for i, s in enumerate(self.share.sources, self.share.first) if id(s) in changes
+        }:
+            for share in self.shares:  # a replacement is to be built from the new values
+                share._packed.clear()
+            self._builders = [self._builder(share) for share in self.shares]
+            self._ask_of("follow", by_env)
+
+    def pool_statistics(self) -> dict[str, Any] | None:
+        """Give every env's transforms the statistics of all, and return those."""
+        if not self.descriptions[0].has_statistics:
+            return None
+        readings = self.operate(dict.fromkeys(self.share.indices, Operation(STATISTICS)), verify=False)
+        merged = merge_statistics(readings, self.share.sources[0]._captured[0] if self.workers.number else ())
+        self.operate(dict.fromkeys(self.share.indices, Operation(STATISTICS, (merged,))), verify=False)
+        return merged
 
     # Seeds and saved state
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ...common.arguments import whole_number
+from ...common.captured import follow
 from ...common.keys import Key, as_key
 from ...common.machine import usable_cores
 from ...common.seeds import Use, derive, seed_globals
@@ -43,6 +44,20 @@ class Share:
     @property
     def isolated(self) -> bool:
         return any(source.recipe.isolated for source in self.sources)
+
+    @property
+    def distinct(self) -> list[EnvSource]:
+        return list({id(source): source for source in self.sources}.values())
+
+    def follow(self, changes: Mapping[int, Mapping[int, Any]]) -> None:
+        """Take on the caller's changes to the tensors that each env's function has captured."""
+        own = {
+            id(source): (source, changes[index])
+            for index, source in enumerate(self.sources, self.first)
+            if index in changes
+        }
+        for source, changed in own.values():
+            follow(source._captured[0], changed)
 
     def rows(self, part: Share) -> slice:
         return slice(part.first - self.first, part.first - self.first + len(part))

@@ -13,6 +13,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
 from ...common.seeds import Use, derive
+from ...common.statistics import normalizers
 from ...specs import EnvSource
 from ...specs.describe import check_kind, check_reset, describe, is_torchrl, modules_of
 from ...specs.errors import BadDataError
@@ -80,7 +81,7 @@ class SingleGroup(Group):
             if (kind := (id(source), type(env))) not in modules:
                 modules[kind] = modules_of(env, source)
             specs = describe(env, self._first_results.get(index, (None, {}))[1])
-            descriptions.append(Description(specs, modules[kind]))
+            descriptions.append(Description(specs, modules[kind], has_statistics=bool(normalizers(env))))
         if isinstance(env := self.envs[0], gym.Env):
             descriptions[0] = descriptions[0]._replace(render=(env.render_mode, snapshot(dict(env.metadata))))
         return descriptions

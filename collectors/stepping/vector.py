@@ -8,6 +8,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
+from ...common.statistics import normalizers
 from ...specs.describe import describe, is_torchrl, modules_of, unbatch
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Key
@@ -65,7 +66,9 @@ class VectorGroup(Group):
         env = self.adapter.env
         render = (None, {}) if is_torchrl(env) else (env.render_mode, snapshot(dict(env.metadata)))
         specs, modules = describe(env, self._first_result[1]), modules_of(env, self.share.sources[0])
-        return [Description(specs, modules, self._modes, render, self.adapter.warning)] * self.size
+        return [
+            Description(specs, modules, self._modes, render, self.adapter.warning, bool(normalizers(env)))
+        ] * self.size
 
     def bind(self, layout: Layout, arrays: Arrays) -> None:
         super().bind(layout, arrays)
