@@ -6,7 +6,7 @@ import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
@@ -44,6 +44,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             list of these, one for each env.
         num_envs: The total. By default a list's length, or else one for each worker.
         num_workers: By default the usable cores, and at most `num_envs`. With 0, envs run in this process.
+            `"each"` gives each env a process, unless the first one built has set `shares_nothing = True`.
         autoreset_mode: Gymnasium's. By default next-step, unless a batched recipe cannot step that way.
         reset_options: Given to every reset, the automatic ones too. Those given to `reset` go over them.
         info_keys: Numeric entries of info for a `Rollout` to record. `step` always gives whole infos.
@@ -65,7 +66,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         env: EnvLike | Sequence[EnvLike],
         num_envs: int | None = None,
         *,
-        num_workers: int | None = None,
+        num_workers: int | Literal["each"] | None = None,
         autoreset_mode: AutoresetMode | str | None = None,
         reset_options: Mapping[str, Any] | None = None,
         info_keys: Iterable[str | Sequence[str]] = (),
@@ -78,8 +79,12 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             raise ValueError(f"autoreset_mode must be 'NextStep', 'SameStep' or 'Disabled', not {autoreset_mode!r}")
         self._asked_mode = None if autoreset_mode is None else AutoresetMode(autoreset_mode)
         registry = registry or SpecRegistry()
-        share, number = arrange(env, registry, num_envs, num_workers, info_keys, reset_options)
+        share, number = arrange(
+            env, registry, num_envs, None if num_workers == "each" else num_workers, info_keys, reset_options
+        )
         workers = Workers.checked(number, step_timeout, startup_timeout, max_restarts)
+        if num_workers == "each":
+            workers = workers._replace(number=len(share), cautious=not share.isolated)
         self._envs = ArrayEnvs(share, workers, Seeding(draw_seed()), registry, reset=False)
         if self._envs.cached.specs is None or not share.counted:
             self._envs.wait()

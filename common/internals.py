@@ -46,12 +46,12 @@ def numpy_restore(snapshot: Any) -> None:
         np.random.set_state(np.random.get_state(legacy=False) | {"has_gauss": 1, "gauss": normal})
 
 
-def unchecked_tensordict(nested: dict[str, Any], size: torch.Size, names: Any = None) -> Any:
+def unchecked_tensordict(nested: dict[str, Any], size: torch.Size, names: Any = None, device: Any = None) -> Any:
     """A TensorDict made out of `nested`, whose values are known to fit, in a fifth of the constructor's time."""
     for key, value in nested.items():
         if type(value) is dict:
-            nested[key] = unchecked_tensordict(value, size, names)
-    return sys.modules["tensordict"].TensorDict._new_unsafe(nested, size, None, names and list(names), nested=False)
+            nested[key] = unchecked_tensordict(value, size, names, device)
+    return sys.modules["tensordict"].TensorDict._new_unsafe(nested, size, device, names and list(names), nested=False)
 
 
 def is_hooked(module: nn.Module, before_only: bool = False) -> bool:

@@ -38,6 +38,10 @@ def _arrays(normalizer: Any) -> Arrays:
     return {name: tensor.numpy(force=True).copy() for name, tensor in _tensors(normalizer).items()}
 
 
+def is_blank(normalizer: Any) -> bool:
+    return not any(array.any() for array in _arrays(normalizer).values())
+
+
 def note_start(env: Any) -> None:
     """Before its first reset: what it was built with is common to all copies."""
     for normalizer in normalizers(env):

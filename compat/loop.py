@@ -17,6 +17,7 @@ from ..common.keys import as_key
 from ..common.statistics import note_start
 from .members import load_env_state
 from .policies import accelerated, adapted
+from .shortcut import shortcut, transforms_of
 
 TRAJ_IDS = ("collector", "traj_ids")
 
@@ -54,6 +55,7 @@ class Loop:
         if options.set_truncated and not self._truncated:
             raise ValueError("set_truncated needs an env that has a 'truncated' key. Call env.add_truncated_keys().")
         self._data: Any = None
+        self._transforms: list[Any] | None = None
 
     @torch.no_grad()
     def use(self, policy: Any) -> None:
@@ -100,6 +102,8 @@ class Loop:
         env, options, rows, ids = self.env, self._options, [], []
         if options.reset_at_each_iter:
             self.reset()
+        if (transforms := transforms_of(env)) != self._transforms:  # the caller may add one at any time
+            self._transforms, self._env_step = transforms, shortcut(env) or env.step_and_maybe_reset
         ends = [key for key in map(as_key, env.done_keys) if key[-1] == "done"]
         ends = [("next", *key) for key in ends if len(key) == min(map(len, ends))]  # the outermost decide
         with set_exploration_type(exploration):
@@ -129,7 +133,7 @@ class Loop:
 
     def _step(self, data: Any) -> Any:
         try:
-            return self.env.step_and_maybe_reset(data)
+            return self._env_step(data)
         except EnvError:
             raise
         except Exception as error:

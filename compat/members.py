@@ -42,7 +42,7 @@ def _box(spec: Any) -> spaces.Box:
 def build_member(make: Any, kwargs: Mapping[str, Any]) -> Member:
     if not isinstance(env := make if isinstance(make, EnvBase) else make(**kwargs), EnvBase):
         raise TypeError(f"create_env_fn must return a TorchRL env, not a {type(env).__name__}. Wrap it in GymWrapper.")
-    return GymMember(env) if _is_bare(env) else Member(env)
+    return GymMember(env) if is_bare(env) else Member(env)
 
 
 def load_env_state(env: EnvBase, state: Mapping[str, Any], kwargs: Mapping[str, Any]) -> None:
@@ -118,7 +118,7 @@ class Member(gym.Env[Any, Any]):
         self.torchrl_env.close(raise_if_closed=False)
 
 
-def _is_bare(env: Any) -> bool:
+def is_bare(env: Any) -> bool:
     """Whether TorchRL's wrapper does nothing but encode arrays, which the caller can do once for all envs."""
     if type(env) not in (GymEnv, GymWrapper) or env.batch_size or env.info_dict_reader or env.wrapper_frame_skip != 1:
         return False
@@ -142,6 +142,10 @@ def _is_bare(env: Any) -> bool:
     )
 
 
+def _layers(env: Any) -> list[Any]:
+    return [env, *_layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
 class GymMember(Member):
     """Steps the gymnasium env inside, with no TensorDict. The flags are one array, in the order of `FLAG_KEYS`."""
 
@@ -149,6 +153,9 @@ class GymMember(Member):
         super().__init__(env)
         self.observation_space[FLAGS] = spaces.Box(0, 1, (3,), np.bool_)  # type: ignore[index]
         self._inner, self._one_hot = env._env, isinstance(env.action_spec, OneHot)
+        self.shares_nothing = all(
+            type(layer).__module__.startswith(("gymnasium.", "torchrl.")) for layer in _layers(self._inner)
+        )
         self._discrete = isinstance(self._inner.action_space, spaces.Discrete)
         self._name = None if isinstance(self._inner.observation_space, spaces.Dict) else next(iter(self._blank))
         self._flags = [np.array([ended, cut, ended or cut]) for cut in (False, True) for ended in (False, True)]

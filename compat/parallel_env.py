@@ -1,4 +1,4 @@
-"""TorchRL's `ParallelEnv`, over a `VectorEnv` that has a worker for each env."""
+"""TorchRL's `ParallelEnv`, over a `VectorEnv`."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _TRUE = {"metadata_from_workers": [True], "use_buffers": [True], "daemon": [True
 class ParallelEnv(EnvBase):
     """Takes the arguments of `torchrl.envs.ParallelEnv`. Each env is built once, in its worker.
 
+    Each has a process of its own, as in TorchRL, except that gymnasium's own envs share one for each core.
+
     Raises:
         EnvError: An env raised, died, hung, or returned a value that is not finite or does not fit its spec.
     """
@@ -45,7 +47,7 @@ class ParallelEnv(EnvBase):
                 (id(maker), id(own)), functools.partial(_build, maker, own or {}, given.num_sub_threads)
             )
         sources = [builders[id(maker), id(own)] for maker, own in zip(makers, keywords, strict=True)]
-        workers = 0 if given.serial_for_single and count == 1 else count
+        workers = 0 if given.serial_for_single and count == 1 else "each"
         vars(self).update(_open=(start := functools.partial(_open, sources, workers)), _envs=start(), num_workers=count)
         vars(self).update(create_env_fn=makers, create_env_kwargs=keywords)
         first, *others = self._envs.call("describe")
@@ -62,7 +64,7 @@ class ParallelEnv(EnvBase):
             )
             for name, spec in specs.items():
                 setattr(self, name, spec)
-        self._inputs, self._outputs, self._is_gym = first["inputs"], first["outputs"], first["is_gym"]
+        self._inputs, self._outputs, self.is_gym = first["inputs"], first["outputs"], first["is_gym"]
         self._every, self._last = np.ones(count, bool), Values()
         self._rewards = set(map(as_key, self.reward_keys))
         self.is_closed = False
@@ -86,7 +88,7 @@ class ParallelEnv(EnvBase):
                     {key: value.clone() for key, value in self._last.items() if key not in self._rewards}, {}
                 )
             kwargs |= {} if rows is None else {"reset_mask": rows.bool().numpy(force=True)}
-        if tensordict is not None and not self._is_gym and not tensordict.is_empty():
+        if tensordict is not None and not self.is_gym and not tensordict.is_empty():
             kwargs["given"] = tensordict.cpu()
         observations, infos = self._envs.reset(options=kwargs)
         values = self._values(observations)
@@ -103,20 +105,28 @@ class ParallelEnv(EnvBase):
             value = tensordict.get(key, self._last.get(key))
             if value is None:
                 value = self.full_state_spec[key].zero() if key in self.full_state_spec else tensordict[key]
-            actions[name] = value.numpy(force=True).reshape(self._envs.action_space[name].shape)
+            box = self._envs.action_space[name]
+            actions[name] = value.numpy(force=True).reshape(box.shape).astype(box.dtype, copy=False)
         observations, rewards, _, _, infos = self._envs.step(actions)
         values = self._values(observations)
-        if self._is_gym:
+        if self.is_gym:
             values["reward",] = torch.from_numpy(rewards.astype(np.float32)[:, None])
         result = self._result(values, infos)
         # What the policy has written under `next`, such as its state, stands where a primer would only copy the old.
-        if not self._is_gym and (written := tensordict.get("next", None)) is not None:
+        if not self.is_gym and (written := tensordict.get("next", None)) is not None:
             result.update(written.select(*(key for key in self._inputs if key in self._outputs), strict=False))
         return result
 
+    def step_arrays(self, action: Any) -> dict[str, Any]:
+        """If `is_gym`: the entries of `next`, with no TensorDict."""
+        action = action.astype(self._envs.single_action_space["action"].dtype, copy=False)
+        arrays, rewards, *_ = self._envs.step({"action": action, STEPS: self._every})
+        flags = zip((name for (name,) in FLAG_KEYS), arrays.pop(FLAGS).T[..., None].copy(), strict=True)
+        return {**arrays, **dict(flags), "reward": rewards.astype(np.float32)[:, None]}
+
     def _values(self, observations: Mapping[str, Any]) -> Values:
         values = self._last = {key: torch.from_numpy(observations[name]) for key, name in self._outputs.items()}
-        if self._is_gym:
+        if self.is_gym:
             values.update(zip(FLAG_KEYS, map(torch.from_numpy, observations[FLAGS].T[..., None].copy()), strict=True))
         return values
 
@@ -179,7 +189,7 @@ def _build(make: Any, kwargs: Mapping[str, Any], threads: int) -> Any:
     return build_member(make, kwargs)
 
 
-def _open(sources: list[Any], workers: int) -> VectorEnv:
+def _open(sources: list[Any], workers: Any) -> VectorEnv:
     envs = VectorEnv(sources, num_workers=workers)
     envs.set_attr("index", list(range(len(sources))))
     return envs

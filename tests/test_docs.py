@@ -75,3 +75,9 @@ def test_the_pipeline_example_learns(monkeypatch, capsys):
 def test_the_hydra_example(monkeypatch):
     example("hydra_launch.py", monkeypatch, "hydra.run.dir=run", "replays.count=0")
     assert float(rows("run/metrics.csv")[-1]["effort"]) > 0
+
+
+@pytest.mark.parametrize(("name", "least"), [("ppo.py", 25), ("dqn.py", 2), ("dqn.py --recurrent", 2), ("sac.py", 1)])
+def test_the_torchrl_scripts_make_progress(name, least, monkeypatch, capsys):
+    example(f"torchrl/{name.split()[0]}", monkeypatch, *name.split()[1:])
+    assert float(capsys.readouterr().out.split()[-1]) >= least

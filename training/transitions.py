@@ -140,14 +140,12 @@ class Transitions:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Into a buffer that is empty."""
         capacity, count, cursor = state["ring"]
-        stored = self if capacity == self.capacity else Transitions(self._observed, capacity)
-        stored.count, stored._cursor = count, cursor
-        stored._columns = {key: Column.from_state(column) for key, column in state["columns"].items()}
-        stored._links[:count], stored._finals, stored._open = (
-            state[n].numpy().copy() for n in ("links", "finals", "open")
-        )
-        if stored is not self:
-            self.refill(stored, count, cursor)
+        if capacity != self.capacity:
+            (stored := Transitions(self._observed, capacity)).load_state_dict(state)
+            return self.refill(stored, count, cursor)
+        self.count, self._cursor = count, cursor
+        self._columns = {key: Column.from_state(column) for key, column in state["columns"].items()}
+        self._links[:count], self._finals, self._open = (state[n].numpy().copy() for n in ("links", "finals", "open"))
 
     def refill(self, stored: Any, count: int, cursor: int) -> None:
         """From another ring, oldest first."""

@@ -11,7 +11,7 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from ...common.statistics import normalizers
+from ...common.statistics import is_blank, normalizers
 from ...specs import EnvSource
 from ...specs.describe import check_kind, is_torchrl, layers, unbatch
 from ...specs.errors import BadDataError
@@ -50,7 +50,7 @@ class EpisodeGroup(SingleGroup):
     def build(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
         super().build(seeds, attrs)
         for normalizer in (normalizer for env in self.envs for normalizer in normalizers(env)):
-            if normalizer.initialized:
+            if not is_blank(normalizer):
                 normalizer.freeze()
             elif self._recorders is None:
                 warnings.warn(

@@ -46,6 +46,7 @@ class Description(NamedTuple):
     render: tuple[Any, dict[str, Any]] = (None, {})  # its `render_mode` and `metadata`
     warning: str | None = None
     has_statistics: bool = False  # in a transform
+    shares_nothing: bool = False  # with other envs in its process, as the env itself declares
 
 
 Ended = tuple[int, Any, int, dict[str, Any], int | None]  # an episode's env, return, length, final info and seed

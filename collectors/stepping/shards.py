@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ...common.arguments import seconds, whole_number
 from ...common.captured import Watcher
+from ...common.machine import usable_cores
 from ...common.statistics import STATISTICS, merge_statistics
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.errors import EnvError, env_error
@@ -39,6 +40,7 @@ class Workers(NamedTuple):
     max_restarts: int = 0
     preload: tuple[str, ...] = ()  # modules that they share
     progress: Progress | None = None  # where the caller's own process notes what it is doing
+    cautious: bool = False  # there is one for each env only until that is known to be needless
 
     @classmethod
     def checked(cls, number: int, step_timeout: Any, startup_timeout: Any, max_restarts: Any) -> Workers:
@@ -83,8 +85,24 @@ class Shards(ABC):
         self._builders = [self._builder(share) for share in self.shares]
         self.pool = Pool(self._backend(), self.workers.max_restarts, functools.partial(_explain, self.shares))
         with self._closing_on_error():
-            for slot in self.slots:
+            launched = self._share_if_safe() if self.workers.cautious else 0
+            for slot in self.slots[launched:]:
                 self._launch(slot, self.seeding(slot))
+
+    def _share_if_safe(self) -> int:
+        """Build the first env alone. If it says that it shares nothing, the others need only a worker for each core."""
+        if len(self.share) <= usable_cores() + 1 or len(self.share.distinct) > 1:
+            return 0
+        self._launch(0, self.seeding(0))
+        if type(reply := self._results([0])[0]) is Failure:
+            return 0
+        if reply[0].shares_nothing:
+            rest = replace(self.share, sources=self.share.sources[1:], first=self.share.first + 1)
+            self.shares[1:] = rest.split(usable_cores())
+            self.slots, self.epochs = range(len(self.shares)), self.epochs[: len(self.shares)]
+            self._builders[1:] = map(self._builder, self.shares[1:])
+        self.pool.submit({0: ("describe",)})
+        return 1
 
     def rows(self, slot: int) -> slice:
         return self.share.rows(self.shares[slot])

@@ -81,7 +81,14 @@ class SingleGroup(Group):
             if (kind := (id(source), type(env))) not in modules:
                 modules[kind] = modules_of(env, source)
             specs = describe(env, self._first_results.get(index, (None, {}))[1])
-            descriptions.append(Description(specs, modules[kind], has_statistics=bool(normalizers(env))))
+            descriptions.append(
+                Description(
+                    specs,
+                    modules[kind],
+                    has_statistics=bool(normalizers(env)),
+                    shares_nothing=getattr(env, "__dict__", {}).get("shares_nothing", False),
+                )
+            )
         if isinstance(env := self.envs[0], gym.Env):
             descriptions[0] = descriptions[0]._replace(render=(env.render_mode, snapshot(dict(env.metadata))))
         return descriptions

@@ -11,11 +11,23 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import acts, assert_same, wait_until
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import EnvCreator, GymEnv, GymWrapper, InitTracker, RewardSum, SerialEnv, TransformedEnv
+from torchrl.envs import (
+    Compose,
+    DoubleToFloat,
+    EnvCreator,
+    GymEnv,
+    GymWrapper,
+    InitTracker,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+)
 from torchrl.modules import LSTMModule
 
 from rollspec import compat
 from rollspec.collectors import EnvError
+from rollspec.compat.shortcut import shortcut
 from rollspec.policies import actor_critic
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
@@ -28,6 +40,13 @@ def pendulum(length=7):
 
 def batched():
     return TransformedEnv(SerialEnv(2, [partial(pendulum, 3), partial(pendulum, 5)]), InitTracker())
+
+
+def usual(parallel):
+    """What `compat` steps in NumPy."""
+    make = partial(GymEnv, "Hopper-v5", max_episode_steps=13)
+    counters = Compose(InitTracker(), StepCounter(11), DoubleToFloat(), RewardSum())
+    return TransformedEnv(make() if parallel is None else parallel(2, make), counters)
 
 
 def linear():
@@ -88,6 +107,14 @@ def test_collector_gives_torchrls_batches(env, policy, options):
     assert_alike(*(batches(kind, env, policy(), frames_per_batch=9, **options) for kind in kinds))
 
 
+@pytest.mark.parametrize("kinds", [(None, None), (compat.ParallelEnv, SerialEnv)])
+def test_the_usual_transforms_take_a_shortcut_to_the_same_batches(kinds):
+    policy, envs = acts(lambda x: x[..., :3].mul(8).round() / 8), list(map(usual, kinds))
+    assert shortcut(envs[0]) is not None
+    collectors = compat.Collector, torchrl.collectors.Collector
+    assert_alike(*(batches(kind, env, policy, frames_per_batch=30) for kind, env in zip(collectors, envs, strict=True)))
+
+
 class Bare(torch.nn.Module):
     def forward(self, observation, episode_reward, is_init):
         return observation[..., :1], observation.sum(-1)
@@ -133,7 +160,7 @@ def test_a_replay_buffer_gets_what_it_does_from_torchrl(options):
             [batched] * 2,
             {"max_frames_per_traj": 4, "track_policy_version": True, "cat_results": -1},
         ),
-        ("AsyncCollector", pendulum, {"set_truncated": True}),
+        ("AsyncCollector", pendulum, {"reset_at_each_iter": True}),
     ],
 )
 def test_collectors_with_workers_give_torchrls_batches(name, env, options, monkeypatch):

@@ -1,6 +1,7 @@
 """`ParallelEnv`, beside TorchRL's `SerialEnv`, whose results are those of its `ParallelEnv`."""
 
 import inspect
+import os
 from functools import partial
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def test_it_gives_torchrls_specs_seeds_and_steps_also_under_transforms(name):
         rl.TransformedEnv(kind(2, ENVS[name]), rl.Compose(rl.InitTracker(), rl.RewardSum()))
         for kind in (ParallelEnv, rl.SerialEnv)
     )
-    assert ours.specs == theirs.specs and ours.base_env._is_gym == (name in ("one-hot", "categorical", "float64"))
+    assert ours.specs == theirs.specs and ours.base_env.is_gym == (name in ("one-hot", "categorical", "float64"))
     for options in [{"break_when_any_done": False}, {}]:
         (seed, one), (expected, other) = rollout(ours, **options), rollout(theirs, **options)
         assert seed == expected
@@ -111,3 +112,12 @@ def test_a_fault_names_its_env(fault, message):
     )
     with pytest.raises(EnvError, match=f"(?s)env 1 .*{message}"):
         env.rollout(5)
+
+
+@pytest.mark.parametrize(("make", "processes"), [(counter, 5), (ENVS["one-hot"], 3)])
+def test_only_envs_that_are_known_to_share_nothing_share_a_process(make, processes, monkeypatch):
+    monkeypatch.setattr("rollspec.collectors.stepping.shards.usable_cores", lambda: 2)
+    env = ParallelEnv(5, make)
+    assert len(set(env._on_envs(lambda _: os.getpid()))) == processes
+    assert_same(*(rollout(each, break_when_any_done=False)[1] for each in (env, rl.SerialEnv(5, make))))
+    env.close()

@@ -4,11 +4,11 @@ import time
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import pytest
 import torch
 import toy_envs
-from gymnasium.wrappers import TransformReward
 from support import acts, assert_counts, collect, counting_policy, gone, make, take, wait_until
 from toy_envs import Counter, Faulty
 
@@ -196,15 +196,19 @@ def test_a_reward_that_would_be_stored_as_infinite_is_refused():
         take(collector)
 
 
-def test_a_summed_vector_reward_names_its_mend():
-    def summed(mended):
-        env = TransformReward(toy_envs.TwoGoals(), sum)
-        vars(env).update({"reward_space": None} if mended else {})
-        return env
+def test_a_vector_reward_that_a_wrapper_sums_unseen_names_its_mend():
+    class Summed(gym.Wrapper):
+        def __init__(self, mended):
+            super().__init__(toy_envs.TwoGoals())
+            vars(self).update({"reward_space": None} if mended else {})
+
+        def step(self, action):
+            observation, reward, *rest = self.env.step(action)
+            return observation, sum(reward), *rest
 
     with pytest.raises(EnvError, match="reward_space to None"):
-        collect(partial(summed, False), num_workers=0)
-    assert collect(partial(summed, True), num_workers=0)["next", "reward"].shape == (3, 12, 1)
+        collect(partial(Summed, False), num_workers=0)
+    assert collect(partial(Summed, True), num_workers=0)["next", "reward"].shape == (3, 12, 1)
 
 
 @pytest.mark.parametrize(
