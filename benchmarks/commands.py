@@ -1,4 +1,4 @@
-"""Whole commands, interleaved: a cached spec query, and PPO beside Stable-Baselines3.
+"""Whole commands, interleaved: a cached spec query, and trainings beside Stable-Baselines3 and SBX.
 
 python benchmarks/commands.py
 """
@@ -14,35 +14,41 @@ from pathlib import Path
 from arena import ratio, spread
 
 ROLLSPEC = str(Path(sys.executable).with_name("rollspec"))
-# Stable-Baselines3's `learn` neither evaluates nor records, so neither do we. Both save the result.
-BARE = [
-    "eval.episodes=0",
-    "eval.final_episodes=0",
-    "replays.count=0",
-    "checkpoint.every=1e9",
-    "progress=false",
-]
+# The peers' `learn` neither evaluates nor records, so neither do we. All save the result.
+BARE = ["eval.episodes=0", "eval.final_episodes=0", "replays.count=0", "checkpoint.every=1e9", "progress=false"]
 PEER = """
 import torch
-from stable_baselines3 import PPO
+from {library} import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 torch.set_num_threads(1)
-env = VecNormalize(make_vec_env({id!r}, {envs}, seed=0), norm_obs={normalize}, gamma={gamma})
-PPO("MlpPolicy", env, gamma={gamma}, seed=0, device="cpu", {settings}).learn({frames}).save("model")
+{algorithm}("MlpPolicy", {env}, seed=0, device="cpu", {settings}).learn({frames}).save("model")
 """
-CARTPOLE = "n_steps=32, batch_size=256, n_epochs=20, gae_lambda=0.95, "
-CARTPOLE += "learning_rate=lambda p: 1e-3 * p, clip_range=lambda p: 0.2 * p"
-CHEETAH = "n_steps=512, batch_size=128, n_epochs=10, gae_lambda=0.95, learning_rate=lambda p: 3e-4 * p"
+# Each preset's frames, and its env and settings in the peers' terms: the same networks, minibatches and updates.
 TRAININGS = {
-    "ppo_cartpole": {"id": "CartPole-v1", "envs": 8, "normalize": False, "gamma": 0.98, "settings": CARTPOLE},
-    "ppo_halfcheetah": {
-        "id": "HalfCheetah-v5",
-        "envs": 4,
-        "normalize": True,
-        "gamma": 0.99,
-        "settings": CHEETAH,
-    },
+    "ppo_cartpole": (
+        99_840,
+        'VecNormalize(make_vec_env("CartPole-v1", 8, seed=0), norm_obs=False, gamma=0.98)',
+        "gamma=0.98, n_steps=32, batch_size=256, n_epochs=20, learning_rate=lambda p: 1e-3 * p, "
+        "clip_range=lambda p: 0.2 * p",
+    ),
+    "ppo_halfcheetah": (
+        204_800,
+        'VecNormalize(make_vec_env("HalfCheetah-v5", 4, seed=0))',
+        "n_steps=512, batch_size=128, n_epochs=10, learning_rate=lambda p: 3e-4 * p",
+    ),
+    "dqn_cartpole": (
+        51_200,
+        'make_vec_env("CartPole-v1", 8, seed=0)',
+        "learning_rate=2.3e-3, buffer_size=100_000, batch_size=64, learning_starts=1000, train_freq=32, "
+        "gradient_steps=128, target_update_interval=256, exploration_fraction=0.16, exploration_final_eps=0.04, "
+        "policy_kwargs=dict(net_arch=[256, 256])",
+    ),
+    "sac_pendulum": (
+        8_000,
+        'make_vec_env("Pendulum-v1", 4, seed=0)',
+        "learning_rate=1e-3, train_freq=25, gradient_steps=100, policy_kwargs=dict(net_arch=[128, 128])",
+    ),
 }
 
 
@@ -57,23 +63,32 @@ def timed(commands, rounds):
     return seconds
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--frames", type=int, default=98_304)
-    args = parser.parse_args()
+def spec_query():
     query = [ROLLSPEC, "specs", "HalfCheetah-v5"]
     subprocess.run(query, check=True, capture_output=True)
     hit, bare = timed([query, [sys.executable, "-c", "import gymnasium"]], 11)
     allowed = 1.5 * statistics.median(bare) + 0.1
     print(
-        f"A cached spec query: {spread(hit, 2)} s. Importing gymnasium: {spread(bare, 2)} s. Target: {allowed:.2f} s.\n"
+        f"A cached spec query: {spread(hit, 2)} s. Importing gymnasium: {spread(bare, 2)} s. Target: {allowed:.2f} s."
     )
-    print(
-        f"| {args.frames:,} frames | rollspec, s | Stable-Baselines3, s | times as fast |\n|---|---|---|---|",
-        flush=True,
-    )
-    for name, settings in TRAININGS.items():
-        ours = [ROLLSPEC, "train", f"experiment={name}", f"total_frames={args.frames}", *BARE]
-        one, other = timed([ours, [sys.executable, "-c", PEER.format(frames=args.frames, **settings)]], args.rounds)
-        print(f"| {name} | {spread(one, 1)} | {spread(other, 1)} | {ratio(other, one):.2f} |", flush=True)
+
+
+def commands(name):
+    frames, env, settings = TRAININGS[name]
+    yield [ROLLSPEC, "train", f"experiment={name}", f"total_frames={frames}", *BARE]
+    for library in ("stable_baselines3", "sbx"):
+        code = PEER.format(library=library, algorithm=name[:3].upper(), env=env, settings=settings, frames=frames)
+        yield [sys.executable, "-c", code]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--presets", nargs="*", choices=TRAININGS, default=TRAININGS)
+    args = parser.parse_args()
+    spec_query()
+    print("\n| preset | frames | rollspec, s | Stable-Baselines3, s | times | SBX, s | times |\n" + "|---" * 7 + "|")
+    for name in args.presets:
+        ours, *peers = timed(list(commands(name)), args.rounds)
+        cells = [cell for peer in peers for cell in (spread(peer, 1), f"{ratio(peer, ours):.2f}")]
+        print("|", " | ".join([f"`{name}`", f"{TRAININGS[name][0]:,}", spread(ours, 1), *cells]), "|", flush=True)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .evaluation.evaluate import Evaluation, evaluate
     from .evaluation.record import record_replays
     from .evaluation.replay import Replay
+    from .processes.template import keeping_workers
     from .ray.collector import RayCollector
     from .rollout import Rollout
     from .runner import PolicyRunner
@@ -35,6 +36,7 @@ __all__ = [
     "WorkerPool",
     "check",
     "evaluate",
+    "keeping_workers",
     "record_replays",
 ]
 
@@ -51,6 +53,7 @@ _MODULES = {
     "WorkerPool": "worker_pool",
     "check": "evaluation.check",
     "evaluate": "evaluation.evaluate",
+    "keeping_workers": "processes.template",
     "record_replays": "evaluation.record",
 }
 

@@ -25,7 +25,7 @@ from .acting.staging import device_of, torch_device
 from .acting.state import materialize
 from .batches.assembly import Episode
 from .batches.layout import Layout
-from .distributed import Plan
+from .distributed import Plan, WorkerSampler
 from .rollout import Rollout
 from .sampler import Sampler
 from .stepping.attributes import Operation, method_call
@@ -57,6 +57,8 @@ class MultiSyncCollector(BaseCollector):
         inference: Where the policy runs: in the `"workers"`, or here (`"central"`). `"auto"` means the
             workers, unless the device is not the CPU, the recipe is isolated, or a batch has one step.
         rollout: A subclass of `Rollout`, or a partial of one. It is built wherever the policy runs.
+        overlap: Collect the next batch while the caller learns, with the weights as they are when this one is handed
+            over. What `set_env_attr` and `call_env` do then comes after that batch.
         reset_options: Given to every reset.
         registry: Where specs are cached.
         info_keys: Numeric entries of info to record under `("next", "info")`. A tuple or dots name a nested one.
@@ -85,6 +87,7 @@ class MultiSyncCollector(BaseCollector):
         device: str | torch.device | None = "cpu",
         inference: Literal["auto", "workers", "central"] = "auto",
         rollout: Callable[..., Rollout] | None = None,
+        overlap: bool = False,
         reset_options: Mapping[str, Any] | None = None,
         registry: SpecRegistry | None = None,
         info_keys: Iterable[str | Sequence[str]] = (),
@@ -96,6 +99,8 @@ class MultiSyncCollector(BaseCollector):
     ) -> None:
         # BaseCollector's own constructor only makes shared counters, which would leave a process behind.
         _check_callables(policy, policy_factory, rollout := rollout or Rollout)
+        if not isinstance(overlap, bool):
+            raise TypeError(f"overlap must be true or false, not {overlap!r}")
         self._registry = registry or SpecRegistry()
         share, self.num_workers = arrange(env, self._registry, num_envs, num_workers, info_keys, reset_options)
         self.frames_per_batch = self.requested_frames_per_batch = whole_number("frames_per_batch", frames_per_batch, 1)
@@ -111,7 +116,7 @@ class MultiSyncCollector(BaseCollector):
         if policy is not None:
             self.set_policy(policy)
         workers = Workers.checked(self.num_workers, step_timeout, startup_timeout, max_restarts)
-        self._plan = Plan(workers, device=self._policy_device(), rollout=rollout)
+        self._plan = Plan(workers, device=self._policy_device(), rollout=rollout, overlap=overlap)
         self._auto = inference == "auto"
         self._start(share, _in_workers(inference, self._plan, share, self._steps(share)))
 
@@ -124,7 +129,7 @@ class MultiSyncCollector(BaseCollector):
     def _start(self, share: Share, in_workers: bool) -> None:
         self.inference = "workers" if in_workers else "central"
         built_in = self._plan.rollout is Rollout and _is_built_in(self._policy or self.policy_factory)
-        workers = self._plan.workers._replace(preload=PRELOADS[built_in] if in_workers else ())
+        workers = self._plan.workers._replace(preload=PRELOADS[built_in] if in_workers or self._plan.overlap else ())
         self._plan = self._plan._replace(workers=workers, in_workers=in_workers)
         self._envs, self._sampler = self._open_envs(share), None
         with self._closing_on_error():
@@ -231,6 +236,9 @@ class MultiSyncCollector(BaseCollector):
         sampler = self._ready()
         try:
             batch = sampler.collect(self._batch_steps)
+            if self._plan.overlap and not 0 <= self.total_frames <= self._frames:
+                assert isinstance(sampler, WorkerSampler)
+                sampler.begin(self._batch_steps)
         except Exception:
             self._envs.close(abort=True)
             raise
@@ -392,7 +400,11 @@ def _in_workers(inference: str, plan: Plan, share: Share, steps: int) -> bool:
     if inference == "workers" and plan.workers.number and not possible:
         why = "isolated envs run without torch" if share.isolated else f"workers run on the CPU, not on {plan.device}"
         raise ValueError(f"inference='workers' is not possible, since {why}. Use 'central'.")
-    return possible and plan.workers.number > 0 and (inference == "workers" or (inference == "auto" and steps > 1))
+    return (
+        possible
+        and plan.workers.number > 0
+        and (inference == "workers" or (inference == "auto" and (steps > 1 or plan.overlap)))
+    )
 
 
 def _is_built_in(policy_or_factory: Any) -> bool:

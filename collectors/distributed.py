@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from .batches.rows import interrupt
 from .batches.slabs import Slabs
 from .processes.backend import Builder, Context, Failure, Message
 from .processes.memory import Region, as_bytes, carve
-from .processes.progress import ROUND
+from .processes.progress import ROUND, Timeouts
 from .rollout import Rollout
 from .sampler import Sampler
 from .stepping.arrays import ArrayEnvs
@@ -40,10 +41,17 @@ class Plan(NamedTuple):
     in_workers: bool = False  # whether the policy is
     device: str = "cpu"
     rollout: Callable[..., Rollout] = Rollout
+    overlap: bool = False
 
     def open_envs(self, share: Share, seeding: Seeding, registry: SpecRegistry | None = None) -> Shards:
         if self.in_workers:
             return RolloutWorkers(share, self.workers, seeding, registry, Plan(Workers(0), rollout=self.rollout))
+        if self.overlap:  # the whole of central inference moves to one process beside the caller
+            inner = self._replace(workers=self.workers._replace(max_restarts=0, preload=()), overlap=False)
+            timeouts = (
+                Timeouts(math.inf, math.inf) if self.workers.number else self.workers.timeouts
+            )  # it keeps those itself
+            return RolloutWorkers(share, self.workers._replace(number=1, timeouts=timeouts), seeding, registry, inner)
         return ArrayEnvs(share, self.workers, seeding, registry)
 
     def open_sampler(self, envs: Shards, policy: Any, **options: Any) -> Sampler:
@@ -93,7 +101,7 @@ class RolloutHost:
         self._envs: Any = None
 
     def start(self, seeding: Seeding, reset: bool) -> list[Description]:
-        if self._plan.device == "cuda":
+        if self._plan.device.startswith("cuda"):
             torch.cuda.init()  # or the seed would not reach it
         self._envs = self._plan.open_envs(self._share, seeding)
         return self._envs.described()  # type: ignore[no-any-return]
@@ -216,6 +224,7 @@ class RolloutWorkers(Shards):
         self, share: Share, workers: Workers, seeding: Seeding, registry: SpecRegistry | None, plan: Plan
     ) -> None:
         self.plan = plan
+        self.collecting: Callable[[], None] | None = None  # waits for a batch that was begun ahead
         self._known: dict[int, tuple[dict[int, Any], Saved]] = {}  # by slot: its groups' journals, and the rest
         self._sender: PolicySender | None = None
         self._slabs: Slabs | None = None
@@ -244,6 +253,11 @@ class RolloutWorkers(Shards):
                     journal.update(*changes)
                 self._known[slot] = groups, reply.saved
         return replies
+
+    def ask(self, message: Callable[[int], Message], slots: Collection[int] | None = None) -> dict[int, Any]:
+        if self.collecting is not None:
+            self.collecting()
+        return super().ask(message, slots)
 
     def _settle(self) -> None:
         self._slabs = self._sender = None  # a worker may not have got as far as either
@@ -328,7 +342,9 @@ class RolloutWorkers(Shards):
         return reply  # type: ignore[no-any-return]
 
     def close(self, abort: bool = False) -> None:
-        self._slabs = self._sender = None
+        if self.collecting is not None and not (abort or self.pool.closed):
+            self.pool.backend.cancel()  # so that the envs are closed, and not killed
+        self._slabs = self._sender = self.collecting = None
         self._out = {}
         super().close(abort)
 
@@ -338,21 +354,41 @@ def _merged(parts: Any) -> Saved:
 
 
 class WorkerSampler(Sampler):
+    """With `begin`, the workers collect a batch ahead. Whatever else is asked of them comes after that batch."""
+
     _envs: RolloutWorkers
     _policy_number = 0
 
     def _discontinue(self) -> None:
         self._policy_number += 1
 
-    def _fill(self, steps: int) -> Segment:
+    def _submit(self, steps: int) -> None:
         runner, policy = self._runner, self.policy
         if self._envs.plan.rollout is Rollout:  # a subclass may read the policy, and so gets all of it
             policy = plain_module(policy) or policy
         state = runner._current_state(len(self._begun))
         counters = self._seed, self._frames, self._random_frames, runner._exploration, self._policy_number
         self._envs.submit(Request(steps, *counters, self._begun, state), policy, runner._copy or CopySettings.current())
+
+    def _result(self) -> Segment:
         segment, self._begun, state = self._envs.result()
-        runner._state = (
-            {key: torch.as_tensor(value).clone() for key, value in state.items()} if state else runner._state
-        )
+        if state:
+            self._runner._state = {key: torch.as_tensor(value).clone() for key, value in state.items()}
         return segment
+
+    def _fill(self, steps: int) -> Segment:
+        self._submit(steps)
+        return self._result()
+
+    def begin(self, steps: int) -> None:
+        with self._interrupting_on_error():
+            self._envs.follow_caller()
+            self._submit(steps)
+            self._envs.collecting = self._await_ahead
+
+    def _await_ahead(self) -> None:
+        if self._envs.collecting is not None:
+            self._envs.collecting = None
+            with self._interrupting_on_error():
+                self._ahead = self._result()
+                self._share_statistics()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,12 +13,13 @@ import torch
 
 from ..common.arguments import suggestion, whole_number
 from ..common.files import check_format
-from ..common.plain import to_plain
+from ..common.plain import from_plain, to_plain
 from ..common.statistics import STATISTICS
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSpecs
-from .batches.assembly import Episode, Segment, episodes_of, to_tensordict
+from .batches.assembly import Episode, Segment, episodes_of, plain_segment, to_tensordict
 from .batches.joining import widen
+from .batches.layout import IS_INIT
 from .runner import PolicyRunner
 from .stepping.saving import check_state, envs_state, load_envs
 from .stepping.shards import ANYONE, Shards
@@ -32,6 +33,7 @@ STATE_VERSION = 1
 
 class Sampler(ABC):
     _pools_statistics = True
+    _ahead: Segment | None = None  # the next batch, if it has been collected already
 
     def __init__(self, envs: Shards, policy: Any, seed: int, device: Any, exploration_type: Any) -> None:
         self._envs, self._seed, self._token = envs, seed, object()
@@ -52,6 +54,7 @@ class Sampler(ABC):
     @policy.setter
     def policy(self, policy: Any) -> None:
         if policy is not self._runner.policy:
+            self._drop_ahead()
             self._runner.policy = policy
             self._discontinue()
 
@@ -79,24 +82,48 @@ class Sampler(ABC):
             envs.wait()
 
     def _reseed(self, seed: int) -> None:
+        self._drop_ahead()
         self._envs.reseed(Seeding(seed))
         self._seed = seed
 
     @abstractmethod
     def _fill(self, steps: int) -> Segment: ...
 
-    def _segment(self, steps: int) -> Segment:
-        self._drive()
+    def _await_ahead(self) -> None:  # noqa: B027
+        """If a batch has been begun ahead, wait for it and keep it as `_ahead`."""
+
+    def _drop_ahead(self) -> None:
+        self._await_ahead()
+        if self._ahead is not None:
+            self._ahead, self._envs.driver = None, None
+
+    @contextlib.contextmanager
+    def _interrupting_on_error(self) -> Iterator[None]:
         try:
-            self._envs.follow_caller()
-            segment = self._fill(steps)
-            if self._pools_statistics and (statistics := self._envs.pool_statistics()) is not None:
-                self._attach(statistics)
+            yield
         except BaseException:
+            self._ahead = None
             self._envs.interrupt()  # to go on from here would leave a hole in the data
             raise
+
+    def _segment(self, steps: int) -> Segment:
+        self._await_ahead()
+        self._drive()
+        if self._ahead is not None and self._ahead.values[IS_INIT].shape[1] != steps:
+            self._drop_ahead()
+            self._drive()
+        segment, self._ahead = self._ahead, None
+        if segment is None:
+            with self._interrupting_on_error():
+                self._envs.follow_caller()
+                segment = self._fill(steps)
+                self._share_statistics()
         self._frames += steps * self._envs.share.total
         return segment
+
+    def _share_statistics(self) -> None:
+        if self._pools_statistics and (statistics := self._envs.pool_statistics()) is not None:
+            self._attach(statistics)
 
     def _attach(self, statistics: Any) -> None:
         """The policy is of no use without them, so `evaluate` looks for them there."""
@@ -143,12 +170,14 @@ class Sampler(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that is needed to go on in mid-episode, as data that loads with `weights_only=True`."""
+        self._await_ahead()
         self._drive()
         policy = self.policy
         return {
             "format": "rollspec-collector",
             "version": STATE_VERSION,
             **envs_state(self._envs, self._extra_states()),
+            **({} if self._ahead is None else {"ahead": plain_segment(self._ahead)}),
             "frames": self._frames,
             "trajectories": self._begun.tolist(),
             "recurrent_state": to_plain(self._runner._current_state(len(self._begun))) or None,
@@ -161,6 +190,7 @@ class Sampler(ABC):
         An env that does not arrive where it was begins a new episode, with a warning.
         """
         state = check_format(dict(state_dict), "this state", "rollspec-collector", STATE_VERSION)
+        self._await_ahead()
         check_state(self._envs, state)
         if state["policy"] and self.policy is None:
             raise ValueError("the state holds a policy's weights, which would be lost. Call set_policy before loading.")
@@ -171,6 +201,7 @@ class Sampler(ABC):
         recurrent, device = state["recurrent_state"], self._runner._device
         self._runner._state = recurrent and {key: value.to(device, copy=True) for key, value in recurrent.items()}
         self._load_extra_states(load_envs(self._envs, state, self._frames)[1])
+        self._ahead = Segment(*from_plain(state["ahead"])) if "ahead" in state else None
         if STATISTICS in self._envs.attrs[0]:
             self._attach(self._envs.attrs[0][STATISTICS])
 

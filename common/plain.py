@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ ARRAY, _PATH = "rollspec.array", "rollspec.path"
 _TENSOR_TYPES = {np.dtype(name) for name in ("bool", "uint8", "int32", "int64", "float32", "float64")}
 
 
-def to_plain(value: Any) -> Any:
-    """Raises `TypeError` for an object that only pickle could store."""
+def to_plain(value: Any, instead: Callable[[Any], Any] | None = None) -> Any:
+    """An object that only pickle could store goes through `instead`, or is a `TypeError`."""
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
     if isinstance(value, Path):
@@ -29,12 +29,14 @@ def to_plain(value: Any) -> Any:
         if torch and array.dtype in _TENSOR_TYPES:  # which loads far more quickly than a list
             data = torch.tensor(array.copy())
         else:
-            data = to_plain(array.ravel().tolist()) if array.dtype.kind == "O" else array.ravel().tolist()
+            data = to_plain(array.ravel().tolist(), instead) if array.dtype.kind == "O" else array.ravel().tolist()
         return {ARRAY: data, "dtype": array.dtype.str, "shape": array.shape, "scalar": isinstance(value, np.generic)}
     if isinstance(value, dict):
-        return {to_plain(key): to_plain(item) for key, item in value.items()}
+        return {to_plain(key, instead): to_plain(item, instead) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(to_plain, value))
+        return type(value)(to_plain(item, instead) for item in value)
+    if instead is not None:
+        return instead(value)
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 

@@ -25,8 +25,10 @@ TRAJ_IDS = ("collector", "traj_ids")
 class Loop:
     """`options` are a collector's arguments. Trajectory ids are `first`, and every `stride`th after it."""
 
+    _ids: torch.Tensor
+
     def __init__(
-        self, make: Any, options: Any, tick: Callable[[], None] = bool, first: int = 0, stride: int = 1
+        self, make: Any, options: Any, tick: Callable[[], object] = bool, first: int = 0, stride: int = 1
     ) -> None:
         self._options, self._tick, self._first, self._stride = options, tick, first, stride
         if isinstance(make, EnvBase) and options.create_env_kwargs:

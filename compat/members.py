@@ -55,15 +55,17 @@ class Member(gym.Env[Any, Any]):
     """`inputs` and `outputs` give each key's name in the spaces."""
 
     index = 0  # its place in the batch
+    _current: Any
 
     def __init__(self, env: EnvBase) -> None:
         self.torchrl_env = env
         given, taken = self._specs()
         self.outputs, self.inputs = ({key: ".".join(key) for key in specs} for specs in (given, taken))
-        self.observation_space = spaces.Dict({self.outputs[key]: _box(spec) for key, spec in given.items()})
+        boxes = {self.outputs[key]: _box(spec) for key, spec in given.items()}
+        self.observation_space = spaces.Dict(dict(boxes))
         self.action_space = spaces.Dict({self.inputs[key]: _box(spec) for key, spec in taken.items()})
         self.action_space[STEPS] = spaces.Box(0, 1, (), np.bool_)
-        self._blank = {name: np.zeros(box.shape, box.dtype) for name, box in self.observation_space.items()}  # type: ignore[attr-defined]
+        self._blank = {name: np.zeros(box.shape, box.dtype) for name, box in boxes.items()}
 
     def _specs(self) -> tuple[dict[Key, Any], dict[Key, Any]]:
         env = self.torchrl_env
@@ -151,7 +153,7 @@ class GymMember(Member):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self.observation_space[FLAGS] = spaces.Box(0, 1, (3,), np.bool_)  # type: ignore[index]
+        self.observation_space[FLAGS] = spaces.Box(0, 1, (3,), np.bool_)  # type: ignore[index, arg-type]
         self._inner, self._one_hot = env._env, isinstance(env.action_spec, OneHot)
         self.shares_nothing = all(
             type(layer).__module__.startswith(("gymnasium.", "torchrl.")) for layer in _layers(self._inner)

@@ -35,6 +35,8 @@ class ParallelEnv(EnvBase):
         EnvError: An env raised, died, hung, or returned a value that is not finite or does not fit its spec.
     """
 
+    _envs: Any
+
     @signature_of(torchrl.envs.ParallelEnv)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("auto_wrap_envs", None)  # that a lambda be made picklable, which it always is
@@ -48,8 +50,10 @@ class ParallelEnv(EnvBase):
             )
         sources = [builders[id(maker), id(own)] for maker, own in zip(makers, keywords, strict=True)]
         workers = 0 if given.serial_for_single and count == 1 else "each"
-        vars(self).update(_open=(start := functools.partial(_open, sources, workers)), _envs=start(), num_workers=count)
-        vars(self).update(create_env_fn=makers, create_env_kwargs=keywords)
+        self.__dict__.update(
+            _open=(start := functools.partial(_open, sources, workers)), _envs=start(), num_workers=count
+        )
+        self.__dict__.update(create_env_fn=makers, create_env_kwargs=keywords)
         first, *others = self._envs.call("describe")
         if any(other["inputs"] != first["inputs"] or other["outputs"] != first["outputs"] for other in others):
             self._envs.close()
@@ -57,7 +61,7 @@ class ParallelEnv(EnvBase):
         super().__init__(device=given.device or first["device"], batch_size=[count, *first["batch_size"]])
         for side in ("input_spec", "output_spec"):
             same = all(other[side] == first[side] for other in others)
-            specs = (
+            specs: Any = (
                 first[side].expand(self.batch_size).clone()
                 if same
                 else torch.stack([d[side] for d in (first, *others)])
@@ -82,7 +86,7 @@ class ParallelEnv(EnvBase):
         self.start()
         if tensordict is not None and self._last:
             masks = [mask for key in self.reset_keys if (mask := tensordict.get(key, None)) is not None]
-            rows = sum(mask.reshape(self.num_workers, -1).any(1) for mask in masks) if masks else None
+            rows: Any = sum(mask.reshape(self.num_workers, -1).any(1) for mask in masks) if masks else None
             if rows is not None and not rows.any():
                 return self._result(
                     {key: value.clone() for key, value in self._last.items() if key not in self._rewards}, {}
@@ -133,7 +137,7 @@ class ParallelEnv(EnvBase):
     def _result(self, values: Values, infos: Mapping[str, Any]) -> TensorDictBase:
         result = unchecked_tensordict(nest(values), self.batch_size)
         if OTHERS in infos:
-            known = vars(self).setdefault("_others", {})
+            known = self.__dict__.setdefault("_others", {})
             known |= {index: others[0] for index, others in enumerate(infos[OTHERS]) if others is not None}
             result.update(lazy_stack([known[index] for index in range(self.num_workers)]).contiguous())
         return result if self.device is None else result.to(self.device)

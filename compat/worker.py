@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ class Worker:
     policy: Any = None  # which the pool keeps current
 
     def __init__(
-        self, make: Any, captured: list[Any], options: Any, index: int, count: int, tick: Callable[[], None]
+        self, make: Any, captured: Sequence[Any], options: Any, index: int, count: int, tick: Callable[[], None]
     ) -> None:
         if options.num_sub_threads != 1:
             torch.set_num_threads(options.num_sub_threads)

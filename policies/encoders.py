@@ -48,7 +48,7 @@ class Normalizer(nn.Module):
         self.register_buffer("variance", torch.ones(size))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("floor", torch.tensor(1e-30))  # under the variance of anything, in any unit
-        self.register_load_state_dict_pre_hook(upgrade_on_loading)
+        self.register_load_state_dict_pre_hook(upgrade_on_loading)  # type: ignore[no-untyped-call]
 
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) * self.factor()).clamp(-CLIP, CLIP)

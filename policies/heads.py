@@ -147,7 +147,7 @@ class Units(nn.Module):
         finite = torch.maximum(-low, high) < (2**31 - 1 if leaf.dtype.kind in "iu" else 1e18)
         self.register_buffer("center", torch.where(finite, (low + high) / 2, 0).float())
         self.register_buffer("size", torch.where(finite, (high - low) / 2, 1).float())
-        self.register_load_state_dict_pre_hook(upgrade_on_loading)
+        self.register_load_state_dict_pre_hook(upgrade_on_loading)  # type: ignore[no-untyped-call]
 
     def forward(self, action: Tensor) -> Tensor:
         return (action - self.center) / torch.where(self.size > 0, self.size, math.inf)

@@ -2,10 +2,11 @@
 
 from .dqn import DQN
 from .loop import train
+from .loss_step import LossStep
 from .ppo import PPO
 from .run import load_policy
 from .sac import SAC
 from .self_play import SelfPlay
 from .session import Progress
 
-__all__ = ["DQN", "PPO", "SAC", "Progress", "SelfPlay", "load_policy", "train"]
+__all__ = ["DQN", "PPO", "SAC", "LossStep", "Progress", "SelfPlay", "load_policy", "train"]

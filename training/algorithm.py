@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 
+from ..common.keys import Values
 from ..common.weights import load_weights, weights_of
+from .loss_step import LossStep
 
 _SHAPES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
 }
+_LARGE = 1_000_000  # parameters, from which the arithmetic outweighs the Python that a record saves
 _FRACTIONS = {"gamma", "lmbda", "tau", "clip_epsilon", "final_epsilon", "exploration_fraction"}
 
 
@@ -42,6 +47,17 @@ def build_loss(loss: Callable[..., Any], *networks: Any, **defaults: Any) -> Any
     return loss(*networks, **{k: v for k, v in defaults.items() if k not in given and (takes_any or k in parameters)})
 
 
+@contextlib.contextmanager
+def _flushing_denormals() -> Iterator[None]:
+    """Adam's moments for a unit that gets no gradient decay into them, and a processor is many times slower there."""
+    before = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(before)
+
+
 class Algorithm(ABC):
     """`settings` holds the numbers that can change during a run."""
 
@@ -51,9 +67,10 @@ class Algorithm(ABC):
         settings: Mapping[str, Any],
         schedules: Mapping[str, str] | None,
         max_grad_norm: float | None,
+        compile: bool | str,
         eps: float = 1e-8,
+        step: Callable[..., LossStep] = LossStep,
     ) -> None:
-        self.loss: Any = loss
         self.settings = {name: check_setting(name, value) for name, value in settings.items()}
         self._schedules = dict(schedules or {})
         for name, shape in self._schedules.items():
@@ -61,11 +78,30 @@ class Algorithm(ABC):
                 raise ValueError(
                     f"schedules maps one of {list(self.settings)} to one of {list(_SHAPES)}, not {name!r} to {shape!r}"
                 )
-        self._max_grad_norm = None if max_grad_norm is None else check_setting("max_grad_norm", max_grad_norm)
-        if self._max_grad_norm == 0:
+        if max_grad_norm is not None and check_setting("max_grad_norm", max_grad_norm) == 0:
             raise ValueError("max_grad_norm=0 would stop all learning. To turn clipping off, use None (null).")
-        self._parameters = [parameter for parameter in loss.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(self._parameters, eps=eps, fused=True)
+        if compile not in ("auto", True, False):
+            raise ValueError(f"compile must be auto, true or false, not {compile!r}")
+        parameters = [parameter for parameter in loss.parameters() if parameter.requires_grad]
+        if compile == "auto":
+            compile = parameters[0].is_cpu and sum(map(torch.numel, parameters)) < _LARGE
+        self.step = step(loss, torch.optim.AdamW(parameters, eps=eps, fused=True), max_grad_norm, compile=compile)
+
+    @property
+    def loss(self) -> Any:
+        return self.step.loss
+
+    @loss.setter
+    def loss(self, loss: Any) -> None:
+        self.step.loss = loss
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.step.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.step.optimizer = optimizer
 
     def tune(self, name: str, value: float) -> None:
         """Hold a setting at this value from now on, in place of its schedule."""
@@ -78,11 +114,15 @@ class Algorithm(ABC):
             name: value * _SHAPES[self._schedules.get(name, "constant")](done) for name, value in self.settings.items()
         }
         self._apply_to_optimizer(now)
-        self._records: list[dict[str, torch.Tensor]] = []
-        extra = self._learn(batch, now, done)
+        self._records: list[Values] = []
+        with _flushing_denormals():
+            extra = self._learn(batch, now, done)
         metrics = {}
-        for name in dict.fromkeys(name for record in self._records for name in record):
-            metrics[name] = torch.stack([r[name] for r in self._records if name in r]).float().mean().item()
+        for key in {key: None for record in self._records for key in record if len(key) == 1}:
+            values = torch.stack(
+                [r[key] if not r[key].ndim else r[key].float().mean() for r in self._records if key in r]
+            )
+            metrics[name := key[0]] = values.float().mean().item()
             if name.startswith("loss") and not math.isfinite(metrics[name]):
                 raise FloatingPointError(f"training has diverged: {name} is {metrics[name]}. Try a lower lr.")
         return metrics | extra | now
@@ -98,21 +138,10 @@ class Algorithm(ABC):
 
     @abstractmethod
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
-        """Call `_backward` and `_step`, and return any metrics besides the loss's."""
+        """Call `_step`, and return any metrics besides the loss's."""
 
-    def _backward(self, losses: TensorDictBase, share: float = 1.0) -> None:
-        outputs = dict(losses.items())
-        total, *others = (value for name, value in outputs.items() if name.startswith("loss"))
-        total = sum(others, total)
-        (total if share == 1 else total * share).backward()
-        self._records.append({name: value.detach() for name, value in outputs.items() if torch.is_tensor(value)})
-
-    def _step(self) -> None:
-        if self._max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
-        self.optimizer.step()
-        for parameter in self._parameters:
-            parameter.grad = None
+    def _step(self, minibatch: Values, *shape: int, diagnostics: bool = True) -> None:
+        self._records.append(self.step.on_tensors(minibatch, shape, diagnostics))
 
     def state_dict(self) -> dict[str, Any]:
         """Schedules have no state: they follow from the frame count."""

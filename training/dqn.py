@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torchrl.objectives import DQNLoss, HardUpdate
 
 from ..common.arguments import whole_number
-from ..common.keys import nest
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, check_setting, part_of
 from .off_policy import Experience
@@ -32,6 +31,7 @@ class DQN(Algorithm):
         max_grad_norm: None does not clip.
         schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}`.
         loss: Called with the Q-network, and those of `DQNLoss`'s keywords that it takes.
+        compile: Whether `LossStep` records the loss. "auto" does on the CPU, for under a million parameters.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class DQN(Algorithm):
         max_grad_norm: float | None = 10.0,
         schedules: Mapping[str, str] | None = None,
         loss: Callable[..., Any] = DQNLoss,
+        compile: bool | str = "auto",
     ) -> None:
         qvalue, self._epsilon = (part_of(policy, name, "DQN", "q_network") for name in ("qvalue", "epsilon"))
         options = {
@@ -60,7 +61,9 @@ class DQN(Algorithm):
             "loss_function": "smooth_l1",
         }
         settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "final_epsilon": final_epsilon}
-        super().__init__(build_loss(loss, qvalue, double_dqn=double, **options), settings, schedules, max_grad_norm)
+        super().__init__(
+            build_loss(loss, qvalue, double_dqn=double, **options), settings, schedules, max_grad_norm, compile
+        )
         self._estimator = self.loss.value_estimator
         self._targets = HardUpdate(self.loss, value_network_update_interval=0)  # at each of our calls
         self._target_every = whole_number("target_update_every", target_update_every, 1)
@@ -72,8 +75,7 @@ class DQN(Algorithm):
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
         self._estimator.gamma.fill_(settings["gamma"])
         for minibatch in self._replay.minibatches(batch, self._epsilon.device):
-            self._backward(self.loss(TensorDict(nest(minibatch), [len(minibatch["next", "done"])])))
-            self._step()
+            self._step(minibatch, len(minibatch["next", "done"]))
             self._updates += 1
             if self._updates % self._target_every == 0:
                 self._targets.step()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..collectors import MultiSyncCollector
+from ..collectors import MultiSyncCollector, keeping_workers
 from ..common.arguments import whole_number
 from ..common.runs import check_unused
 from ..common.secrets import conceal
@@ -74,7 +74,7 @@ def train(
     every = whole_number("checkpoint_every", checkpoint_every or max(collector.total_frames // 10, 1), 1)
     keep = whole_number("keep_checkpoints", keep_checkpoints, 1)
     evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
-    with sole_writer(run.path), Streams(derive(collector.seed, Use.LEARNER)):
+    with sole_writer(run.path), keeping_workers(), Streams(derive(collector.seed, Use.LEARNER)):
         state = Progress(
             run.path, collector, algorithm(collector.policy, collector.specs), int(collector.stats()["frames"])
         )

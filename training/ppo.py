@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,12 +17,12 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from ..common.arguments import whole_number
-from ..common.internals import unchecked_tensordict
 from ..common.keys import Values, as_key, nest
 from ..policies.encoders import CLIP, Normalizer
 from ..policies.heads import LOG_PROB
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, part_of
+from .loss_step import LossStep
 
 _VALUE_BYTES = 16 * 2**20  # of observations that the critic is given at once
 
@@ -46,6 +47,7 @@ class PPO(Algorithm):
         accumulation: Compute each minibatch's gradient in this many parts, to save memory.
         mixed_precision: Run the loss under bfloat16 autocast.
         loss: Called with the actor, the critic, and those of `ClipPPOLoss`'s keywords that it takes.
+        compile: Whether `LossStep` records the loss. "auto" does on the CPU, for under a million parameters.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class PPO(Algorithm):
         accumulation: int = 1,
         mixed_precision: bool = False,
         loss: Callable[..., Any] = ClipPPOLoss,
+        compile: bool | str = "auto",
     ) -> None:
         self._policy = policy
         actor, self._critic = (part_of(policy, name, "PPO", "actor_critic") for name in ("actor", "critic"))
@@ -89,13 +92,13 @@ class PPO(Algorithm):
         self._coefficients = {name: value for name, value in coefficients.items() if name not in theirs}
         settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda, **self._coefficients}
         schedules = {name: shape for name, shape in (schedules or {}).items() if name not in theirs}
-        super().__init__(built, settings, schedules, max_grad_norm, 1e-5)
+        step = functools.partial(_StepInParts, whole_number("accumulation", accumulation, 1), mixed_precision)
+        super().__init__(built, settings, schedules, max_grad_norm, compile, 1e-5, step)
         self._own_loss = loss is not ClipPPOLoss  # a loss of the user's may read anything
         self._keys = {as_key(key) for module in (actor, self._critic) for key in (*module.in_keys, *actor.out_keys)}
         self._gae = GAE(gamma=1.0, lmbda=1.0, value_network=None, vectorized=False, device=self._device)
         self._epochs = whole_number("epochs", epochs, 1)
         self._minibatch_size = whole_number("minibatch_size", minibatch_size, 2)
-        self._accumulation = whole_number("accumulation", accumulation, 1)
         self._sequence_length = sequence_length and whole_number("sequence_length", sequence_length, 1)
         self._recurrent = ("is_init",) in self._keys and _has_state(policy)
         self._normalize_advantage, self._mixed_precision = normalize_advantage, mixed_precision
@@ -119,18 +122,10 @@ class PPO(Algorithm):
         batch = (batch.to(self._device) if self._device.type != "cpu" else batch).copy()
         value = self._add_advantages(batch, settings)
         with set_recurrent_mode(self._recurrent):
-            for number, minibatch in enumerate(self._minibatches(batch)):
-                if not self._own_loss:  # an entropy with no weight is computed once, for the metrics
-                    self.loss.entropy_bonus = number == 0 or settings["entropy_coeff"] > 0
-                parts = minibatch.chunk(self._accumulation) if self._accumulation > 1 else [minibatch]
-                for part in parts:
-                    if self._mixed_precision:
-                        with torch.autocast(self._device.type, torch.bfloat16):
-                            losses = self.loss(part)
-                    else:
-                        losses = self.loss(part)
-                    self._backward(losses, len(part) / len(minibatch))
-                self._step()
+            for minibatch, shape, last_epoch in self._minibatches(batch):
+                if not self._own_loss:  # an entropy with no weight is only a metric
+                    vars(self.loss)["entropy_bonus"] = last_epoch or settings["entropy_coeff"] > 0
+                self._step(minibatch, *shape, diagnostics=last_epoch or self._own_loss)
         if hasattr(self._policy, "update_normalization"):
             self._policy.update_normalization(batch)
         target = batch["value_target"]
@@ -158,7 +153,7 @@ class PPO(Algorithm):
         chunks = rows.chunk(1 + rows.bytes() // _VALUE_BYTES)
         return torch.cat([self._critic(chunk)["state_value"] for chunk in chunks]).view(*data.shape, -1)
 
-    def _minibatches(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
+    def _minibatches(self, batch: TensorDictBase) -> Iterator[tuple[Values, list[int], bool]]:
         """Of frames; for a recurrent policy, of sequences."""
         steps, shape = batch.shape[1], []
         if self._recurrent:
@@ -174,13 +169,16 @@ class PPO(Algorithm):
         size = max(1, self._minibatch_size * count // batch.numel())
         if self._mixed_precision:
             self._round_log_probs(columns, size, shape)
-        for _ in range(self._epochs):
-            for rows in torch.randperm(count).to(self._device).tensor_split(-(-count // size)):
-                values = {key: column[rows] for key, column in columns.items()}
-                if self._normalize_advantage and (advantage := values["advantage",]).numel() > 1:
-                    spread, mean = torch.std_mean(advantage)
-                    values["advantage",] = (advantage - mean) / (spread + 1e-8)
-                yield unchecked_tensordict(nest(values), torch.Size([len(rows), *shape]))
+        whole = [self._normalized(columns)] if size >= count and not self._own_loss else None  # in any order
+        for epoch in range(self._epochs, 0, -1):
+            for values in whole or map(self._normalized, _shuffled(columns, count, -(-count // size))):
+                yield values, [len(values["advantage",]), *shape], epoch == 1
+
+    def _normalized(self, values: Values) -> Values:
+        if not self._normalize_advantage or (advantage := values["advantage",]).numel() < 2:
+            return values
+        spread, mean = torch.std_mean(advantage)
+        return values | {("advantage",): (advantage - mean) / (spread + 1e-8)}
 
     @torch.no_grad()
     def _round_log_probs(self, columns: Values, size: int, shape: list[int]) -> None:
@@ -203,6 +201,30 @@ class PPO(Algorithm):
         super().load_state_dict(state)
         if self._scaler is not None and state["reward_scaler"] is not None:
             self._scaler.load_state_dict(state["reward_scaler"])
+
+
+def _shuffled(columns: Values, count: int, parts: int) -> Iterator[Values]:
+    order = torch.randperm(count).to(columns["advantage",].device)
+    if sum(column.nbytes for column in columns.values()) < _VALUE_BYTES:  # all at once
+        for own in zip(
+            *(column.index_select(0, order).tensor_split(parts) for column in columns.values()), strict=True
+        ):
+            yield dict(zip(columns, own, strict=True))
+    else:
+        for rows in order.tensor_split(parts):
+            yield {key: column.index_select(0, rows) for key, column in columns.items()}
+
+
+class _StepInParts(LossStep):
+    def __init__(self, parts: int, mixed_precision: bool, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._parts, self._mixed_precision = parts, mixed_precision
+
+    def _losses(self, data: TensorDictBase) -> Iterator[tuple[TensorDictBase, float]]:
+        for part in data.chunk(self._parts) if self._parts > 1 else [data]:
+            with torch.autocast(data["advantage"].device.type, torch.bfloat16, enabled=self._mixed_precision):
+                results = self.loss(part)
+            yield results, len(part) / len(data)
 
 
 def _has_state(policy: Any) -> bool:

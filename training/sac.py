@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.data import Bounded
 from torchrl.objectives import SACLoss, SoftUpdate
 
-from ..common.keys import nest
+from ..common.operations import move_towards
+from ..common.weights import weights_of
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, check_setting, part_of
 from .off_policy import Experience
@@ -30,6 +32,7 @@ class SAC(Algorithm):
         max_grad_norm: None does not clip.
         schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}`.
         loss: Called with the actor, the critics, and those of `SACLoss`'s keywords that it takes.
+        compile: Whether `LossStep` records the loss. "auto" does on the CPU, for under a million parameters.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class SAC(Algorithm):
         max_grad_norm: float | None = None,
         schedules: Mapping[str, str] | None = None,
         loss: Callable[..., Any] = SACLoss,
+        compile: bool | str = "auto",
     ) -> None:
         actor, qvalues = (part_of(policy, name, "SAC", "soft_actor_critic") for name in ("actor", "qvalues"))
         self._device = next(actor.parameters()).device
@@ -55,19 +59,35 @@ class SAC(Algorithm):
         if isinstance(box := specs.action_spec, Bounded):  # a component whose bounds are equal is a constant
             options["target_entropy"] = -float((box.space.high > box.space.low).sum())
         module = build_loss(loss, actor, [qvalue.to(self._device) for qvalue in qvalues], **options)
-        super().__init__(module, {"lr": lr, "weight_decay": weight_decay, "gamma": gamma}, schedules, max_grad_norm)
+        settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma}
+        super().__init__(module, settings, schedules, max_grad_norm, compile)
         self._estimator = self.loss.value_estimator
-        self._targets = SoftUpdate(self.loss, tau=check_setting("tau", tau))
+        self._tau = check_setting("tau", tau)
+        SoftUpdate(self.loss, tau=self._tau)  # which gives the targets their first values
         self._replay = Experience(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
         self.loss.target_entropy  # noqa: B018 (it becomes a buffer when first read, and checkpoints hold buffers)
 
     def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
         self._estimator.gamma.fill_(settings["gamma"])
+        targets, sources = self._target_pairs()
         for minibatch in self._replay.minibatches(batch, self._device):
-            self._backward(self.loss(TensorDict(nest(minibatch), [len(minibatch["next", "done"])])))
-            self._step()
-            self._targets.step()
+            self._step(minibatch, len(minibatch["next", "done"]))
+            if targets:
+                move_towards(targets, sources, self._tau)
         return {}
+
+    def _target_pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+        """To be moved in one call: `SoftUpdate.step` takes as long as a small network's gradient."""
+        own = weights_of(self.loss)
+        pairs = [
+            (tensor, own.get(name.removeprefix("target_")))
+            for name, tensor in own.items()
+            if name.startswith("target_")
+        ]
+        moved = [
+            (target.data, source.data) for target, source in pairs if source is not None and source.is_floating_point()
+        ]
+        return [target for target, _ in moved], [source for _, source in moved]
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"replay": self._replay.state_dict()}

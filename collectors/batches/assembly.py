@@ -11,6 +11,7 @@ import torch
 
 from ...common.internals import unchecked_tensordict
 from ...common.keys import Key, Values, nest
+from ...common.plain import to_plain
 from ...specs.leaves import Array
 from .layout import DONE, IS_INIT, ROOT_FLAGS, TERMINATED, TRAJ_IDS, TRUNCATED
 
@@ -59,6 +60,11 @@ def complete(values: Values, ended: Iterable[tuple[int, Any]], begun: Array, fir
         for row, (env, return_, length, info, seed) in ended
     ]
     return Segment(values, episodes)
+
+
+def plain_segment(segment: Segment) -> list[Any]:
+    """For a `state_dict`. An object in a final info that only pickle could store becomes its `repr`."""
+    return [to_plain(segment.values), to_plain(segment.episodes, repr)]
 
 
 def episodes_of(segment: Segment) -> list[Episode]:

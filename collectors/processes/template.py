@@ -20,7 +20,7 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import psutil
@@ -42,12 +42,16 @@ class Template:
     """The caller's handle. Collectors that are open together share one, and the last to close ends it."""
 
     _open: ClassVar[dict[Any, Template]] = {}
+    _kept: ClassVar[list[Template] | None] = None
 
     @classmethod
     def acquire(cls, preload: tuple[str, ...], environ: Mapping[str, str]) -> Template:
         key = (os.getpid(), preload, *sorted(environ.items()))
         if key not in cls._open or not cls._open[key].alive:
             cls._open[key] = cls(key, preload, environ)
+        if cls._kept is not None and cls._open[key] not in cls._kept:
+            cls._kept.append(cls._open[key])
+            cls._open[key]._users += 1
         cls._open[key]._users += 1
         return cls._open[key]
 
@@ -94,6 +98,22 @@ class Template:
         except subprocess.TimeoutExpired:
             kill_family(self._process.pid)
             self._process.wait()
+
+
+@contextlib.contextmanager
+def keeping_workers() -> Iterator[None]:
+    """Inside this block, workers start in milliseconds after the first: the process that forks them is kept.
+
+    For repeated calls of `evaluate` or `record_replays`. Each still gets fresh processes, and so the same results.
+    """
+    outer, kept = Template._kept, list[Template]()
+    Template._kept = kept
+    try:
+        yield
+    finally:
+        Template._kept = outer
+        for template in kept:
+            template.release()
 
 
 def main(descriptor: int, caller: int, preload: list[str]) -> None:

@@ -64,7 +64,7 @@ class RayCollector(MultiSyncCollector):
     def _open_envs(self, share: Share) -> Shards:
         """Whatever fails in an actor, the whole actor is replaced."""
         workers = self._plan.workers
-        plan = self._plan._replace(workers=workers._replace(max_restarts=0))
+        plan = self._plan._replace(workers=workers._replace(max_restarts=0), overlap=False)
         actors = workers._replace(number=self._num_actors)
         return _RolloutActors(self._placement, share, actors, Seeding(self.seed), self._registry, plan)
 

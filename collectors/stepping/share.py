@@ -127,7 +127,9 @@ def arrange(
     if not isinstance(reset_options, Mapping | None):
         raise TypeError(f"reset_options is a dict such as {{'level': 3}}, not {reset_options!r}")
     listed = is_list(env)
-    if not (sources := [registry.resolve(item) for item in (env if listed else [env])]):
+    items = list(env) if listed else [env]
+    resolved = {key: registry.resolve(item) for key, item in {id(item): item for item in items}.items()}
+    if not (sources := [resolved[id(item)] for item in items]):
         raise ValueError("the list of envs is empty")
     workers = usable_cores() if num_workers is None else whole_number("num_workers", num_workers, 0)
     counted = listed or num_envs is not None

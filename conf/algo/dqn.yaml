@@ -19,3 +19,4 @@ algo:
   max_grad_norm: 10.0
   schedules:
     lr: constant
+  compile: auto

@@ -21,3 +21,4 @@ reward_weights: null
 sequence_length: null
 accumulation: 1
 mixed_precision: false
+compile: auto

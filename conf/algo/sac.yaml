@@ -16,3 +16,4 @@ algo:
   max_grad_norm: null
   schedules:
     lr: constant
+  compile: auto

@@ -1,0 +1,106 @@
+"""What surrounds the optimiser's step: evaluations, overlap, and a large network. python benchmarks/learner.py"""
+
+import contextlib
+import io
+import sys
+import tempfile
+import time
+
+import psutil
+from arena import ratio, spread
+
+
+def seconds(function, *args):
+    start = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - start
+
+
+def evaluation():
+    """It must come first, since the command's imports are part of its time."""
+    from rollspec.cli import main
+    from rollspec.training.evaluator import Evaluator
+    from rollspec.training.replays import Replays
+
+    spent = {}
+
+    def timed(owner, name):
+        def call(*args):
+            start, result = time.perf_counter(), function(*args)
+            spent[name] = spent.get(name, 0) + time.perf_counter() - start
+            return result
+
+        function = getattr(owner, name)
+        setattr(owner, name, call)
+
+    timed(Evaluator, "during"), timed(Evaluator, "final"), timed(Replays, "after_checkpoint")
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        main(["train", f"hydra.run.dir={folder}", "progress=false"])
+    whole = time.time() - psutil.Process().create_time()
+    parts = "{during:.1f} s at checkpoints, {after_checkpoint:.1f} s of replays, {final:.1f} s at the end".format(
+        **spent
+    )
+    print(f"Evaluation and replays: {sum(spent.values()) / whole:.0%} of {whole:.0f} s ({parts})")
+
+
+def overlap():
+    """One worker, so that each side has a core. PPO gets the epochs that make it as slow as the collection."""
+    import torch
+
+    from rollspec.collectors import MultiSyncCollector
+    from rollspec.policies import actor_critic
+    from rollspec.training import PPO
+
+    torch.set_num_threads(1)
+    options = {"policy_factory": actor_critic, "num_envs": 8, "num_workers": 1, "frames_per_batch": 2048, "seed": 0}
+    with contextlib.ExitStack() as stack:
+        plain, ahead = (
+            stack.enter_context(MultiSyncCollector("HalfCheetah-v5", overlap=flag, **options)) for flag in (False, True)
+        )
+        probe, batch = PPO(plain.policy, plain.specs, minibatch_size=128), plain.next()
+        epoch = min(seconds(probe.update, batch, 0) for _ in range(3)) / 10
+        epochs = round(min(seconds(plain.next) for _ in range(3)) / epoch)
+        learners = {each: PPO(each.policy, each.specs, minibatch_size=128, epochs=epochs) for each in (plain, ahead)}
+
+        def turn(collector):
+            learners[collector].update(collector.next(), 0)
+            whole = seconds(lambda: [learners[collector].update(collector.next(), 0) for _ in range(3)])
+            collector.get_env_attr("frame_skip")  # waits for the batch that was begun ahead
+            return whole
+
+        sums, overlapped = zip(*((turn(plain), turn(ahead)) for _ in range(7)), strict=True)
+    print(f"With overlap: {ratio(overlapped, sums):.2f} of the sum of collection and learning")
+
+
+def nature_cnn():
+    import ale_py
+    import gymnasium as gym
+    import stable_baselines3 as sb3
+    import torch
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+    from workloads import WORKLOADS
+
+    from rollspec.collectors import MultiSyncCollector
+    from rollspec.policies import actor_critic
+    from rollspec.training import PPO
+
+    gym.register_envs(ale_py)
+    torch.set_num_threads(psutil.cpu_count())
+    env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", 4), 4)
+    peer = sb3.PPO("CnnPolicy", env, n_steps=128, batch_size=256, n_epochs=4, ent_coef=0.01, device="cpu").learn(512)
+    recipe = WORKLOADS["Pong"].recipe
+    with MultiSyncCollector(recipe, policy_factory=actor_critic, num_envs=4, frames_per_batch=512) as collector:
+        batch, ppo = (
+            collector.next(),
+            PPO(collector.policy, collector.specs, minibatch_size=256, epochs=4, entropy_coeff=0.01),
+        )
+    ppo.update(batch, 0)
+    ours, theirs = zip(*((seconds(ppo.update, batch, 0), seconds(peer.train)) for _ in range(3)), strict=True)
+    print(f"Nature CNN, 4 epochs of 512 frames: {spread(ours, 1)} s, {ratio(theirs, ours):.2f} times Stable-Baselines3")
+
+
+if __name__ == "__main__":
+    for part in (evaluation, overlap, nature_cnn):
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            part()
