@@ -79,7 +79,7 @@ def nature_cnn():
     import torch
     from stable_baselines3.common.env_util import make_atari_env
     from stable_baselines3.common.vec_env import VecFrameStack
-    from workloads import WORKLOADS
+    from workloads import make_pong
 
     from rollspec.collectors import MultiSyncCollector
     from rollspec.policies import actor_critic
@@ -89,8 +89,7 @@ def nature_cnn():
     torch.set_num_threads(psutil.cpu_count())
     env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", 4), 4)
     peer = sb3.PPO("CnnPolicy", env, n_steps=128, batch_size=256, n_epochs=4, ent_coef=0.01, device="cpu").learn(512)
-    recipe = WORKLOADS["Pong"].recipe
-    with MultiSyncCollector(recipe, policy_factory=actor_critic, num_envs=4, frames_per_batch=512) as collector:
+    with MultiSyncCollector(make_pong, policy_factory=actor_critic, num_envs=4, frames_per_batch=512) as collector:
         batch, ppo = (
             collector.next(),
             PPO(collector.policy, collector.specs, minibatch_size=256, epochs=4, entropy_coeff=0.01),

@@ -28,6 +28,7 @@ from ..common.secrets import SECRET_NAME, TEMPLATE
 
 KEYS = {"env", "collector", "policy", "algo", "logger", "seed", "total_frames", "resume", "threads", "progress"}
 KEYS |= {"objective", "checkpoint", "eval", "replays", "trackers", "episode_keys", "callbacks", "python_path"}
+KEYS |= {"init_from"}
 # A target of the user's may be older than these keys, so they are passed only if they have been changed.
 _OPTIONAL: dict[str, Any] = {"reset_options": {}, "in_keys": None, "compile": "auto", "overlap": False}
 

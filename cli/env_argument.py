@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.files import read_yaml
-from ..specs import EnvRecipe
+from ..specs import EnvRecipe, EnvSpecs, SpecRegistry
 
 ENV_HELP = "a gymnasium id, a registered name, an import path, or a recipe in a .yaml or .json file"
 
@@ -23,6 +23,15 @@ def recipe_from_config(config: Any) -> EnvRecipe:
         extra = {key: data.pop(key) for key in list(data) if key not in known}
         data |= {"id": target, "kwargs": {**(data.get("kwargs") or {}), **extra}}
     return EnvRecipe.from_dict(data)
+
+
+def specs_from_config(env: Any) -> EnvSpecs:
+    """Of an id, a recipe's config, or the first of a list. The env is built only if they are not cached."""
+    from omegaconf import OmegaConf
+
+    env = OmegaConf.to_container(env, resolve=True) if OmegaConf.is_config(env) else env
+    env = env[0] if isinstance(env, list) and env else env
+    return SpecRegistry().get(env_from(env) if isinstance(env, str) else recipe_from_config(env))
 
 
 def env_from(argument: str) -> str | EnvRecipe:

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..common.text import table
-from .stored import add_run_arguments, open_run
+from .stored import add_episode_arguments, add_run_arguments, open_run
 
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("rollspec eval", description="Evaluate a run's policy on distinct seeds.")
     add_run_arguments(parser, "best")
-    parser.add_argument("--episodes", type=int, default=100, help="(default: %(default)s)")
+    add_episode_arguments(parser)
     parser.add_argument(
         "--key",
         action="append",
@@ -27,10 +27,6 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--thresholds", type=float, nargs="+", default=[], metavar="X", help="report the share above each"
     )
-    parser.add_argument("--random", action="store_true", help="play random legal actions in place of the policy's")
-    parser.add_argument("--num-envs", type=int, help="episodes played at once (default: 16)")
-    parser.add_argument("--num-workers", type=int, help="processes for the envs (default: none)")
-    parser.add_argument("--max-steps", type=int, help="cut episodes off here (default: as in the run)")
     parser.add_argument(
         "--replays", type=Path, metavar="FOLDER", help="also play the first 5 seeds again, and record that"
     )
@@ -41,13 +37,7 @@ def main(argv: Sequence[str]) -> None:
     from ..collectors import evaluate, record_replays
 
     stored = open_run(args)
-    envs, policy = (
-        stored.envs if len(stored.envs) > 1 else stored.envs[0],
-        None if args.random else stored.policy,
-    )
-    max_steps = stored.max_steps if args.max_steps is None else args.max_steps
-    played = {"seed": args.seed, "greedy": not args.sample, "max_steps": max_steps, "env_attrs": stored.env_attrs}
-    played["reset_options"] = stored.reset_options
+    envs, policy, played = stored.env, None if args.random else stored.policy, stored.options(args)
     result = evaluate(
         envs, policy, episodes=args.episodes, num_envs=args.num_envs, num_workers=args.num_workers, **played
     )

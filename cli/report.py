@@ -1,11 +1,11 @@
-"""`rollspec report`: learning curves, with a band across seeds."""
+"""`rollspec report`: a table of results, and learning curves with a band across seeds."""
 
 from __future__ import annotations
 
 import argparse
-import csv
 import json
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common.runs import read_run
+from .comparison import as_text, read_curve, summarize
 
 Array = NDArray[Any]
 
@@ -29,6 +30,7 @@ _IGNORED = (
     "checkpoint",
     "replays",
     "python_path",
+    "algo.compile",
     "collector.num_workers",
 )
 
@@ -36,12 +38,16 @@ _IGNORED = (
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         "rollspec report",
-        description="Draw learning curves: a panel for each env and metric. Runs that differ only in their seed "
-        "share a line, their mean, inside a band from the lowest to the highest.",
+        description="Print each experiment's evaluations, with 95% bootstrap intervals over its seeds, and draw "
+        "learning curves: a panel for each env and metric. Runs that differ only in their seed share a line, their "
+        "mean, inside a band from the lowest to the highest.",
     )
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder that holds some")
     parser.add_argument("--metric", action="append", help="a column of metrics.csv; repeatable (default: return_mean)")
     parser.add_argument("-o", "--output", type=Path, default=Path("report.png"), help="(default: %(default)s)")
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, with each run's figures, in place of the table"
+    )
     args = parser.parse_intermixed_args(argv)
     runs: dict[Path, None] = {}
     for given in args.runs:
@@ -58,7 +64,13 @@ def main(argv: Sequence[str]) -> None:
         )
         experiments[env][json.dumps(settings, sort_keys=True)].append(run)
     _draw(experiments, args.metric or ["return_mean"], args.output)
-    print(f"wrote {args.output}")
+    groups = [
+        summarize(env, _label(json.loads(key), list(map(json.loads, own))), seeds)
+        for env, own in experiments.items()
+        for key, seeds in own.items()
+    ]
+    print(json.dumps({"groups": groups}) if args.json else as_text(groups))
+    print(f"wrote {args.output}", file=sys.stderr if args.json else sys.stdout)
 
 
 def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -69,7 +81,7 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _label(settings: Mapping[str, Any], others: Sequence[Mapping[str, Any]], runs: int) -> str:
+def _label(settings: Mapping[str, Any], others: Sequence[Mapping[str, Any]]) -> str:
     """The algorithm, and just enough settings to tell it from the other lines of that algorithm."""
     algorithm = settings.get(name := "algo._target_" if "algo._target_" in settings else "algorithm.id")
     alike = [other for other in others if other.get(name) == algorithm]
@@ -78,20 +90,7 @@ def _label(settings: Mapping[str, Any], others: Sequence[Mapping[str, Any]], run
         if any(other.get(key) != value for other in alike):
             words.append(f"{key}={value}")
             alike = [other for other in alike if other.get(key) == value]
-    return f"{' '.join(words)} ({runs} {'seed' if runs == 1 else 'seeds'})"
-
-
-def read_curve(run: Path, metric: str) -> Array:
-    with (run / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.DictReader(file)
-        if not {metric, "frames"} <= set(reader.fieldnames or ()):
-            raise ValueError(f"{file.name} has no column {metric!r}; it has {', '.join(reader.fieldnames or ())}")
-        try:
-            # A row without its last column is still being written.
-            rows = [row for row in reader if row[metric] and None not in row.values()]
-            return np.array([(float(row["frames"]), float(row[metric])) for row in rows]).reshape(-1, 2).T
-        except ValueError as error:
-            raise ValueError(f"{file.name}: {error}") from None
+    return " ".join(words)
 
 
 def band(curves: Sequence[Array]) -> tuple[Array, Array]:
@@ -118,7 +117,8 @@ def _draw(experiments: Mapping[str, Mapping[str, list[Path]]], metrics: Sequence
             for own, runs in zip(settings, experiments[env].values(), strict=True):
                 if curves := [curve for run in runs if (curve := read_curve(run, metric)).size]:
                     frames, values = band(curves)
-                    (line,) = axes.plot(frames, np.nanmean(values, 0), label=_label(own, settings, len(curves)))
+                    label = f"{_label(own, settings)} ({len(curves)} {'seed' if len(curves) == 1 else 'seeds'})"
+                    (line,) = axes.plot(frames, np.nanmean(values, 0), label=label)
                     line.set_marker("o" if len(frames) == 1 else "")
                     low, high = np.nanmin(values, 0), np.nanmax(values, 0)
                     axes.fill_between(frames, low, high, color=line.get_color(), alpha=0.2, linewidth=0)

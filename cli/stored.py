@@ -6,6 +6,7 @@ import argparse
 import json
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,14 @@ from ..specs import EnvRecipe, EnvSource
 from .env_argument import ENV_HELP, env_from
 
 
-def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoint files")
+def add_checkpoint_arguments(parser: argparse.ArgumentParser, checkpoint: str, optional: bool = False) -> None:
+    about = "a run folder, or one of its checkpoint files"
+    parser.add_argument("run", metavar="RUN", nargs="?" if optional else None, help=about)
     parser.add_argument("--checkpoint", default=checkpoint, help="best, latest or a frame count (default: %(default)s)")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str, optional: bool = False) -> None:
+    add_checkpoint_arguments(parser, checkpoint, optional)
     parser.add_argument("--env", help=f"in place of the run's: {ENV_HELP}")
     parser.add_argument(
         "--opponent",
@@ -35,6 +41,14 @@ def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str) -> None:
     parser.add_argument("--seed", type=int, default=0, help="fixes the episodes (default: %(default)s)")
 
 
+def add_episode_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--episodes", type=int, default=100, help="(default: %(default)s)")
+    parser.add_argument("--random", action="store_true", help="play random legal actions in place of the policy's")
+    parser.add_argument("--num-envs", type=int, help="episodes played at once (default: 16)")
+    parser.add_argument("--num-workers", type=int, help="processes for the envs (default: none)")
+    parser.add_argument("--max-steps", type=int, help="cut episodes off here (default: as in the run)")
+
+
 @dataclass(frozen=True)
 class Stored:
     envs: list[Any]
@@ -44,21 +58,36 @@ class Stored:
     max_steps: int | None
     reset_options: dict[str, Any] | None
 
+    @property
+    def env(self) -> Any:
+        return self.envs if len(self.envs) > 1 else self.envs[0]
+
+    def options(self, args: argparse.Namespace) -> dict[str, Any]:
+        """What fixes the episodes that are played."""
+        max_steps = self.max_steps if args.max_steps is None else args.max_steps
+        options = {"seed": args.seed, "greedy": not args.sample, "max_steps": max_steps}
+        return options | {"env_attrs": self.env_attrs, "reset_options": self.reset_options}
+
+
+def stored_policy(description: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
+    from ..training.run import policy_from
+    from .configs import target
+
+    config = description["config"] if isinstance(description["config"], dict) else {}
+    sys.path += config.get("python_path", [])
+    by_config = description["policy"] is None and "policy" in config
+    return policy_from(description, state, target(config["policy"], "policy") if by_config else None)
+
 
 def open_run(args: argparse.Namespace) -> Stored:
     from ..common.plain import from_plain
     from ..training.checkpoints import read_checkpoint
     from ..training.replays import SELF
-    from ..training.run import locate, policy_from
-    from .configs import target
+    from ..training.run import locate
 
     folder, path = locate(args.run, args.checkpoint)
     description, state = folder.description(), read_checkpoint(path)
-    config, evaluation, factory = description["config"], description["evaluation"], None
-    sys.path += config.get("python_path", []) if isinstance(config, dict) else []
-    if description["policy"] is None and isinstance(config, dict) and "policy" in config:
-        factory = target(config["policy"], "policy")
-    policy = policy_from(description, state, factory)
+    evaluation, policy = description["evaluation"], stored_policy(description, state)
     envs: list[Any]
     if args.env:
         envs, attrs = [env_from(args.env)], {}
@@ -71,7 +100,7 @@ def open_run(args: argparse.Namespace) -> Stored:
     options = None if args.env else from_plain(description.get("reset_options"))
     if statistics := getattr(policy, "env_statistics", None):
         attrs[STATISTICS] = statistics | {"frozen": True}
-    attrs |= dict(map(_assignment, args.set))
+    attrs |= assignments(args.set)
     if (opponent := args.opponent) == SELF:
         opponent = path.resolve()
     elif opponent and (opponent in ("best", "latest") or opponent.isdecimal()):
@@ -84,6 +113,10 @@ def open_run(args: argparse.Namespace) -> Stored:
         opponent = locate(opponent, "best")[1].resolve()
     attrs |= {"opponents": [str(opponent)]} if opponent else {}
     return Stored(envs, policy, state["frames"], attrs, evaluation["max_steps"], options)
+
+
+def assignments(texts: Sequence[str]) -> dict[str, Any]:
+    return dict(map(_assignment, texts))
 
 
 def _assignment(text: str) -> tuple[str, Any]:

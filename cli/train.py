@@ -23,7 +23,9 @@ from ..common.arguments import whole_number
 from ..common.imports import import_large
 from ..common.runs import check_unused, read_run
 from ..common.secrets import conceal
+from ..common.seeds import Streams, Use, derive, draw_seed
 from ..common.text import table
+from . import register_resolvers
 from .configs import check_nothing_is_dropped, literal, reading_files_as_saved, revealed, secret_variables, target
 from .env_argument import recipe_from_config
 from .errors import is_mistake
@@ -35,6 +37,7 @@ _DEFAULT_OBJECTIVE = "eval_return_mean"
 
 
 def main(argv: Sequence[str]) -> None:
+    register_resolvers()
     arguments, name = list(argv), "train"
     resumed = [a.partition("=")[2].strip("'\"") for a in arguments if re.match(r"\+*resume=(?!null$)", a)]
     if resumed and (resumed[-1] != "auto" or Path("auto/run.json").exists()):
@@ -79,12 +82,13 @@ def _resolved(composed: DictConfig) -> dict[str, Any]:
     folders = [source.path for source in runtime.config_sources if source.provider == "command-line"]
     if raw["resume"] in (None, "auto"):
         check_nothing_is_dropped(raw, runtime.choices, folders)
-    config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    # A `_target_` may name a module beside the user's configs, also when the run is resumed or evaluated.
+    paths = list(dict.fromkeys(str(Path(path).resolve()) for path in [*composed.python_path, *folders]))
+    with mock.patch.object(sys, "path", sys.path + paths):  # a resolver may build the env
+        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     if set(config["checkpoint"]) != {"every", "keep"}:
         raise ValueError(f"checkpoint has the keys every and keep, not {', '.join(config['checkpoint'])}")
-    # A `_target_` may name a module beside the user's configs, also when the run is resumed or evaluated.
-    paths = dict.fromkeys(str(Path(path).resolve()) for path in [*config["python_path"], *folders])
-    return conceal(config, set(secret_variables(raw)), typed=False) | {"python_path": list(paths)}  # type: ignore[no-any-return]
+    return conceal(config, set(secret_variables(raw)), typed=False) | {"python_path": paths}  # type: ignore[no-any-return]
 
 
 def _resumes(config: dict[str, Any], folder: Path) -> bool:
@@ -105,9 +109,34 @@ def _resumes(config: dict[str, Any], folder: Path) -> bool:
     return True
 
 
+def _take_policy(config: dict[str, Any], source: Path) -> None:
+    """Put another run's policy in the config, with the folders that its code may be in."""
+    run = read_run(source.resolve().parent.parent if source.is_file() else source)
+    stored = run["config"] if isinstance(run["config"], dict) and "algo" in run["config"] else {}
+    if not (
+        policy := stored.get("policy")
+        or (run["policy"] and {"_target_": run["policy"]["id"], **run["policy"]["kwargs"]})
+    ):
+        raise ValueError(
+            f"{source}'s policy has no importable factory. Start from it in Python: train(..., init_from=)."
+        )
+    for key in (override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task):
+        name = "_target_" if key == "policy" else key.split(".")[1] if key.startswith("policy.") else None
+        if name and config["policy"].get(name) != policy.get(name):
+            raise ValueError(
+                f"the policy's options come from {source}, where {name} is {policy.get(name)}. Drop {key}."
+            )
+    config |= {
+        "policy": policy,
+        "python_path": list(dict.fromkeys([*config["python_path"], *stored.get("python_path", ())])),
+    }
+
+
 def _run(composed: DictConfig, folder: Path) -> Any:
     config = _resolved(composed)
     resume, objective, env = _resumes(config, folder), _objective(config), config["env"]
+    if (init_from := config.get("init_from")) is not None and (not resume or config["resume"] == "auto"):
+        _take_policy(config, folder if resume else Path(str(init_from)))
     sys.path += config["python_path"]
     envs = [recipe_from_config(item) for item in env] if isinstance(env, list) else recipe_from_config(env)
     import_large("rollspec.training")
@@ -115,7 +144,11 @@ def _run(composed: DictConfig, folder: Path) -> Any:
 
     from ..training import train
 
-    make_collector, algorithm, factory = (target(config[key], key) for key in ("collector", "algo", "policy"))
+    with Streams(
+        derive(draw_seed() if config["seed"] is None else whole_number("seed", config["seed"], 0), Use.FACTORY, 1)
+    ):
+        # A network that the config nests in one of these is built now.
+        make_collector, algorithm, factory = (target(config[key], key) for key in ("collector", "algo", "policy"))
     callbacks = [target(item, f"callbacks.{name}")() for name, item in (config["callbacks"] or {}).items() if item]
     loggers = [target(config["logger"], "logger")] if config["logger"] else []
     options = {"policy_factory": factory, "total_frames": config["total_frames"], "seed": config["seed"]}
@@ -132,6 +165,7 @@ def _run(composed: DictConfig, folder: Path) -> Any:
                 algorithm,
                 folder,
                 resume=resume,
+                init_from=None if init_from is None else str(init_from),
                 checkpoint_every=config["checkpoint"]["every"],
                 keep_checkpoints=config["checkpoint"]["keep"],
                 evaluation=revealed(config["eval"]),

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .batches.assembly import Episode
     from .collector import MultiSyncCollector
     from .evaluation.check import CheckReport, check
+    from .evaluation.collect import collect_dataset, collect_episodes
     from .evaluation.evaluate import Evaluation, evaluate
     from .evaluation.record import record_replays
     from .evaluation.replay import Replay
@@ -35,6 +36,8 @@ __all__ = [
     "VectorEnv",
     "WorkerPool",
     "check",
+    "collect_dataset",
+    "collect_episodes",
     "evaluate",
     "keeping_workers",
     "record_replays",
@@ -52,6 +55,8 @@ _MODULES = {
     "VectorEnv": "vector_env",
     "WorkerPool": "worker_pool",
     "check": "evaluation.check",
+    "collect_dataset": "evaluation.collect",
+    "collect_episodes": "evaluation.collect",
     "evaluate": "evaluation.evaluate",
     "keeping_workers": "processes.template",
     "record_replays": "evaluation.record",

@@ -17,6 +17,7 @@ from ..specs.leaves import Array
 from .acting.calling import Call, CopySettings, calling, check_policy, exploration_name, overrule, plain_module
 from .acting.random_actions import RandomActions
 from .acting.staging import device_of, to_host, torch_device
+from .acting.standalone import Standalone, sample
 from .acting.state import initial_state, materialize, state_keys, zero_state
 from .batches.layout import IS_INIT, Arrays, Layout
 from .stepping.actions import action_writer
@@ -117,6 +118,19 @@ class PolicyRunner:
             self._send(values, self._writers(actions))
         parts = (tuple(array) if array.dtype == object else array for array in actions.values())
         return join_leaves(layout.specs.action_space, layout.action, parts)
+
+    def as_module(self) -> Any:
+        """Return a torch module that acts as a greedy runner does, and holds no state. `export_policy` writes this.
+
+        It maps `(observation, [action_mask], *state)` to the action, or to `(action, *state)`, all as tensors. Its
+        `input_names` and `output_names` list them flatly.
+        """
+        if self._policy is None:
+            raise ValueError("this runner has no policy")
+        probe = PolicyRunner(self._policy, self._layout.specs, seed=0)  # a step shows any state that is not declared
+        observations, mask = sample(self._layout, 2, np.random.default_rng(0))
+        probe.act(observations, action_mask=mask)
+        return Standalone(self._policy, self._layout, probe._state or {})
 
     # What follows is one step in parts, for a rollout or an evaluation, which have the envs' arrays at hand.
 

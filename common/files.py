@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,22 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_output(path: Path) -> Iterator[Path]:
+    """Give a path of the same name in a scratch folder. What is there at the end moves to `path`, if that is free."""
+
+    def check_free() -> None:
+        if os.path.lexists(path) and (not path.is_dir() or path.suffix or any(path.iterdir())):
+            raise FileExistsError(f"{path} exists already. Remove it, or choose another name.")
+
+    check_free()
+    (target := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".scratch", ".", target.parent) as scratch:
+        yield (partial := Path(scratch, target.name))
+        check_free()
+        partial.replace(target)
 
 
 def copy_of(name: str) -> Path:

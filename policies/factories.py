@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, cast
 
+from ..common.origins import note_origin
 from ..specs import EnvSpecs
 from .heads import EpsilonGreedy, SquashedGaussian, head_for
 from .modules import ActionCritic, ActorCritic, QPolicy, SoftActorCritic
 from .network import MLP, Body, Network, RowScorer, only_action
 
+Factory = TypeVar("Factory", bound=Callable[..., Any])
 
+
+def _noting_origin(factory: Factory) -> Factory:
+    @functools.wraps(factory)
+    def build(specs: EnvSpecs, **options: Any) -> Any:
+        policy = factory(specs, **options)
+        note_origin(policy, {"id": f"{__package__}.{factory.__name__}", "kwargs": options}, specs.to_dict())
+        return policy
+
+    return cast(Factory, build)
+
+
+@_noting_origin
 def actor_critic(
     specs: EnvSpecs,
     *,
@@ -70,6 +85,7 @@ def actor_critic(
     return ActorCritic(network, MLP([*sizes, specs._paid[0].size], activation, 1.0))
 
 
+@_noting_origin
 def q_network(
     specs: EnvSpecs,
     *,
@@ -95,6 +111,7 @@ def q_network(
     return QPolicy(network, "one-hot" if head.one_hot else "categorical")
 
 
+@_noting_origin
 def soft_actor_critic(
     specs: EnvSpecs,
     *,

@@ -147,6 +147,10 @@ class Network(nn.Module):
         self._add_log_prob(outputs)
         return outputs
 
+    def greedy(self, inputs: Any) -> Values:
+        """With no log-probability, for an exporter."""
+        return self._function(self.body, self.mlp, True, 1)(inputs)
+
     def _plain_module(self) -> Network:
         return self
 

@@ -72,6 +72,18 @@ class EnvSpecs:
             )
         return paid[0].key
 
+    def observation_size(self, key: str | None = None) -> int:
+        """The numbers in the observation, or under a key such as `"observation.goal"`. An index counts as one-hot.
+
+        With no key, text, action masks and a TorchRL env's counters are left out.
+        """
+        leaves = [leaf for leaf in self._leaves["observation"] if leaf.kind != "text"]
+        return _size([x for x in leaves if key or not (MASK[0] in x.key or x.key in self._counters)], key)
+
+    def action_size(self, key: str | None = None) -> int:
+        """The outputs that a network needs: one for each option of a discrete action, or for each number of another."""
+        return _size([leaf for leaf in self._leaves["action"] if leaf.kind != "text"], key)
+
     @cached_property
     def _paid(self) -> tuple[Leaf, ...]:
         """The rewards that make up a return."""
@@ -164,6 +176,12 @@ class EnvSpecs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EnvSpecs.from_dict, (self.to_dict(),)
+
+
+def _size(leaves: Sequence[Leaf], key: str | None) -> int:
+    if not (found := [leaf for leaf in leaves if key is None or f".{key}." in f".{leaf.name}."]):
+        raise ValueError(f"these specs have no numbers under {key!r}; they have {[leaf.name for leaf in leaves]}")
+    return sum(sum(leaf.choices) if leaf.kind == "index" else leaf.size for leaf in found)
 
 
 def _bound(values: Array) -> str:

@@ -8,9 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SAMPLES, rows
+from support import ROOT, SAMPLES, acts, rows
 
 from rollspec.cli import main
+from rollspec.collectors import collect_dataset
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = ["total_frames=256", "collector.frames_per_batch=256", "collector.num_workers=0", "checkpoint.every=256"]
@@ -70,6 +71,12 @@ def test_the_spec_query_example(monkeypatch, capsys):
 def test_the_pipeline_example_learns(monkeypatch, capsys):
     example("custom_pipeline.py", monkeypatch)
     assert float(capsys.readouterr().out.split()[-1]) > 60
+
+
+def test_the_cloning_example_learns_from_a_dataset(monkeypatch, capsys):
+    collect_dataset("CartPole-v1", acts(lambda x: (x[:, 2] + x[:, 3] > 0).long()), "expert", episodes=4)
+    example("behaviour_cloning.py", monkeypatch, "expert")
+    assert float(capsys.readouterr().out.split()[-1]) > 300
 
 
 def test_the_hydra_example(monkeypatch):

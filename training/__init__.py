@@ -1,6 +1,7 @@
 """Algorithms on TorchRL's losses, the loop that they share, and the run folder."""
 
 from .dqn import DQN
+from .export import export_policy
 from .loop import train
 from .loss_step import LossStep
 from .ppo import PPO
@@ -9,4 +10,4 @@ from .sac import SAC
 from .self_play import SelfPlay
 from .session import Progress
 
-__all__ = ["DQN", "PPO", "SAC", "LossStep", "Progress", "SelfPlay", "load_policy", "train"]
+__all__ = ["DQN", "PPO", "SAC", "LossStep", "Progress", "SelfPlay", "export_policy", "load_policy", "train"]

@@ -143,6 +143,9 @@ class Algorithm(ABC):
     def _step(self, minibatch: Values, *shape: int, diagnostics: bool = True) -> None:
         self._records.append(self.step.on_tensors(minibatch, shape, diagnostics))
 
+    def inherit(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take what belongs with the policy's weights from the algorithm of another run, which may be of any kind."""
+
     def state_dict(self) -> dict[str, Any]:
         """Schedules have no state: they follow from the frame count."""
         loss = {name: tensor.detach() for name, tensor in weights_of(self.loss).items()}

@@ -8,14 +8,14 @@ from typing import Any
 from ..collectors import MultiSyncCollector, keeping_workers
 from ..common.arguments import whole_number
 from ..common.runs import check_unused
-from ..common.secrets import conceal
 from ..common.seeds import Streams, Use, derive
-from ..specs import EnvSpecs
+from .algorithm import Algorithm
 from .display import progress_bar
 from .evaluator import EvalOptions, Evaluator, options_from
 from .replays import ReplayOptions, Replays
 from .run import Folder, RunFolder, describe_factory
 from .session import Progress, Session
+from .start import own_origin, resumed_origin, start_from
 from .stopping import deferred_signals, sole_writer
 from .trackers import Trackers
 
@@ -26,6 +26,7 @@ def train(
     folder: Folder,
     *,
     resume: bool = False,
+    init_from: Folder | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int = 3,
     evaluation: Mapping[str, Any] | None = None,
@@ -48,6 +49,8 @@ def train(
             needs `update(batch, done)`, `state_dict()` and `load_state_dict(state)`.
         folder: The run folder.
         resume: Go on from the folder's latest checkpoint.
+        init_from: Another run, or one of its checkpoints, whose weights and normalisation this one starts from. A
+            collector with no policy gets that run's.
         checkpoint_every: Frames between evaluations and checkpoints. By default a tenth of the run.
         keep_checkpoints: How many to keep besides the best.
         evaluation: `episodes`, `final_episodes`, `key`, `greedy`, `num_envs`, `max_steps`, `env_attrs`.
@@ -63,14 +66,18 @@ def train(
     Raises:
         ValueError: An option is wrong, or the folder holds a run and `resume` is False.
     """
-    if collector.total_frames <= 0 or collector.policy is None:
+    if collector.total_frames <= 0 or (collector.policy is None and not (init_from or resume)):
         raise ValueError("training needs a collector with a policy or a policy_factory, and positive total_frames")
     run = RunFolder(folder)
     if not resume:
         check_unused(run.path)
     if not resume and collector.stats()["frames"] >= collector.total_frames:
         raise ValueError("the collector has already given all its total_frames")
-    specs = _specs_to_go_on_with(run, collector) if resume else collector.specs
+    inherits, inherited = False, None
+    if init_from is not None and not (resume and run.checkpoints.numbered()):
+        inherits, (origin, inherited) = True, start_from(init_from, collector)
+    else:
+        origin = resumed_origin(run.description(), collector) if resume else own_origin(collector)
     every = whole_number("checkpoint_every", checkpoint_every or max(collector.total_frames // 10, 1), 1)
     keep = whole_number("keep_checkpoints", keep_checkpoints, 1)
     evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
@@ -78,11 +85,15 @@ def train(
         state = Progress(
             run.path, collector, algorithm(collector.policy, collector.specs), int(collector.stats()["frames"])
         )
-        session = Session(run, specs, state, evaluator, Trackers(trackers or {}), episode_keys, callbacks, keep)
+        if isinstance(state.algorithm, Algorithm) and isinstance(inherited, Mapping):
+            state.algorithm.inherit(inherited)
+        session = Session(run, origin, state, evaluator, Trackers(trackers or {}), episode_keys, callbacks, keep)
         session.callbacks.append(
             Replays(run, evaluator, options_from(ReplayOptions, replays, "replays"), session.log_file)
         )
         with session.opened(loggers, config, describe_factory(algorithm)), deferred_signals() as stop:
+            if inherits:
+                session.write_checkpoint()  # from here on, the other run is not needed
             with progress_bar(state.frames, collector.total_frames, progress) as show:
                 while state.frames < collector.total_frames and not stop:
                     metrics = session.advance()
@@ -96,15 +107,3 @@ def train(
             if stop and session.unsaved:
                 session.save()
             return {} if stop else session.summarize()
-
-
-def _specs_to_go_on_with(run: RunFolder, collector: MultiSyncCollector) -> EnvSpecs:
-    """Those that the run's policy was built from. Equal specs from another release may give another network."""
-    description, factory = run.description(), collector.policy_factory
-    stored, given = description["policy"], conceal(describe_factory(factory))
-    if stored and given and stored != given:  # the earlier checkpoints would be loaded into another network
-        raise ValueError(f"a resumed run keeps its policy, which is {stored}, not {given}")
-    specs = EnvSpecs.from_dict(description["specs"])
-    if factory is not None and specs == collector.specs and specs.to_dict() != collector.specs.to_dict():
-        collector.set_policy(factory(specs))
-    return specs

@@ -194,6 +194,10 @@ class PPO(Algorithm):
         if key in columns:
             columns[key] = columns[key] + torch.cat(shifts).view_as(columns[key])
 
+    def inherit(self, state: Mapping[str, Any]) -> None:
+        if self._scaler is not None and state.get("reward_scaler"):  # the critic's values are in these units
+            self._scaler.load_state_dict(state["reward_scaler"] | {"returns": torch.zeros(())})
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"reward_scaler": self._scaler and self._scaler.state_dict()}
 

@@ -13,6 +13,7 @@ import torch
 
 from ..collectors import PolicyRunner
 from ..common.files import write_json
+from ..common.origins import note_origin
 from ..common.plain import from_plain
 from ..common.runs import VERSION, read_run
 from ..common.secrets import conceal
@@ -34,7 +35,7 @@ class RunFolder:
         return (self.path / "run.json").exists()
 
     def describe(self, description: dict[str, Any]) -> None:
-        specs = {"specs": description["specs"]}  # whose text must stay as it is
+        specs = {key: value for key, value in description.items() if key.endswith("specs")}  # which stay as they are
         write_json(self.path / "run.json", "rollspec-run", VERSION, conceal(description) | specs)
 
     def description(self) -> dict[str, Any]:
@@ -85,17 +86,30 @@ def load_policy(
 def policy_from(
     description: Mapping[str, Any], state: Mapping[str, Any], factory: Callable[[EnvSpecs], Any] | None = None
 ) -> Any:
-    if factory is None:
-        if (stored := description["policy"]) is None:
-            raise ValueError("this run's policy did not come from an importable factory. Pass factory= to build it.")
-        try:
-            factory = functools.partial(pkgutil.resolve_name(stored["id"]), **from_plain(stored["kwargs"]))
-        except (ImportError, AttributeError) as error:
-            raise ValueError(f"cannot import this run's policy factory {stored['id']}: {error}") from None
-    specs = EnvSpecs.from_dict(description["specs"])
-    with torch.random.fork_rng(devices=[]):  # the first weights are about to be replaced
-        PolicyRunner(policy := factory(specs), specs)  # which gives lazy layers their shapes
+    if factory is None and description["policy"] is None:
+        raise ValueError("this run's policy did not come from an importable factory. Pass factory= to build it.")
+    policy = build_policy(factory or import_factory(description["policy"]), policy_specs(description))
     restore_policy(policy, state)
+    return policy
+
+
+def policy_specs(description: Mapping[str, Any]) -> EnvSpecs:
+    """Those that the run's policy was built from, which after fine-tuning are another env's."""
+    return EnvSpecs.from_dict(description.get("policy_specs") or description["specs"])
+
+
+def import_factory(stored: Mapping[str, Any]) -> Callable[[EnvSpecs], Any]:
+    try:
+        return functools.partial(pkgutil.resolve_name(stored["id"]), **from_plain(stored["kwargs"]))
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot import this run's policy factory {stored['id']}: {error}") from None
+
+
+def build_policy(factory: Callable[[EnvSpecs], Any], specs: EnvSpecs) -> Any:
+    """One whose weights are about to be replaced, so it leaves the random streams alone."""
+    with torch.random.fork_rng(devices=[]):
+        PolicyRunner(policy := factory(specs), specs)  # which gives lazy layers their shapes
+    note_origin(policy, describe_factory(factory), specs.to_dict())
     return policy
 
 

@@ -11,7 +11,7 @@ from torchrl.data import Bounded
 from torchrl.objectives import SACLoss, SoftUpdate
 
 from ..common.operations import move_towards
-from ..common.weights import weights_of
+from ..common.weights import load_weights, upgraded, weights_of
 from ..specs import EnvSpecs
 from .algorithm import Algorithm, build_loss, check_setting, part_of
 from .off_policy import Experience
@@ -88,6 +88,15 @@ class SAC(Algorithm):
             (target.data, source.data) for target, source in pairs if source is not None and source.is_floating_point()
         ]
         return [target for target, _ in moved], [source for _, source in moved]
+
+    def inherit(self, state: Mapping[str, Any]) -> None:
+        """The critics and the entropy's weight live in the loss, and new ones would undo the actor."""
+        own, stored = weights_of(self.loss), state.get("loss", {})
+        if "log_alpha" in stored:
+            kept = {name: tensor for name, tensor in upgraded(stored, own).items() if name in own}
+            load_weights(
+                self.loss, own | {n: tensor for n, tensor in kept.items() if "qvalue" in n or n == "log_alpha"}
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"replay": self._replay.state_dict()}

@@ -16,11 +16,11 @@ from tensordict import TensorDictBase
 from ..collectors import MultiSyncCollector
 from ..common.plain import from_plain, jsonable, to_plain
 from ..common.seeds import Streams, Use, derive, get_globals, set_globals
-from ..specs import EnvSpecs
 from .checkpoints import read_checkpoint
 from .evaluator import Evaluator
 from .loggers import Loggers
-from .run import RunFolder, describe_factory, restore_policy
+from .run import RunFolder, restore_policy
+from .start import Origin
 from .tables import Table
 from .trackers import Trackers, episode_row
 from .tuning import Tuning
@@ -41,7 +41,7 @@ class Session:
     def __init__(
         self,
         run: RunFolder,
-        specs: EnvSpecs,
+        origin: Origin,
         progress: Progress,
         evaluator: Evaluator,
         trackers: Trackers,
@@ -53,7 +53,7 @@ class Session:
         self._collector, self._algorithm = progress.collector, progress.algorithm
         self._episode_keys = [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
         self._unseen_keys = self._episode_keys
-        self.callbacks, self._keep, self._specs = list(callbacks), keep, specs
+        self.callbacks, self._keep, self._origin = list(callbacks), keep, origin
         self._started = time.monotonic()
         self._batches = iter(self._collector)
         self.unsaved = False
@@ -93,11 +93,13 @@ class Session:
             self._loggers.close(self._summary)
 
     def _description(self, algorithm: Any) -> dict[str, Any]:
-        collector = self._collector
+        collector, (factory, specs) = self._collector, self._origin
+        own = specs == collector.specs
         return {
             "envs": self._evaluator.recipes(),
-            "specs": self._specs.to_dict(),
-            "policy": describe_factory(collector.policy_factory),
+            "specs": (specs if own else collector.specs).to_dict(),
+            "policy": factory,
+            **({} if own else {"policy_specs": specs.to_dict()}),
             "algorithm": algorithm,
             "batch": [collector.num_envs, collector.frames_per_batch // collector.num_envs],
             "seed": collector.seed,
@@ -155,7 +157,7 @@ class Session:
         self._tables["metrics"].append([metrics])
         self._loggers.row(metrics)
 
-    def save(self) -> None:
+    def write_checkpoint(self) -> Path:
         frames, evaluator, collector = self._progress.frames, self._evaluator, self._collector.state_dict()
         state = {
             "frames": frames,
@@ -175,8 +177,12 @@ class Session:
         }
         path = self._run.checkpoints.save(state, self._keep)
         self.unsaved = evaluator.superseded = False
+        return path
+
+    def save(self) -> None:
+        path = self.write_checkpoint()
         # What follows a checkpoint is not repeated on resuming, so it must not move the learner's streams.
-        with Streams(derive(self._collector.seed, Use.LEARNER, frames)):
+        with Streams(derive(self._collector.seed, Use.LEARNER, self._progress.frames)):
             self._loggers.file(path)
             self._notify("after_checkpoint", path)
 

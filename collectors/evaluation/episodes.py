@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ...common.arguments import whole_number
 from ...common.keys import Values
@@ -25,6 +26,7 @@ from ..stepping.group import DISABLED, Ended
 from ..stepping.shards import Workers
 from ..stepping.share import Seeding, Share, arrange, is_list
 from .group import EpisodeGroup
+from .trajectories import Steps, Trajectory
 
 _ROWS = 16
 
@@ -66,8 +68,10 @@ def plan_episodes(
     return EpisodePlan(share, Workers(workers), seed, distinct_seeds(seed, episodes), limit, attrs)
 
 
-def play_episodes(plan: EpisodePlan, policy: Any, greedy: bool) -> tuple[list[Ended], set[str]]:
-    """Return the episodes in order, and the modules that the envs come from."""
+def play_episodes(
+    plan: EpisodePlan, policy: Any, greedy: bool, keep: Callable[[Trajectory], None] | None = None
+) -> tuple[list[Ended], set[str]]:
+    """Return the episodes in order, and the modules that the envs come from. With `keep`, that gets them instead."""
     size = len(plan.share)
     seeding = Seeding(plan.seed, 0, [plan.attrs] * size, plan.seeds[:size])
     envs = ArrayEnvs(
@@ -77,9 +81,8 @@ def play_episodes(plan: EpisodePlan, policy: Any, greedy: bool) -> tuple[list[En
         envs.wait()
         with envs.running(), in_eval_mode(policy):
             exploration = "deterministic" if greedy else "random"
-            played = _play(
-                envs, PolicyRunner(policy, envs.specs, seed=plan.seed, exploration_type=exploration), plan.seeds
-            )
+            runner = PolicyRunner(policy, envs.specs, seed=plan.seed, exploration_type=exploration)
+            played = _play(envs, runner, plan.seeds, keep and Steps(envs.layout, envs.arrays, runner, keep))
     except BaseException:
         envs.close(abort=True)
         raise
@@ -87,7 +90,7 @@ def play_episodes(plan: EpisodePlan, policy: Any, greedy: bool) -> tuple[list[En
     return played, {name for description in envs.descriptions for name in description.modules}
 
 
-def _play(envs: ArrayEnvs, runner: PolicyRunner, seeds: Sequence[int]) -> list[Ended]:
+def _play(envs: ArrayEnvs, runner: PolicyRunner, seeds: Sequence[int], steps: Steps | None) -> list[Ended]:
     arrays, size, played = envs.arrays, len(envs.share), dict[int, Ended]()
     staging, writers = staging_for(envs.layout, arrays, runner._device), runner._writers(arrays)
     random = RandomActions(envs.layout, runner._rng, slice(0, size), size) if runner.policy is None else None
@@ -95,16 +98,21 @@ def _play(envs: ArrayEnvs, runner: PolicyRunner, seeds: Sequence[int]) -> list[E
     rows = _FixedRows(current)
     envs.set_mode(DISABLED)  # so an env with no episode left stands still
     with runner._acting(size, random, wrap=rows.around):
-        while len(played) < len(seeds):
+        while current.min() < len(seeds):
             runner._carry(values := runner._decide(staging.inputs(), arrays))
             runner._check(values)
             runner._send(values, writers, staging.fetch)
-            if ended := envs.step()[0]:
+            if steps is None:
+                ended = envs.step()[0]
                 played |= {int(current[episode[0]]): episode for episode in ended}
+            else:
+                steps.begin(values)
+                steps.end(ended := envs.step()[0], current)
+            if ended:
                 current[indices := [episode[0] for episode in ended]] += size
                 envs.reset({index: seeds[current[index]] for index in indices if current[index] < len(seeds)})
                 rows.seat(current)
-    return [played[number] for number in range(len(seeds))]
+    return [played[number] for number in sorted(played)]
 
 
 class _FixedRows:
@@ -123,10 +131,21 @@ class _FixedRows:
         self._envs = np.zeros((calls.max() + 1, _ROWS), np.int64)  # spare rows repeat the first env
         self._envs[calls, rows] = np.arange(len(episodes))
         self._seats = calls * _ROWS + rows
+        self._in_order = len(rows) == _ROWS and bool((self._seats == np.arange(_ROWS)).all())
 
     def around(self, call: Call) -> Call:
         def in_fixed_rows(inputs: Values) -> Values:
-            parts = [call({key: value[envs] for key, value in inputs.items()}) for envs in self._envs]
-            return {key: value[self._seats] for key, value in join(parts, 0).items()}
+            if self._in_order:
+                return call(inputs)
+            parts = [call({key: _rows(value, envs) for key, value in inputs.items()}) for envs in self._envs]
+            return {
+                key: _rows(value, self._seats) for key, value in (join(parts, 0) if parts[1:] else parts[0]).items()
+            }
 
         return in_fixed_rows
+
+
+def _rows(value: Any, rows: Array) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.take(rows, 0)
+    return value.index_select(0, torch.from_numpy(rows).to(value.device))

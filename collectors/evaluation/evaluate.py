@@ -60,6 +60,12 @@ def _number(info: dict[str, Any], key: str) -> float:
     return float(value)
 
 
+def warn_of_capped(infos: Sequence[dict[str, Any]], max_steps: int | None) -> None:
+    """And take the marks out of the final infos."""
+    if capped := sum(bool(info.pop(CAPPED, False)) for info in infos):
+        warnings.warn(f"{capped} of {len(infos)} episodes were cut off at max_steps={max_steps}", stacklevel=3)
+
+
 def evaluate(
     env: EnvLike | Sequence[EnvLike],
     policy: Any,
@@ -99,6 +105,5 @@ def evaluate(
     )
     played, _ = play_episodes(plan, policy, greedy)
     _, returns, lengths, infos, _ = zip(*played, strict=True)
-    if capped := sum(bool(info.pop(CAPPED, False)) for info in infos):
-        warnings.warn(f"{capped} of {len(played)} episodes were cut off at max_steps={max_steps}", stacklevel=2)
+    warn_of_capped(infos, max_steps)
     return Evaluation(np.array(returns), np.array(lengths), list(plan.seeds), list(infos))

@@ -1,0 +1,27 @@
+"""`rollspec export`"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from .stored import add_checkpoint_arguments, stored_policy
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "rollspec export", description="Write a run's greedy policy as a file that runs without rollspec."
+    )
+    add_checkpoint_arguments(parser, "best")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a new .onnx or .pt2 file")
+    args = parser.parse_args(argv)
+    from ..specs import EnvSpecs
+    from ..training import export_policy
+    from ..training.checkpoints import read_checkpoint
+    from ..training.run import locate
+
+    folder, path = locate(args.run, args.checkpoint)
+    policy = stored_policy(description := folder.description(), read_checkpoint(path))
+    names = export_policy(policy, EnvSpecs.from_dict(description["specs"]), args.output)
+    print(f"wrote {args.output}, which maps {', '.join(names['inputs'])} to {', '.join(names['outputs'])}")

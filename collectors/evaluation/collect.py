@@ -1,0 +1,110 @@
+"""The episodes that `evaluate` plays, with all their steps: as one batch, or as a Minari dataset."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ...common.files import new_output
+from ...common.keys import Values
+from ...specs import SpecRegistry
+from ...specs.registry import EnvLike
+from ..batches.assembly import complete, to_tensordict
+from .dataset import DatasetWriter
+from .episodes import plan_episodes, play_episodes
+from .evaluate import warn_of_capped
+from .trajectories import Trajectory
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+_MASK = ("collector", "mask")
+
+
+def collect_episodes(
+    env: EnvLike | Sequence[EnvLike],
+    policy: Any,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    num_envs: int | None = None,
+    num_workers: int | None = None,
+    greedy: bool = True,
+    max_steps: int | None = None,
+    env_attrs: dict[str, Any] | None = None,
+    reset_options: Mapping[str, Any] | None = None,
+    registry: SpecRegistry | None = None,
+) -> TensorDict:
+    """Return the episodes that `evaluate` plays with these arguments, as an `[episodes, longest]` batch on the CPU.
+
+    It has a collector's keys. `("collector", "mask")` is True for real steps, and all after those is zero.
+    """
+    plan = plan_episodes(
+        env, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, policy
+    )
+    found: dict[int, Values] = {}
+    infos = []
+
+    def keep(episode: Trajectory) -> None:
+        layout = episode.layout
+        values = {
+            key: episode.arrays[key].astype(field.dtype)
+            for key, field in (*layout.before.items(), *layout.after.items())
+        }
+        values = {key: value[None] for key, value in (episode.outputs | values).items()}
+        found[episode.number] = values = complete(values, (), np.zeros(1, np.int64), episode.number, 1).values
+        values[_MASK] = np.ones((1, episode.ended[2]), bool)
+        infos.append(episode.ended[3])
+
+    play_episodes(plan, policy, greedy, keep)
+    warn_of_capped(infos, max_steps)
+    shape = len(found), max(values[_MASK].size for values in found.values())
+    batch = {key: _blank(value, shape) for key, value in found[0].items()}
+    while found:
+        number, values = found.popitem()
+        for key, value in values.items():
+            batch[key][number, : value.shape[1]] = value[0]
+    return to_tensordict(batch, shape, time=True)
+
+
+def _blank(like: Any, shape: tuple[int, int]) -> Any:
+    if isinstance(like, torch.Tensor):
+        return torch.zeros((*shape, *like.shape[2:]), dtype=like.dtype)
+    return np.full(shape, "", object) if like.dtype == object else np.zeros((*shape, *like.shape[2:]), like.dtype)
+
+
+def collect_dataset(
+    env: EnvLike | Sequence[EnvLike],
+    policy: Any,
+    folder: str | os.PathLike[str],
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    num_envs: int | None = None,
+    num_workers: int | None = None,
+    greedy: bool = True,
+    max_steps: int | None = None,
+    env_attrs: dict[str, Any] | None = None,
+    reset_options: Mapping[str, Any] | None = None,
+    registry: SpecRegistry | None = None,
+    progress: Callable[[], None] | None = None,
+) -> None:
+    """Write the episodes that `evaluate` plays as a Minari dataset, holding only those that are under way in memory.
+
+    Observations are as the env gave them, and actions as it took them. `progress` is called as each episode ends.
+
+    Raises:
+        FileExistsError: The folder is there already. It appears only once it is whole.
+    """
+    plan = plan_episodes(
+        env, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, policy
+    )
+    with new_output(Path(folder)) as partial:
+        writer = DatasetWriter(partial, plan, "random" if policy is None else type(policy).__name__, progress)
+        play_episodes(plan, policy, greedy, writer.add)
+    warn_of_capped(writer.infos, max_steps)
