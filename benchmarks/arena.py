@@ -113,11 +113,11 @@ def spread(values, digits=0):
 
 def serve(entry):
     import contestants
-    from workloads import WORKLOADS
+    from workloads import TEAMS, WORKLOADS
 
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
-    workload = WORKLOADS[entry.workload]
+    workload = (WORKLOADS | TEAMS)[entry.workload]
     workload = dataclasses.replace(workload, num_envs=entry.num_envs or workload.num_envs)
     with contextlib.closing(getattr(contestants, entry.function)(workload, entry.workers, **entry.options)) as batches:
         print(next(batches), file=replies, flush=True)

@@ -140,12 +140,65 @@ def _bare(workload, num_envs, pipe, with_network):
         pipe.send(num_envs * STEPS)
 
 
+def _bare_agents(workload, num_envs, pipe, _):
+    """With the global state, which is a key of the batch."""
+    envs = [workload.make() for _ in range(num_envs)]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    drawn = itertools.cycle([{agent: env.action_space(agent).sample() for agent in env.agents} for _ in range(STEPS)])
+    while pipe.recv():
+        for _, env in itertools.product(range(STEPS), envs):
+            env.step(next(drawn)), env.state()
+            if not env.agents:
+                env.reset(), env.state()
+        pipe.send(num_envs * STEPS)
+
+
+def _wrapped_agents(workload):
+    from torchrl.envs import PettingZooWrapper
+
+    return PettingZooWrapper(workload.make(), return_state=True, use_mask=True)
+
+
+def _serial_agents(workload, num_envs):
+    from torchrl.envs import SerialEnv
+
+    return SerialEnv(num_envs, functools.partial(_wrapped_agents, workload))
+
+
+def torchrl_agents(workload, workers, parallel):
+    """Its `MultiSyncCollector` over a `SerialEnv` in each worker, or its `Collector` over a `ParallelEnv`."""
+    import torch
+    from tensordict.nn import TensorDictModule
+    from torchrl import collectors, envs, modules
+
+    torch.set_num_threads(1)
+    network = modules.MultiAgentMLP(workload.inputs, workload.outputs, 3, centralized=False, share_params=True, num_cells=[64, 64])
+    policy = modules.ProbabilisticActor(
+        TensorDictModule(network, [("agent", "observation")], [("agent", "logits")]),
+        in_keys=[("agent", "logits")],
+        out_keys=[("agent", "action")],
+        distribution_class=torch.distributions.Categorical,
+        return_log_prob=True,
+    )
+    make, size = functools.partial(_serial_agents, workload, workload.num_envs // workers), workload.num_envs * STEPS
+    if parallel:
+        collector = collectors.Collector(envs.ParallelEnv(workers, make), policy, frames_per_batch=size)
+    else:
+        collector = collectors.MultiSyncCollector([make] * workers, policy, frames_per_batch=size, cat_results=0)
+    try:
+        for batch in collector:
+            yield batch.numel()
+    finally:
+        collector.shutdown()
+
+
 def limit(workload, workers, with_network=True):
     """The bare envs and the bare network on every core at once, keeping and checking nothing."""
     context, pipes = multiprocessing.get_context("spawn"), []
     for _ in range(workers):
         ours, theirs = context.Pipe()
-        context.Process(target=_bare, args=(workload, workload.num_envs // workers, theirs, with_network)).start()
+        context.Process(target=_bare if workload.envpool_id else _bare_agents, args=(workload, workload.num_envs // workers, theirs, with_network)).start()
         pipes.append(ours)
     try:
         while True:

@@ -23,6 +23,12 @@ def make_pong():
     return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
 
 
+def make_simple_spread():
+    from mpe2 import simple_spread_v4
+
+    return simple_spread_v4.parallel_env()
+
+
 @dataclass(frozen=True)
 class Workload:
     make: object
@@ -38,6 +44,7 @@ WORKLOADS = {
     "HalfCheetah": Workload(make_halfcheetah, 32, "HalfCheetah-v5", 17, 6, continuous=True),
     "Pong": Workload(make_pong, 16, "Pong-v5", 0, 6),
 }
+TEAMS = {"simple_spread": Workload(make_simple_spread, 8, "", 18, 5)}
 
 
 def vector_env(workload, num_envs, kind=gym.vector.SyncVectorEnv):

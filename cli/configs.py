@@ -31,6 +31,7 @@ KEYS |= {"objective", "checkpoint", "eval", "replays", "trackers", "episode_keys
 KEYS |= {"init_from"}
 # A target of the user's may be older than these keys, so they are passed only if they have been changed.
 _OPTIONAL: dict[str, Any] = {"reset_options": {}, "in_keys": None, "compile": "auto", "overlap": False}
+_OPTIONAL |= {"share_weights": True, "central_critic": False}
 
 
 def reading_files_as_saved() -> contextlib.AbstractContextManager[Any]:

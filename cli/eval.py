@@ -28,18 +28,29 @@ def main(argv: Sequence[str]) -> None:
         "--thresholds", type=float, nargs="+", default=[], metavar="X", help="report the share above each"
     )
     parser.add_argument(
+        "--random-group", action="append", default=[], metavar="GROUP", help="these agents act at random; repeatable"
+    )
+    parser.add_argument(
         "--replays", type=Path, metavar="FOLDER", help="also play the first 5 seeds again, and record that"
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every episode, in place of a table")
     args = parser.parse_args(argv)
     if not all(0 <= percent <= 100 for percent in args.percentiles):
         parser.error("--percentiles go from 0 to 100")
+    if args.random_group and args.replays:
+        parser.error("replays are of the policy alone, so they cannot be recorded with --random-group")
     from ..collectors import evaluate, record_replays
 
     stored = open_run(args)
     envs, policy, played = stored.env, None if args.random else stored.policy, stored.options(args)
     result = evaluate(
-        envs, policy, episodes=args.episodes, num_envs=args.num_envs, num_workers=args.num_workers, **played
+        envs,
+        policy,
+        episodes=args.episodes,
+        num_envs=args.num_envs,
+        num_workers=args.num_workers,
+        random_groups=args.random_group,
+        **played,
     )
     if args.replays:
         record_replays(
@@ -49,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
     options = {"percentiles": args.percentiles, "thresholds": args.thresholds}
     summaries = {
         key: own[key].summary(**options) if key in own else result.summary(key, **options)
-        for key in args.key or ["return"]
+        for key in args.key or ["return", *(f"return_{group}" for group in result.group_returns)]
     }
     if args.json:
         finite = {key: {k: v if math.isfinite(v) else None for k, v in s.items()} for key, s in summaries.items()}

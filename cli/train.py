@@ -199,7 +199,8 @@ def _objective(config: Mapping[str, Any]) -> Any:
     elif objective == _DEFAULT_OBJECTIVE:
         return "return_mean"
     for name in objective if isinstance(objective, list) else [objective]:
-        if name is not None and name not in names:
+        # A group of agents has its own, and only the env can say which groups there are.
+        if name is not None and name not in names and not re.fullmatch(r"(eval_)?return_.+_mean", str(name)):
             message = f"the objective {name!r} will not be in the summary, which has {', '.join(names)}"
             if HydraConfig.get().mode.name == "MULTIRUN":  # type: ignore[union-attr]
                 raise ValueError(message)

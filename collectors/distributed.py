@@ -18,7 +18,7 @@ from .acting.calling import CopySettings, plain_module
 from .acting.weights import PolicyCopy, PolicySender, snapshot
 from .batches.assembly import Segment, as_array, from_tensordict
 from .batches.joining import join
-from .batches.layout import DONE, Arrays, Layout, numeric
+from .batches.layout import Arrays, Layout, numeric
 from .batches.rows import interrupt
 from .batches.slabs import Slabs
 from .processes.backend import Builder, Context, Failure, Message
@@ -164,8 +164,7 @@ class RolloutHost:
         except EnvError as error:
             if self._reports and isinstance(sampler, Rollout) and (rows := sampler._rows) and not sampler._ragged:
                 segment = sampler._finish(request.steps)
-                interrupt(segment.values, slice(None), -1)
-                segment.values[DONE][:, -1] = True
+                interrupt(segment.values, slice(None), -1, sampler.specs.groups)
                 error._partial = len(rows), self._reply(segment, {key: a[:, : len(rows)] for key, a in out.items()})
             raise
 

@@ -80,7 +80,8 @@ class Rollout(Sampler):
         """
         if self.policy is not None:
             return data if (result := self.policy(data)) is None else result
-        return data.update(to_tensordict(self._random(self._envs.arrays)[0], data.shape).to(self._runner._device))
+        actions = to_tensordict(self._random(self._envs.arrays)[0], data.shape, groups=self.specs._groups)
+        return data.update(actions.to(self._runner._device))
 
     def get_extra_state(self) -> Any:
         """Return what a subclass needs saved with a `state_dict`: plain data, arrays and tensors."""
@@ -132,7 +133,7 @@ class Rollout(Sampler):
         self._runner._send(values, self._writers, staging.fetch)
         ended, lost = envs.step()
         while lost:  # their worker was replaced: begin this row again, for them alone
-            rows.begin_again(own := [index - envs.share.first for index in lost])
+            rows.begin_again(own := [index - envs.share.first for index in lost], self.specs.groups)
             inputs, values = (
                 _patched(old, new, own) for old, new in zip((inputs, values), self._decide(), strict=True)
             )

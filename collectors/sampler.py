@@ -140,10 +140,11 @@ class Sampler(ABC):
         """
         steps = steps if type(steps) is int and steps > 0 else whole_number("steps", steps, 1)
         segment, device = self._segment(steps), self._runner._device
-        self.episodes = episodes_of(segment)
+        self.episodes = episodes_of(segment, specs := self._runner._layout.specs)
         if self._envs.share.info_keys:
             self._check_infos(segment.values, first=self._frames == steps * self._envs.share.total)
-        return to_tensordict(segment.values, (len(self._begun), steps), None if device.type == "cpu" else device, True)
+        shape = len(self._begun), steps
+        return to_tensordict(segment.values, shape, None if device.type == "cpu" else device, True, specs._groups)
 
     def _check_infos(self, values: dict[Any, Any], first: bool) -> None:
         for key in [key for key in values if key[:2] == ("next", "info")]:

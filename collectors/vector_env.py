@@ -110,7 +110,9 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     @cached_property
     def _spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
         envs = self._envs
-        return spaces_of(envs.descriptions[0].specs if envs.cached.specs is None else envs.specs)
+        # A mask or a state of several agents is among their observations, and only a reset shows those.
+        known = envs.cached.specs is None and not envs.descriptions[0].specs.groups
+        return spaces_of(envs.descriptions[0].specs if known else envs.specs)
 
     @cached_property
     def single_observation_space(self) -> gym.Space[Any]:  # type: ignore[override]

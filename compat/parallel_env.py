@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torchrl.envs
 from tensordict import TensorDictBase, lazy_stack
+from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from ..collectors import VectorEnv
@@ -70,6 +71,9 @@ class ParallelEnv(EnvBase):
                 setattr(self, name, spec)
         self._inputs, self._outputs, self.is_gym = first["inputs"], first["outputs"], first["is_gym"]
         self._every, self._last = np.ones(count, bool), Values()
+        parts = (item for side in self.output_spec.values() for item in side.items(True))
+        # Such as a group of agents.
+        self._nested = [(key, p.shape) for key, p in parts if isinstance(p, Composite) and p.shape != self.batch_size]
         self._rewards = set(map(as_key, self.reward_keys))
         self.is_closed = False
 
@@ -136,6 +140,9 @@ class ParallelEnv(EnvBase):
 
     def _result(self, values: Values, infos: Mapping[str, Any]) -> TensorDictBase:
         result = unchecked_tensordict(nest(values), self.batch_size)
+        for key, shape in self._nested:
+            if (part := result.get(key, None)) is not None:
+                part.batch_size = shape
         if OTHERS in infos:
             known = self.__dict__.setdefault("_others", {})
             known |= {index: others[0] for index, others in enumerate(infos[OTHERS]) if others is not None}

@@ -6,11 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, cast
 
+from ..common.keys import as_key
 from ..common.origins import note_origin
 from ..specs import EnvSpecs
+from ..specs.leaves import Key
+from .fit import Fit
 from .heads import EpsilonGreedy, SquashedGaussian, head_for
-from .modules import ActionCritic, ActorCritic, QPolicy, SoftActorCritic
+from .modules import ActionCritic, ActorCritic, GroupCritic, QPolicy, SoftActorCritic, TeamActorCritic
 from .network import MLP, Body, Network, RowScorer, only_action
+from .teams import GroupNetwork, TeamNetwork
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -38,7 +42,9 @@ def actor_critic(
     masked: bool = True,
     score_rows: bool = False,
     in_keys: Sequence[str | Sequence[str]] | None = None,
-) -> ActorCritic:
+    share_weights: bool = True,
+    central_critic: bool = False,
+) -> ActorCritic | TeamActorCritic:
     """Build a policy with an `.actor` and a `.critic` for TorchRL's on-policy losses.
 
     Images go through a CNN, indices become one-hot, other numbers are flattened, and text is ignored.
@@ -60,29 +66,55 @@ def actor_critic(
             would leave. The actor scores each row with one shared MLP.
         in_keys: The observation's keys to read, such as `"observation.goal"`. By default all but a TorchRL
             env's counters of steps and rewards.
+        share_weights: With several agents, which get a network for each group: whether a group's agents share it.
+        central_critic: With several agents: each critic also reads the global `state`, or else every observation.
 
     Raises:
         ValueError: The action has several parts or is text, or the mask does not fit it.
     """
-    head = head_for(only_action(specs))
-    body = Body(
-        specs,
-        in_keys,
-        normalize=normalize_observations,
-        previous_action_size=head.encoded_size if previous_action else 0,
-        recurrent=recurrent,
-        recurrent_size=recurrent_size,
-    )
-    sizes = [body.size, *_hidden(hidden_sizes, body, (64, 64))]
-    shapes = [leaf.shape for leaf in specs._leaves["observation"] if leaf.key in body.keys]
-    if score_rows and not (head.maskable and shapes == [(head.size, body.size / head.size)]):
-        raise ValueError(
-            f"score_rows needs discrete actions, neither recurrent nor previous_action, and one observation of "
-            f"{head.size} rows. The observation's shapes are {shapes}."
+
+    def network(specs: EnvSpecs) -> Network:
+        head = head_for(only_action(specs))
+        body = Body(
+            specs,
+            in_keys,
+            normalize=normalize_observations,
+            previous_action_size=head.encoded_size if previous_action else 0,
+            recurrent=recurrent,
+            recurrent_size=recurrent_size,
         )
-    mlp = (RowScorer if score_rows else MLP)([*sizes, head.size], activation, 0.01)
-    network = Network(body, mlp, head, specs, masked)
-    return ActorCritic(network, MLP([*sizes, specs._paid[0].size], activation, 1.0))
+        shapes = [leaf.shape for leaf in specs._leaves["observation"] if leaf.key in body.keys]
+        if score_rows and not (head.maskable and shapes == [(head.size, body.size / head.size)]):
+            raise ValueError(
+                f"score_rows needs discrete actions, neither recurrent nor previous_action, and one observation of "
+                f"{head.size} rows. The observation's shapes are {shapes}."
+            )
+        sizes = [body.size, *_hidden(hidden_sizes, body, (64, 64)), head.size]
+        return Network(body, (RowScorer if score_rows else MLP)(sizes, activation, 0.01), head, specs, masked)
+
+    def value(body: Body, outputs: int, more_inputs: int = 0) -> MLP:
+        return MLP([body.size + more_inputs, *_hidden(hidden_sizes, body, (64, 64)), outputs], activation, 1.0)
+
+    if not getattr(specs, "groups", None):
+        if central_critic or not share_weights:
+            raise ValueError("share_weights and central_critic are for an env with several agents")
+        return ActorCritic(own := network(specs), value(own.body, specs._paid[0].size))
+    groups, critics = [], []
+    for name, agents in specs.groups.items():
+        members = [network(specs.of_agent(name)) for _ in agents[: 1 if share_weights else None]]
+        central = Body(specs, _global_keys(specs), normalize=normalize_observations) if central_critic else None
+        groups.append(group := GroupNetwork(specs, name, members))
+        critics.append(GroupCritic(group, [value(m.body, 1, central.size if central else 0) for m in members], central))
+    reads = {key for critic in critics for key in map(as_key, critic.in_keys)} | {
+        k for g in groups for k in g.keys.masks
+    }
+    fit = Fit(specs, [leaf.key for leaf in specs._leaves["observation"] if leaf.key in reads], masked=False)
+    return TeamActorCritic(TeamNetwork(groups, fit), critics)
+
+
+def _global_keys(specs: EnvSpecs) -> list[Key]:
+    keys = [leaf.key for leaf in specs._leaves["observation"]]
+    return [key for key in keys if key[0] == "state"] or [key for key in keys if key[1:2] == ("observation",)]
 
 
 @_noting_origin

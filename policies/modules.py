@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -21,9 +22,10 @@ from torchrl.modules import QValueModule, recurrent_mode
 
 from ..common.internals import is_hooked
 from ..specs import EnvSpecs
-from ..specs.leaves import MASK, Key, Leaf
+from ..specs.leaves import Key, Leaf
 from .heads import LOG_PROB, Head, Units
-from .network import MLP, Body, Network
+from .network import MLP, Body, Keys, Network
+from .teams import GroupNetwork, TeamNetwork
 
 
 def _keys(*keys: Key) -> list[Any]:
@@ -34,24 +36,16 @@ def _body_keys(body: Body) -> list[Any]:
     return _keys(*body.keys, *body.state_sizes, *([("is_init",)] if body.memory else []))
 
 
-def _network_keys(network: Network) -> list[Any]:
-    return _body_keys(network.body) + _keys(*([MASK] if network.masked else []))
-
-
-def _state_keys(network: Network) -> list[Any]:
-    return [("next", *key) for key in network.body.state_sizes]
-
-
-def _act(network: Network, data: TensorDictBase) -> TensorDictBase:
+def _act(network: Any, data: TensorDictBase) -> TensorDictBase:
     greedy = interaction_type() not in (InteractionType.RANDOM, None)
     for key, value in network(data, greedy, bool(recurrent_mode())).items():
         data.set(key, value.contiguous())
     return data
 
 
-def _primer(body: Body) -> TensorDictPrimer:
+def _primer(state: dict[Key, tuple[int, ...]]) -> TensorDictPrimer:
     """How TorchRL's envs, and our collector, learn of a recurrent state."""
-    return TensorDictPrimer({key: Unbounded(size) for key, size in body.state_sizes.items()}, expand_specs=True)
+    return TensorDictPrimer({key: Unbounded(shape) for key, shape in state.items()}, expand_specs=True)
 
 
 def _as_built(module: nn.Module) -> bool:
@@ -64,27 +58,25 @@ def _as_built(module: nn.Module) -> bool:
 class Policy(TensorDictModuleBase):
     """Writes an action: a sample, or the likeliest under any exploration type but RANDOM."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Any, parts: Sequence[Keys] = ()) -> None:
+        """`parts` are the keys of each group's network, if there are groups."""
         super().__init__()
-        self.network = network
-        self.in_keys = _network_keys(network)
-        self.out_keys = [
-            *network.head.keys,
-            *_keys(network.head.key, *[LOG_PROB] * network.head.has_log_prob),
-            *_state_keys(network),
-        ]
+        self.network, parts = network, parts or [network.keys]
+        self.in_keys = _keys(*dict.fromkeys(key for part in parts for key in (*part.reads, *part.masks)))
+        self.out_keys = _keys(*(key for part in parts for key in part.writes))
+        self._state = {key: shape for part in parts for key, shape in part.state.items()}
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         return _act(self.network, data)
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Add a batch to the observation statistics. Call it after optimising, so that PPO's first ratio is 1."""
-        self.network.body.update_normalization(batch)
+        self.network.update_normalization(batch)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
-        return _primer(self.network.body)
+        return _primer(self._state)
 
-    def _plain_module(self) -> Network | None:
+    def _plain_module(self) -> Any:
         """What a collector may run in our place, unless that would skip some of the user's code."""
         hooked = any(map(is_hooked, self.modules()))
         return None if hooked or self._overridden() or not all(map(_as_built, self.network.modules())) else self.network
@@ -158,9 +150,10 @@ class ActionCritic(TensorDictModuleBase):
 
 
 class _Arguments(TensorDictModuleBase):
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Any) -> None:
         super().__init__()
-        self.network, self.in_keys, self.out_keys = network, _network_keys(network), list(network.head.keys)
+        self.network, keys = network, network.keys
+        self.in_keys, self.out_keys = _keys(*keys.reads, *keys.masks), _keys(*keys.arguments)
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         arguments = self.network.arguments(data, bool(recurrent_mode()))
@@ -180,23 +173,24 @@ class _Distribution:
 class Actor(ProbabilisticTensorDictSequential):
     """A probabilistic actor as losses expect, with shorter ways to its distribution and to a sample."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Any) -> None:
+        keys = network.keys
         sampler = ProbabilisticTensorDictModule(
-            in_keys=list(network.head.keys),
-            out_keys=_keys(network.head.key),
+            in_keys=dict(zip(network.head.keys, _keys(*keys.arguments), strict=True)),
+            out_keys=_keys(keys.action),
             distribution_class=_Distribution(network.head),
             default_interaction_type=InteractionType.RANDOM,
-            return_log_prob=network.head.has_log_prob,
-            log_prob_key=LOG_PROB[0],
+            return_log_prob=bool(keys.log_probs),
+            log_prob_key=_keys(*keys.log_probs, LOG_PROB)[0],
         )
         super().__init__(_Arguments(network), sampler)
         self.__dict__["_network"] = network
-        self.out_keys: list[Any] = [*self.out_keys, *_state_keys(network)]
+        self.out_keys: list[Any] = [*self.out_keys, *(("next", *key) for key in keys.state)]
 
     def get_dist(self, tensordict: TensorDictBase, *_: Any, **__: Any) -> torch.distributions.Distribution:
-        network: Network = self._network
+        network = self._network
         arguments = network.arguments(tensordict, bool(recurrent_mode()))
-        for key, value in zip(network.head.keys, arguments, strict=True):
+        for key, value in zip(network.keys.arguments, arguments, strict=True):
             tensordict.set(key, value)
         return network.head.distribution(*arguments)
 
@@ -204,7 +198,7 @@ class Actor(ProbabilisticTensorDictSequential):
         return super().forward(tensordict, *args, **kwargs) if args or kwargs else _act(self._network, tensordict)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
-        return _primer(self._network.body)
+        return _primer(self._network.keys.state)
 
     def _check_fit(self, specs: EnvSpecs) -> None:
         if not is_hooked(self, before_only=True):
@@ -222,3 +216,48 @@ class Critic(TensorDictModuleBase):
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         features, _ = self.body(data, bool(recurrent_mode()))
         return data.set("state_value", self.value(features).float())
+
+
+class GroupCritic(TensorDictModuleBase):
+    """Writes each agent's `state_value`, from its own features and, if there is a `central` body, from that one's."""
+
+    def __init__(self, network: GroupNetwork, values: Sequence[MLP], central: Body | None) -> None:
+        super().__init__()
+        self.bodies = nn.ModuleList(member.body for member in network.members)
+        self.values, self.central, self._agents = nn.ModuleList(values), central, network.agents
+        self.in_keys = _keys(*dict.fromkeys([*network.keys.reads, *(central.keys if central else ())]))
+        self.out_keys = [(network.agents.group, "state_value")]
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        parts, dims = self._agents.split(data)
+        shared, values = None if self.central is None else self.central(data)[0], []
+        for part, body, value in zip(parts, self.bodies, self.values, strict=True):
+            features, _ = body(part, bool(recurrent_mode()) and dims > 1)
+            if shared is not None:
+                features = torch.cat([features, shared.expand(len(features), *shared.shape)], -1)
+            values.append(value(features).float())
+        return data.set(self.out_keys[0], self._agents.join(values, dims))
+
+
+class GroupParts(NamedTuple):
+    actor: Actor
+    critic: GroupCritic
+
+
+class TeamActorCritic(Policy):
+    """For several agents. `groups` has each group's `actor` and `critic`; with one group, so has the policy itself."""
+
+    groups: dict[str, GroupParts]
+
+    def __init__(self, network: TeamNetwork, critics: Sequence[GroupCritic]) -> None:
+        super().__init__(network, [group.keys for group in network.groups])
+        self.values = nn.ModuleList(critic.values for critic in critics)
+        self.centrals = nn.ModuleList(critic.central for critic in critics if critic.central is not None)
+        pairs = zip(network.groups, critics, strict=True)
+        self.groups = {group.agents.group: GroupParts(Actor(group), critic) for group, critic in pairs}
+        if len(critics) == 1:
+            self.__dict__.update(next(iter(self.groups.values()))._asdict())
+
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        for part in (self.network, *self.centrals):
+            part.update_normalization(batch)

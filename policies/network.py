@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,21 @@ from .memory import Memory
 Values = dict[Key, Tensor]
 PREVIOUS_ACTION: Key = ("previous_action",)
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
+
+
+class Keys(NamedTuple):
+    """What a network reads and writes."""
+
+    reads: list[Key]  # for its features
+    masks: list[Key]
+    state: dict[Key, tuple[int, ...]]  # with each part's shape
+    arguments: list[Key]  # of the action's distribution
+    action: Key
+    log_probs: list[Key]
+
+    @property
+    def writes(self) -> list[Key]:
+        return [*self.arguments, self.action, *self.log_probs, *(("next", *key) for key in self.state)]
 
 
 class MLP(nn.Module):
@@ -137,6 +152,17 @@ class Network(nn.Module):
         self.body, self.mlp, self.head, self.masked = body, mlp, head, _obeys_mask(specs, head, masked)
         self.fit = Fit(specs, body.keys, masked)
 
+    @property
+    def keys(self) -> Keys:
+        head, body = self.head, self.body
+        reads = [*body.keys, *body.state_sizes, *[("is_init",)] * bool(body.memory)]
+        state = {key: (size,) for key, size in body.state_sizes.items()}
+        arguments = [(name,) for name in head.keys]
+        return Keys(reads, [MASK] * self.masked, state, arguments, head.key, [LOG_PROB] * head.has_log_prob)
+
+    def update_normalization(self, batch: Any) -> None:
+        self.body.update_normalization(batch)
+
     def arguments(self, inputs: Any, sequences: bool = False) -> tuple[Tensor, ...]:
         """The arguments of the action's distribution."""
         features, _ = self.body(inputs, sequences)
@@ -219,6 +245,8 @@ def only_action(specs: EnvSpecs) -> Leaf:
         raise TypeError(
             f"a policy is built from specs, such as collector.specs or SpecRegistry().get(env), not {specs!r}"
         )
+    if specs.groups:
+        raise ValueError("this env has several agents, and of the built-in policies only actor_critic is for those")
     leaves = specs._leaves["action"]
     if len(leaves) != 1:
         raise ValueError(

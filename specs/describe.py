@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
+from .agents import agent_specs, is_pettingzoo
 from .env_specs import EnvSpecs
 from .errors import BadDataError
 from .leaves import MASK, flatten_mask, space_leaves
@@ -34,6 +35,10 @@ def check_kind(env: Any, batched: bool) -> None:
             f"got a {type(env).__name__}, but a recipe with batched=True must build a gymnasium VectorEnv"
             if batched
             else "this is a vector env. Give it as EnvRecipe(id_or_import_path, batched=True)."
+        )
+    if is_pettingzoo(env, "AECEnv"):
+        raise BadDataError(
+            "this PettingZoo env is turn-based. Use its parallel_env, or rollspec.envs.TwoPlayer for two players."
         )
     needed = ("reset", "step") if batched or is_torchrl(env) else ("reset", "step", "observation_space")
     if not all(hasattr(env, name) for name in needed):
@@ -56,12 +61,22 @@ def layers(env: Any) -> Iterator[Any]:
             env = env.base_env
         elif is_torchrl(env) and "_env" in vars(env):
             env = env._env
+        elif (is_pettingzoo(env) or is_pettingzoo(env, "AECEnv")) and (inner := _wrapped(env)) is not None:
+            env = inner
         else:
             return
 
 
-def describe(env: Any, info: Mapping[str, Any]) -> EnvSpecs:
-    """Return the specs of an env that has just been reset, in the form that the cache would give."""
+def _wrapped(env: Any) -> Any:
+    inner = vars(env).get("aec_env", vars(env).get("env"))
+    return inner if hasattr(type(inner), "step") else None
+
+
+def describe(env: Any, info: Mapping[str, Any] | None) -> EnvSpecs:
+    """Return the specs of an env in the form that the cache would give. `info` is its first reset's, if any."""
+    if is_pettingzoo(env):
+        return agent_specs(env, info)
+    info = info or {}
     if is_torchrl(env):
         return EnvSpecs.from_torchrl(env)
     batched = isinstance(env, VectorEnv)

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from ..common.text import table
-from .leaves import MASK, Array, Key, Leaf, binary_leaf, space_leaves
+from .leaves import MASK, PRESENT, Array, Key, Leaf, binary_leaf, space_leaves
 from .spaces import MAX_ELEMENTS, decode_space, encode_space
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ _ROLES = ("observation", "action", "reward")
 class EnvSpecs:
     """What one env observes, accepts and pays. Equality is exact.
 
-    The `*_space` fields are gymnasium's, and None for a TorchRL env. The `*_spec` properties are
-    TorchRL's, unbatched and keyed as the batch is; torch is imported when one is first read.
+    The `*_space` fields are gymnasium's, and None for a TorchRL or a PettingZoo env. The `*_spec`
+    properties are TorchRL's, unbatched and keyed as the batch is; torch is imported when one is first read.
     """
 
     observation_space: Space[Any] | None
@@ -36,6 +36,35 @@ class EnvSpecs:
     _mask: tuple[Literal["observation", "info"], int] | None = field(default=None, repr=False)
     _torchrl: Mapping[str, tuple[Leaf, ...]] | None = field(default=None, repr=False)
     _counters: tuple[Key, ...] = field(default=(), repr=False)  # which built-in policies skip; no part of equality
+    _groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)  # nor is this
+
+    @property
+    def groups(self) -> dict[str, list[str]]:
+        """The names of each group's agents. It is empty for an env with one agent."""
+        return {group: list(agents) for group, agents in self._groups.items()}
+
+    def of_agent(self, group: str) -> EnvSpecs:
+        """What one agent of a group observes, accepts and is paid, keyed as within the group."""
+        if group not in self._groups:
+            raise ValueError(f"there is no group {group!r}; there are {list(self._groups)}")
+
+        def one(leaf: Leaf) -> Leaf:
+            low, high = (np.asarray(bound[0]) for bound in (leaf.low, leaf.high))
+            return replace(leaf, key=leaf.key[1:], path=leaf.key[1:], shape=leaf.shape[1:], low=low, high=high)
+
+        own = {
+            role: tuple(one(x) for x in leaves if x.key[0] == group and x.shape)
+            for role, leaves in self._leaves.items()
+        }
+        ignored = [key[1:] for key in self._counters if key[0] == group]
+        ignored += [leaf.key for leaf in own["observation"] if leaf.key[:1] in (PRESENT, ("info",))]
+        return EnvSpecs(None, None, _torchrl=own, _counters=tuple(ignored))
+
+    def _group_returns(self, returns: Array) -> dict[str, Any]:
+        """The sum over each group's agents, along the last axis. A reward that all share is each group's."""
+        returns, owners = np.asarray(returns), np.array([x.key[0] for x in self._paid for _ in range(x.size)])
+        parts = returns if len(owners) > 1 else returns[..., None]
+        return {g: parts[..., owners == g if g in owners else slice(None)].sum(-1) for g in self._groups}
 
     @property
     def observation_spec(self) -> Composite:
@@ -93,7 +122,7 @@ class EnvSpecs:
     def _composite(self, role: str) -> Composite:
         from .torch_specs import to_composite
 
-        return to_composite(self._leaves[role])
+        return to_composite(self._leaves[role], self._groups)
 
     def _spec_under(self, role: str) -> TensorSpec:
         leaves, composite = self._leaves[role], self._composite(role)
@@ -119,7 +148,8 @@ class EnvSpecs:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the specs as JSON data."""
-        return self._compared() | ({"counters": list(map(list, self._counters))} if self._counters else {})
+        notes = {"counters": list(map(list, self._counters)), "groups": self.groups}
+        return self._compared() | {name: note for name, note in notes.items() if note}
 
     def _compared(self) -> dict[str, Any]:
         if self._torchrl is not None:
@@ -133,9 +163,11 @@ class EnvSpecs:
     @classmethod
     def from_torchrl(cls, env: Any) -> EnvSpecs:
         """Read those of a live TorchRL env; of one member, if it is batched."""
-        from .torch_specs import counters_of, env_leaves
+        from .torch_specs import counters_of, env_leaves, groups_of
 
-        return cls(None, None, _torchrl=(leaves := env_leaves(env)), _counters=counters_of(env, leaves))
+        return cls(
+            None, None, _torchrl=(leaves := env_leaves(env)), _counters=counters_of(env, leaves), _groups=groups_of(env)
+        )
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> EnvSpecs:
@@ -145,7 +177,8 @@ class EnvSpecs:
                 raise ValueError(f"they are past the size limit of {MAX_ELEMENTS} elements")
             if "torchrl" in data:
                 leaves = {role: tuple(map(Leaf.from_dict, data["torchrl"][role])) for role in _ROLES}
-                return cls(None, None, _torchrl=leaves, _counters=tuple(map(tuple, data.get("counters", ()))))
+                groups = {group: tuple(map(str, agents)) for group, agents in dict(data.get("groups", {})).items()}
+                return cls(None, None, None, None, leaves, tuple(map(tuple, data.get("counters", ()))), groups)
             mask, reward = data["action_mask"], data["reward_space"]
             return cls(
                 decode_space(data["observation_space"]),

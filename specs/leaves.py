@@ -17,6 +17,9 @@ from .spaces import decode_array, encode_array
 
 Array = NDArray[Any]
 MASK: Key = ("action_mask",)
+# In a group of agents:
+PRESENT: Key = ("mask",)
+AGENT_FLAGS = ("done", "terminated", "truncated")
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,12 +11,12 @@ from typing import Any
 import gymnasium as gym
 import platformdirs
 
-from ..common.files import RefusedFileError, read_json, write_json
+from ..common.files import RefusedFileError, write_json
 from .describe import versions_of
 from .env_specs import EnvSpecs
 from .recipe import EnvRecipe, stored_recipe, thaw
 from .source import EnvSource, name_key
-from .store import MALFORMED, VERSION, Entry, Store
+from .store import MALFORMED, Entry, Store, read_entries, version_for
 
 EnvLike = str | EnvRecipe | EnvSource | Callable[[], Any]
 
@@ -123,7 +123,7 @@ class SpecRegistry:
             "names": {name: recipe.to_dict() for name, recipe in names.items()},
             "entries": [entry.to_dict() for entry in entries],
         }
-        write_json(Path(path), "rollspec-export", VERSION, body)
+        write_json(Path(path), "rollspec-export", version_for(body), body)
 
     def import_file(self, path: str | os.PathLike[str], *, replace: bool = False) -> int:
         """Add an exported file's entries and names, and return the number of entries. Builds nothing.
@@ -132,7 +132,7 @@ class SpecRegistry:
             ValueError: The file is not valid, or one of its names is taken and `replace` is False.
                 Nothing is imported then.
         """
-        data = read_json(Path(path), "rollspec-export", VERSION)
+        data = read_entries(Path(path), "rollspec-export")
         try:
             names = {name: stored_recipe(recipe) for name, recipe in data["names"].items()}
             entries = {entry.key: entry for entry in map(Entry.from_dict, data["entries"])}

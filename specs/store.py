@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..common.files import RefusedFileError, read_json, write_json
+from ..common.files import RefusedFileError, check_format, read_json, write_json
 from .describe import installed_version
 from .env_specs import EnvSpecs
 from .recipe import EnvRecipe, stored_recipe
 from .source import EnvSource, name_key
 
-VERSION = 1
+VERSION = 2
 T = TypeVar("T")
 
 
@@ -56,6 +56,18 @@ class Entry:
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 
 
+def version_for(body: Mapping[str, Any]) -> int:
+    """Only groups of agents need version 2, so earlier releases go on reading all else."""
+    entries = body["entries"] if isinstance(body.get("entries"), list) else [body]
+    specs = (entry.get("specs") for entry in entries if isinstance(entry, Mapping))
+    return VERSION if any(isinstance(own, Mapping) and "groups" in own for own in specs) else 1
+
+
+def read_entries(path: Path, kind: str) -> dict[str, Any]:
+    """A file whose version is higher than its contents need holds something that we do not know."""
+    return check_format(data := read_json(path, kind, VERSION), str(path), kind, version_for(data))
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -79,7 +91,7 @@ class Store:
         return sorted(distinct.values(), key=lambda entry: str(entry.env))
 
     def write_entry(self, entry: Entry) -> None:
-        write_json(self._path(entry.key), "rollspec-specs", VERSION, entry.to_dict())
+        write_json(self._path(entry.key), "rollspec-specs", version_for(body := entry.to_dict()), body)
 
     def remove_entry(self, key: str) -> bool:
         return any(list(map(_remove, self._entry_paths(key))))
@@ -94,7 +106,7 @@ class Store:
 
     def write_name(self, name: str, recipe: EnvRecipe) -> None:
         body = {"name": name, "recipe": recipe.to_dict()}
-        write_json(self._path(json.dumps(name), "names"), "rollspec-name", VERSION, body)
+        write_json(self._path(json.dumps(name), "names"), "rollspec-name", 1, body)
 
     def remove_name(self, name: str) -> bool:
         return _remove(self._path(json.dumps(name), "names"))
@@ -114,7 +126,7 @@ def _binding(data: Mapping[str, Any]) -> tuple[str, EnvRecipe]:
 def _read(path: Path, kind: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
     """A missing or corrupt file gives None."""
     try:
-        return parse(read_json(path, kind, VERSION))
+        return parse(read_entries(path, kind))
     except RefusedFileError:
         raise
     except (OSError, *MALFORMED):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -40,14 +40,16 @@ class HalfBounded(specs.BoundedContinuous, metaclass=_KeepClass):
         return torch.where(low.isfinite() & high.isfinite(), between, sample).clamp(low, high)
 
 
-def to_composite(leaves: Iterable[Leaf]) -> specs.Composite:
+def to_composite(leaves: Iterable[Leaf], groups: Mapping[str, Sized]) -> specs.Composite:
     composite = specs.Composite()
     for leaf in leaves:
-        composite[leaf.key] = _to_spec(leaf)
+        if (name := leaf.key[0]) in groups and name not in composite.keys():  # noqa: SIM118
+            composite[name] = specs.Composite(shape=[len(groups[name])])
+        composite[leaf.key] = _to_spec(leaf, name in groups and len(leaf.shape) == 1)
     return composite
 
 
-def _to_spec(leaf: Leaf) -> specs.TensorSpec:
+def _to_spec(leaf: Leaf, stacked: bool) -> specs.TensorSpec:
     if leaf.kind == "text":
         return specs.NonTensor(shape=(), example_data="")
     low, high = torch.tensor(leaf.low), torch.tensor(leaf.high)
@@ -59,7 +61,9 @@ def _to_spec(leaf: Leaf) -> specs.TensorSpec:
             return specs.OneHot(leaf.segments[0], **common)
         return specs.MultiOneHot(list(leaf.segments), **common)
     if leaf.kind == "index":
-        if leaf.size == 1 and (leaf.shape == () or leaf.path == leaf.key):
+        if (leaf.size == 1 and (leaf.shape == () or leaf.path == leaf.key)) or (
+            stacked and len(set(leaf.choices)) == 1
+        ):
             return specs.Categorical(leaf.choices[0], **common)
         return specs.MultiCategorical(high.long() + 1, remove_singleton=False, **common)
     finite = np.isfinite([leaf.low, leaf.high])
@@ -84,6 +88,15 @@ def env_leaves(env: EnvBase) -> dict[str, tuple[Leaf, ...]]:
         )
         for role, composites in roles.items()
     }
+
+
+def groups_of(env: EnvBase) -> dict[str, tuple[str, ...]]:
+    """A group is a part of the action that has a dimension of its own."""
+    parts = env.full_action_spec_unbatched.items()
+    sizes = {name: part.shape[0] for name, part in parts if isinstance(part, specs.Composite) and part.shape}
+    named = getattr(env, "group_map", None) if sizes else None
+    named = named if isinstance(named, Mapping) else {}
+    return {g: tuple(map(str, named.get(g) or [f"{g}_{n}" for n in range(size)])) for g, size in sizes.items()}
 
 
 def counters_of(env: EnvBase, leaves: Mapping[str, Iterable[Leaf]]) -> tuple[Key, ...]:

@@ -86,7 +86,7 @@ class Evaluator:
 
     def _metrics(self, result: Evaluation, keys: Sequence[str | None]) -> dict[str, float]:
         metrics = {"eval_length_mean": float(result.lengths.mean())}
-        for key in keys:
+        for key in [*keys, *(f"return_{group}" for group in result.group_returns)]:
             summary = result.summary(key)
             metrics[f"eval_{key or 'return'}_mean"] = summary["mean"]
             if len(result.seeds) > 1:

@@ -87,7 +87,8 @@ def train(
         )
         if isinstance(state.algorithm, Algorithm) and isinstance(inherited, Mapping):
             state.algorithm.inherit(inherited)
-        session = Session(run, origin, state, evaluator, Trackers(trackers or {}), episode_keys, callbacks, keep)
+        tracked = Trackers(trackers or {}, collector.specs.groups)
+        session = Session(run, origin, state, evaluator, tracked, episode_keys, callbacks, keep)
         session.callbacks.append(
             Replays(run, evaluator, options_from(ReplayOptions, replays, "replays"), session.log_file)
         )

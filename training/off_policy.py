@@ -27,6 +27,8 @@ class Experience:
     def __init__(
         self, specs: EnvSpecs, buffer_size: int, minibatch_size: int, learning_starts: int, updates_per_frame: float
     ) -> None:
+        if specs.groups:
+            raise ValueError("this env has several agents. Use PPO.")
         if (reward := specs.full_reward_spec[specs.reward_key]).shape.numel() != 1:
             raise ValueError("this env's reward is a vector. Use PPO, or add a wrapper that sums it.")
         observed, action = (

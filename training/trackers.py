@@ -19,9 +19,11 @@ _WINDOWED = {"mean": np.mean, "min": np.min, "max": np.max}
 
 
 def episode_row(episode: Episode, info_keys: Iterable[str]) -> dict[str, Any]:
-    """A vector return is given as its sum, and as `return_0`, `return_1` and so on."""
+    """A vector return is given as its sum, and as `return_0`, `return_1` and so on, or by group of agents."""
     row: dict[str, Any] = {"env": episode.env_index, "traj_id": episode.traj_id, "length": episode.length}
-    if isinstance(episode.return_, np.ndarray):
+    if episode.group_returns:
+        row |= {"return": float(np.sum(episode.return_))} | {f"return_{g}": r for g, r in episode.group_returns.items()}
+    elif isinstance(episode.return_, np.ndarray):
         parts = episode.return_.tolist()
         row |= {"return": sum(parts)} | {f"return_{index}": part for index, part in enumerate(parts)}
     else:
@@ -68,9 +70,9 @@ class Tracker:
 
 
 class Trackers:
-    def __init__(self, options: Mapping[str, Mapping[str, Any] | None]) -> None:
-        self._trackers = {}
-        for name, given in (DEFAULT_TRACKERS | dict(options)).items():
+    def __init__(self, options: Mapping[str, Mapping[str, Any] | None], groups: Iterable[str] = ()) -> None:
+        self._trackers, own = {}, {f"return_{group}_mean": {"key": f"return_{group}"} for group in groups}
+        for name, given in (DEFAULT_TRACKERS | own | dict(options)).items():
             try:
                 if given is not None:
                     self._trackers[name] = Tracker(**given)

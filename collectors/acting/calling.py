@@ -106,7 +106,7 @@ def _reseed(generator: np.random.BitGenerator | random.Random | torch.Generator,
 
 class _TensorDictCall:
     def __init__(self, policy: Any, layout: Layout) -> None:
-        self._policy = policy
+        self._policy, self._groups = policy, layout.specs._groups
         self._ours = {*layout.before, *ROOT_FLAGS}  # the batch keeps the env's values of these
         in_keys = getattr(policy, "in_keys", None)
         self._flags = [flag for flag in ROOT_FLAGS if in_keys is None or flag[0] in in_keys]
@@ -115,7 +115,7 @@ class _TensorDictCall:
         given = {key: _copy(value) for key, value in inputs.items()}
         for flag in self._flags:
             given[flag] = torch.zeros_like(inputs[IS_INIT])
-        data = to_tensordict(given, inputs[IS_INIT].shape[:1])
+        data = to_tensordict(given, inputs[IS_INIT].shape[:1], groups=self._groups)
         try:
             result = self._policy(data)
         except Exception as error:
@@ -153,7 +153,7 @@ def overrule(policy: Any, plain: Any, values: Values, log_prob: torch.Tensor) ->
     parts: list[Any] = list(policy.modules()) if isinstance(policy, torch.nn.Module) else []
     samplers = [part for part in parts if getattr(part, "return_log_prob", False) and hasattr(part, "log_prob_keys")]
     named = {as_key(key) for sampler in samplers for key in sampler.log_prob_keys}
-    keys = [key for key in values if key in named or key == ("action_log_prob",)]
+    keys = [key for key in values if key in named or key[-1] == "action_log_prob"]
     for key in keys:
         joint = len(keys) == 1 and values[key].numel() == len(log_prob)
         values[key] = log_prob.to(values[key]).view_as(values[key]) if joint else torch.full_like(values[key], np.nan)

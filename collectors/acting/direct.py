@@ -45,7 +45,7 @@ def _network_call(network: Any, layout: Layout) -> Call | None:
     if (
         (network.inplace, network.method, network.out_keys) != (True, None, network.out_keys_source)
         or not all(key in before and before[key].dtype != object for key in reads)
-        or any(key in layout.row or len(key) > 1 or key == ("_",) for key in writes)
+        or any(key in layout.row or len(key) > 1 + (key[0] in layout.specs._groups) or key == ("_",) for key in writes)
     ):
         return None
     function = network.module
@@ -53,7 +53,7 @@ def _network_call(network: Any, layout: Layout) -> Call | None:
     def call(inputs: Values) -> Values:
         result = function(*[inputs[key].clone() for key in reads])
         if not isinstance(result, tuple):
-            result = [result[key[0]] for key in writes] if hasattr(result, "keys") else (result,)
+            result = [result[key if key[1:] else key[0]] for key in writes] if hasattr(result, "keys") else (result,)
         if len(result) != len(writes):
             raise ValueError(f"the policy's network returned {len(result)} values for the out_keys {network.out_keys}")
         return {key: _own(value) for key, value in zip(writes, result, strict=True)}

@@ -3,32 +3,47 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...specs.leaves import MASK, Array, Leaf
+from ...specs.leaves import MASK, Array, Key, Leaf
 from ..batches.layout import Arrays, Layout
 
 
-def mask_segments(layout: Layout) -> list[int] | None:
-    """Where each categorical choice starts in the action mask, if there is one that fits the actions."""
-    sizes = [size for leaf in layout.action for size in leaf.choices]
-    fits = any(leaf.key == MASK and leaf.shape == (sum(sizes),) for leaf in layout.observation)
-    return np.cumsum([0, *sizes[:-1]]).tolist() if fits and sizes else None
+class Masked(NamedTuple):
+    """An action mask that fits its actions: the env's, or a group's."""
+
+    key: Key
+    columns: dict[Key, slice]  # of each discrete action
+    segments: list[int]  # where each categorical choice starts
+
+
+def masks_of(layout: Layout) -> list[Masked]:
+    masks, specs = [], layout.specs
+    for prefix, own in [((), specs), *(((group,), specs.of_agent(group)) for group in specs.groups)]:
+        actions = [leaf for leaf in own._leaves["action"] if leaf.choices]
+        starts = np.cumsum([0, *(size for leaf in actions for size in leaf.choices)]).tolist()
+        if actions and any(leaf.key == MASK and leaf.shape == (starts[-1],) for leaf in own._leaves["observation"]):
+            edges = itertools.pairwise(np.cumsum([0, *(sum(leaf.choices) for leaf in actions)]).tolist())
+            columns = {prefix + leaf.key: slice(*edge) for leaf, edge in zip(actions, edges, strict=True)}
+            masks.append(Masked(prefix + MASK, columns, starts[:-1]))
+    return masks
 
 
 def mask_checker(layout: Layout, arrays: Arrays, first: int) -> Callable[[], None] | None:
-    if (segments := mask_segments(layout)) is None:
-        return None
-
     def check() -> None:
-        if not (possible := np.logical_or.reduceat(arrays[MASK], segments, axis=1)).all():
-            index = first + int(np.argwhere(~possible)[0, 0])
-            raise ValueError(f"env {index}: action_mask allows no action, though the episode has not ended")
+        for key, _, segments in masks:
+            if not (possible := np.logical_or.reduceat(arrays[key], segments, axis=-1)).all():
+                env, place, *_ = np.argwhere(~possible)[0]
+                agent = f", agent {layout.specs.groups[key[0]][place]!r}" if key[1:] else ""
+                raise ValueError(
+                    f"env {first + env}{agent}: action_mask allows no action, though the episode has not ended"
+                )
 
-    return check
+    return check if (masks := masks_of(layout)) else None
 
 
 class RandomActions:
@@ -39,20 +54,21 @@ class RandomActions:
 
     def __init__(self, layout: Layout, rng: np.random.Generator, rows: slice, total: int) -> None:
         self._leaves, self._rows, self._total = layout.action, rows, total
-        self._masked = mask_segments(layout) is not None
+        self._masks = {key: (mask.key, own) for mask in masks_of(layout) for key, own in mask.columns.items()}
         self._rng = rng
 
     def __call__(self, arrays: Arrays) -> tuple[Arrays, Array]:
         """Return the actions and their log-probability."""
-        actions, log_prob, offset = {}, np.zeros(self._rows.stop - self._rows.start), 0
+        actions, log_prob = {}, np.zeros(self._rows.stop - self._rows.start)
         for leaf in self._leaves:
             size = (self._total, *leaf.shape)
             if leaf.kind == "text":
                 values, log = self._text(leaf), 0.0
-            elif leaf.choices and (self._masked or leaf.kind == "onehot"):
-                legal = arrays[MASK][:, offset:] if self._masked else None
-                values, log = self._choose(leaf, legal)
-                offset += sum(leaf.choices)
+            elif leaf.key in self._masks:
+                mask, columns = self._masks[leaf.key]
+                values, log = self._choose(leaf, arrays[mask][..., columns].reshape(len(log_prob), -1))
+            elif leaf.kind == "onehot":
+                values, log = self._choose(leaf, None)
             elif leaf.dtype.kind == "f":
                 values, log = self._continuous(leaf, size)
             else:
@@ -67,7 +83,7 @@ class RandomActions:
         sizes: Sequence[int] = leaf.choices * repeats
         scores = self._rng.random((self._total, sum(sizes)))[self._rows]
         if legal is not None:
-            scores[~legal[:, : sum(sizes)].astype(bool)] = -1
+            scores[~legal.astype(bool)] = -1
         parts = np.split(scores, np.cumsum(sizes)[:-1], axis=1)
         log = -sum(np.log(np.maximum((part >= 0).sum(1), 1)) for part in parts)
         if leaf.kind == "onehot":

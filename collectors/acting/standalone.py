@@ -10,12 +10,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ...common.keys import Values, nest
+from ...common.keys import Values
 from ...specs.leaves import MASK, Array, Leaf
+from ..batches.assembly import to_tensordict
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
 from ..stepping.convert import join_leaves, pick, to_env
 from .calling import plain_module
-from .random_actions import mask_segments
+from .random_actions import masks_of
 
 
 class Standalone(torch.nn.Module):
@@ -52,11 +53,11 @@ class Standalone(torch.nn.Module):
         return (action, *state) if state else action
 
     def _call(self, inputs: Values) -> Any:
-        from tensordict import TensorDict
         from torchrl.envs import ExplorationType, set_exploration_type
         from torchrl.modules import set_recurrent_mode
 
-        data = TensorDict(nest({key: value.clone() for key, value in inputs.items()}), inputs[IS_INIT].shape[:1])
+        own = {key: value.clone() for key, value in inputs.items()}
+        data = to_tensordict(own, inputs[IS_INIT].shape[:1], groups=self._layout.specs._groups)
         with set_exploration_type(ExplorationType.DETERMINISTIC), set_recurrent_mode(False):
             return data if (result := self.policy(data)) is None else result
 
@@ -103,7 +104,7 @@ def sample(layout: Layout, size: int, rng: np.random.Generator) -> tuple[Any, Ar
     for leaf in layout.observation:
         values[leaf.key] = _sample_leaf(leaf, size, rng)
         if MASK[0] in leaf.key:
-            values[leaf.key][..., (leaf.key == MASK and mask_segments(layout)) or 0] = 1
+            values[leaf.key][..., next((m.segments for m in masks_of(layout) if m.key == leaf.key), 0)] = 1
     if source:
         mask = values.pop(MASK)
     leaves: Sequence[Leaf] = [leaf for leaf in layout.observation if leaf.key in values]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from ...common.internals import unchecked_tensordict
 from ...common.keys import Key, Values, nest
 from ...common.plain import to_plain
+from ...specs import EnvSpecs
 from ...specs.leaves import Array
 from .layout import DONE, IS_INIT, ROOT_FLAGS, TERMINATED, TRAJ_IDS, TRUNCATED
 
@@ -23,12 +24,13 @@ class Episode:
     """A finished episode.
 
     Attributes:
-        return_: The sum of its rewards: a float, or an array for vector rewards.
+        return_: The sum of its rewards: a float, or an array for vector rewards or several agents.
         length: Its number of steps.
         env_index: The env that played it.
         traj_id: Its `("collector", "traj_ids")`; -1 if no batch has a row of it.
         info: The info of its last step.
         seed: The seed of its reset, if that had one.
+        group_returns: With several agents, the sum of each group's returns.
     """
 
     return_: Any
@@ -37,6 +39,7 @@ class Episode:
     traj_id: int
     info: dict[str, Any]
     seed: int | None
+    group_returns: dict[str, float] = field(default_factory=dict)
 
 
 class Segment(NamedTuple):
@@ -67,13 +70,29 @@ def plain_segment(segment: Segment) -> list[Any]:
     return [to_plain(segment.values), to_plain(segment.episodes, repr)]
 
 
-def episodes_of(segment: Segment) -> list[Episode]:
+def episodes_of(segment: Segment, specs: EnvSpecs) -> list[Episode]:
     ordered = segment.episodes and sorted(segment.episodes, key=lambda item: (item[0] < 0, item[0], item[1][2]))
-    return [Episode(*fields) for _, fields in ordered]
+    episodes = [Episode(*fields) for _, fields in ordered]
+    for episode in episodes if specs._groups else ():
+        episode.group_returns = {g: float(total) for g, total in specs._group_returns(episode.return_).items()}
+    return episodes
 
 
-def to_tensordict(values: Values, shape: Sequence[int], device: torch.device | None = None, time: bool = False) -> Any:
-    """With a `device`, everything is moved there."""
+def to_tensordict(
+    values: Values,
+    shape: Sequence[int],
+    device: torch.device | None = None,
+    time: bool = False,
+    groups: Mapping[str, Sized] | None = None,
+) -> Any:
+    """With a `device`, everything is moved there. Each of the `groups` gets a dimension for its agents."""
+    if groups:
+        data = to_tensordict(values, shape, device, time)
+        for group, agents in groups.items():
+            for part in (data.get(key, None) for key in (group, ("next", group))):
+                if part is not None:
+                    part.batch_size = [*shape, len(agents)]
+        return data
     import tensordict  # not at the top: a worker with a built-in policy never needs it
 
     converted, plain, size, dims = {}, device is None, torch.Size(shape), len(shape)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...common.keys import Key, Values
 from .joining import join
-from .layout import TERMINATED, TRUNCATED, Arrays
+from .layout import Arrays
 
 
 class Rows:
@@ -27,10 +27,10 @@ class Rows:
         for target, array in self._before:
             target[row] = array
 
-    def begin_again(self, envs: list[int]) -> None:
+    def begin_again(self, envs: list[int], groups: Iterable[str]) -> None:
         """These envs have begun new episodes since `begin`."""
         if row := len(self._kept):
-            interrupt(self.out, envs, row - 1)
+            interrupt(self.out, envs, row - 1, groups)
         for target, array in self._before:
             target[row, envs] = array[envs]
 
@@ -49,5 +49,11 @@ class Rows:
         return out | join(self._kept, 1, stack=True)
 
 
-def interrupt(values: Values, envs: Any, row: int) -> None:
-    values[TRUNCATED][envs, row] |= ~values[TERMINATED][envs, row]
+def interrupt(values: Values, envs: Any, row: int, groups: Iterable[str]) -> None:
+    """Truncate these envs' episodes at this row, and those of any agents that were still in them."""
+    for where in [("next",), *(("next", group) for group in groups)]:
+        if not {(*where, "terminated"), (*where, "truncated")} <= values.keys():
+            continue
+        values[*where, "truncated"][envs, row] |= ~values[*where, "terminated"][envs, row]
+        if (*where, "done") in values:
+            values[*where, "done"][envs, row] = True

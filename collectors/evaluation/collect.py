@@ -15,9 +15,11 @@ from ...common.keys import Values
 from ...specs import SpecRegistry
 from ...specs.registry import EnvLike
 from ..batches.assembly import complete, to_tensordict
+from ..batches.rows import interrupt
 from .dataset import DatasetWriter
 from .episodes import plan_episodes, play_episodes
 from .evaluate import warn_of_capped
+from .group import CAPPED
 from .trajectories import Trajectory
 
 if TYPE_CHECKING:
@@ -48,7 +50,7 @@ def collect_episodes(
         env, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, policy
     )
     found: dict[int, Values] = {}
-    infos = []
+    infos, groups = [], dict[str, list[str]]()
 
     def keep(episode: Trajectory) -> None:
         layout = episode.layout
@@ -57,6 +59,9 @@ def collect_episodes(
             for key, field in (*layout.before.items(), *layout.after.items())
         }
         values = {key: value[None] for key, value in (episode.outputs | values).items()}
+        if episode.ended[3].get(CAPPED):
+            interrupt(values, 0, -1, layout.specs.groups)
+        groups.update(layout.specs.groups)
         found[episode.number] = values = complete(values, (), np.zeros(1, np.int64), episode.number, 1).values
         values[_MASK] = np.ones((1, episode.ended[2]), bool)
         infos.append(episode.ended[3])
@@ -69,7 +74,7 @@ def collect_episodes(
         number, values = found.popitem()
         for key, value in values.items():
             batch[key][number, : value.shape[1]] = value[0]
-    return to_tensordict(batch, shape, time=True)
+    return to_tensordict(batch, shape, time=True, groups=groups)
 
 
 def _blank(like: Any, shape: tuple[int, int]) -> Any:

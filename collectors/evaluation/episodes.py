@@ -14,7 +14,7 @@ from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...common.seeds import distinct_seeds
 from ...common.statistics import STATISTICS
-from ...specs import SpecRegistry
+from ...specs import EnvSpecs, SpecRegistry
 from ...specs.leaves import Array
 from ..acting.calling import Call, in_eval_mode
 from ..acting.random_actions import RandomActions
@@ -41,6 +41,13 @@ class EpisodePlan(NamedTuple):
     max_steps: int | None
     attrs: Mapping[str, Any]
     record: bool = False  # put a record of each episode in its final info
+    random_groups: Sequence[str] = ()  # of agents, which act at random whatever the policy says
+
+
+class Played(NamedTuple):
+    episodes: list[Ended]  # in order
+    specs: EnvSpecs
+    modules: set[str]  # that the envs come from
 
 
 def plan_episodes(
@@ -70,8 +77,8 @@ def plan_episodes(
 
 def play_episodes(
     plan: EpisodePlan, policy: Any, greedy: bool, keep: Callable[[Trajectory], None] | None = None
-) -> tuple[list[Ended], set[str]]:
-    """Return the episodes in order, and the modules that the envs come from. With `keep`, that gets them instead."""
+) -> Played:
+    """With `keep`, that gets the episodes, and the result has none."""
     size = len(plan.share)
     seeding = Seeding(plan.seed, 0, [plan.attrs] * size, plan.seeds[:size])
     envs = ArrayEnvs(
@@ -82,25 +89,30 @@ def play_episodes(
         with envs.running(), in_eval_mode(policy):
             exploration = "deterministic" if greedy else "random"
             runner = PolicyRunner(policy, envs.specs, seed=plan.seed, exploration_type=exploration)
-            played = _play(envs, runner, plan.seeds, keep and Steps(envs.layout, envs.arrays, runner, keep))
+            played = _play(envs, runner, plan, keep and Steps(envs.layout, envs.arrays, runner, keep))
     except BaseException:
         envs.close(abort=True)
         raise
     envs.close()
-    return played, {name for description in envs.descriptions for name in description.modules}
+    return Played(played, envs.specs, {name for description in envs.descriptions for name in description.modules})
 
 
-def _play(envs: ArrayEnvs, runner: PolicyRunner, seeds: Sequence[int], steps: Steps | None) -> list[Ended]:
+def _play(envs: ArrayEnvs, runner: PolicyRunner, plan: EpisodePlan, steps: Steps | None) -> list[Ended]:
     arrays, size, played = envs.arrays, len(envs.share), dict[int, Ended]()
     staging, writers = staging_for(envs.layout, arrays, runner._device), runner._writers(arrays)
-    random = RandomActions(envs.layout, runner._rng, slice(0, size), size) if runner.policy is None else None
+    seeds, random = plan.seeds, RandomActions(envs.layout, runner._rng, slice(0, size), size)
+    overruled = [
+        (group, *leaf.key) for group in plan.random_groups for leaf in envs.specs.of_agent(group)._leaves["action"]
+    ]
     current = np.arange(size)  # each env's episode
     rows = _FixedRows(current)
     envs.set_mode(DISABLED)  # so an env with no episode left stands still
-    with runner._acting(size, random, wrap=rows.around):
+    with runner._acting(size, random if runner.policy is None else None, wrap=rows.around):
         while current.min() < len(seeds):
             runner._carry(values := runner._decide(staging.inputs(), arrays))
             runner._check(values)
+            if overruled:
+                values = values | {key: action for key, action in random(arrays)[0].items() if key in overruled}
             runner._send(values, writers, staging.fetch)
             if steps is None:
                 ended = envs.step()[0]

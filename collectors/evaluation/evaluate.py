@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,13 @@ from .group import CAPPED
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each episode's return, length, seed and final info, in episode order."""
+    """Each episode's return, length, seed and final info, in episode order; and any group of agents' returns."""
 
     returns: Array
     lengths: Array
     seeds: list[int]
     infos: list[dict[str, Any]]
+    group_returns: dict[str, Array] = field(default_factory=dict)
 
     def summary(
         self,
@@ -33,13 +34,15 @@ class Evaluation:
         percentiles: Sequence[float] = (5, 25, 50, 75, 95),
         thresholds: Sequence[float] = (),
     ) -> dict[str, float]:
-        """Statistics of the return (summed, if a vector), or of a final-info key such as `"game.score"`.
+        """Statistics of the return (summed, if a vector), of a group's as `"return_GROUP"`, or of a final-info key.
 
         Raises:
             ValueError: Some episode's final info has no number under the key.
         """
         if key is None:
             values = self.returns.reshape(len(self.returns), -1).sum(1)
+        elif key in (groups := {f"return_{group}": own for group, own in self.group_returns.items()}):
+            values = groups[key]
         else:
             values = np.array([_number(info, key) for info in self.infos])
         error = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
@@ -79,6 +82,7 @@ def evaluate(
     env_attrs: dict[str, Any] | None = None,
     reset_options: Mapping[str, Any] | None = None,
     registry: SpecRegistry | None = None,
+    random_groups: Sequence[str] = (),
 ) -> Evaluation:
     """Play episodes on distinct seeds. The caller's random streams and the policy stay as they were.
 
@@ -96,6 +100,7 @@ def evaluate(
         env_attrs: Set on each env before its first episode.
         reset_options: Given to every reset.
         registry: Where names are looked up.
+        random_groups: With several agents, the groups that act at random, as opponents for the others.
 
     Raises:
         EnvError: An env raised, died, hung or returned bad data.
@@ -103,7 +108,10 @@ def evaluate(
     plan = plan_episodes(
         env, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, policy
     )
-    played, _ = play_episodes(plan, policy, greedy)
+    plan = plan._replace(random_groups=[random_groups] if isinstance(random_groups, str) else random_groups)
+    played, specs, _ = play_episodes(plan, policy, greedy)
     _, returns, lengths, infos, _ = zip(*played, strict=True)
     warn_of_capped(infos, max_steps)
-    return Evaluation(np.array(returns), np.array(lengths), list(plan.seeds), list(infos))
+    return Evaluation(
+        np.array(returns), np.array(lengths), list(plan.seeds), list(infos), specs._group_returns(np.array(returns))
+    )

@@ -50,7 +50,7 @@ def record_replays(
         sources = tuple(plan.share.sources[number % len(plan.share)] for number in range(start, start + len(seeds)))
         share, workers = replace(plan.share, sources=sources, total=len(seeds)), len(seeds) * can_fork()
         part = plan._replace(share=share, workers=Workers(workers, preload=preload), seeds=seeds, record=True)
-        played, modules = play_episodes(part, policy, greedy)
+        played, _, modules = play_episodes(part, policy, greedy)
         for source, (_, _, _, info, _) in zip(sources, played, strict=True):
             versions = _versions(frozenset(modules))
             paths += write_replay(Path(folder), prefix, info[RECORD], source, plan.attrs, reset_options, versions)

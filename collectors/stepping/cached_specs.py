@@ -22,7 +22,7 @@ class CachedSpecs:
         live = descriptions[0].specs
         found = {s._key: (s, d.modules) for s, d in zip(sources, descriptions, strict=True)}
         for key, (source, modules) in found.items():
-            if self._registry is None or ((cached := self._cached[key]) == live and cached._counters == live._counters):
+            if self._registry is None or ((cached := self._cached[key]) and cached.to_dict() == live.to_dict()):
                 continue
             self._registry._record(source, live, modules)
             if cached is not None and cached != live:
@@ -33,7 +33,7 @@ class CachedSpecs:
                 if self.used and cached is self.specs:
                     raise SpecMismatchError(f"{message}\nThe stale ones were already in use, so start again.")
                 warnings.warn(message, stacklevel=4)
-        return self.specs if self.specs is not None and self.specs == live else live
+        return self.specs if self.specs is not None and (self.specs, self.specs.groups) == (live, live.groups) else live
 
 
 def check_agreement(specs: EnvSpecs, whose: str, descriptions: Sequence[Description], first: int) -> None:

@@ -19,9 +19,9 @@ from ..batches.layout import Arrays, Layout
 Writer = Callable[[int, Any], None]
 
 
-def pick(value: Any, leaf: Leaf) -> Any:
+def pick(value: Any, leaf: Leaf, path: Sequence[Any] | None = None) -> Any:
     try:
-        for part in leaf.path:
+        for part in leaf.path if path is None else path:
             value = value[part]
     except (LookupError, TypeError):
         raise BadDataError(f"{leaf.name} is missing: got {reprlib.repr(value)} where its space has more") from None

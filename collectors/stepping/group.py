@@ -166,7 +166,8 @@ class Group(ABC):
             finite = np.isfinite(array) if array.dtype == leaf.dtype else np.abs(array) <= _LARGEST
             if np.count_nonzero(finite) != finite.size:
                 self._blame(~finite)
-                raise not_finite(leaf, array[~finite][0])
+                error, agents = not_finite(leaf, array[~finite][0]), self.layout.specs.groups.get(leaf.key[0])
+                raise BadDataError(f"agent {agents[np.argwhere(~finite)[0, 1]]!r}: {error}") if agents else error
 
     def _blame(self, bad: Array) -> None:
         self.progress.slots[ITEM] = int(np.argwhere(bad)[0, 0])

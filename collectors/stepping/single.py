@@ -15,12 +15,14 @@ from gymnasium.vector import AutoresetMode
 from ...common.seeds import Use, derive
 from ...common.statistics import normalizers
 from ...specs import EnvSource
+from ...specs.agents import is_pettingzoo
 from ...specs.describe import check_kind, check_reset, describe, is_torchrl, modules_of
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK
 from ..batches.layout import Arrays, Layout
 from ..processes.progress import ITEM, Progress
 from .actions import split_actions
+from .agents import AgentsPlayer
 from .attributes import Operation, perform, set_attrs, snapshot
 from .convert import numbers_of, observation_writer, read_mask
 from .generators import Generators
@@ -40,7 +42,7 @@ def player_of(env: Any) -> Any:
         from .torchrl_env import TorchRLPlayer
 
         return TorchRLPlayer(env)
-    return env
+    return AgentsPlayer(env) if is_pettingzoo(env) else env
 
 
 class SingleGroup(Group):
@@ -80,7 +82,7 @@ class SingleGroup(Group):
             self.progress.begin(Call.FIRST_RESET, index)
             if (kind := (id(source), type(env))) not in modules:
                 modules[kind] = modules_of(env, source)
-            specs = describe(env, self._first_results.get(index, (None, {}))[1])
+            specs = describe(env, self._first_results.get(index, (None, None))[1])
             descriptions.append(
                 Description(
                     specs,
@@ -89,8 +91,9 @@ class SingleGroup(Group):
                     shares_nothing=getattr(env, "__dict__", {}).get("shares_nothing", False),
                 )
             )
-        if isinstance(env := self.envs[0], gym.Env):
-            descriptions[0] = descriptions[0]._replace(render=(env.render_mode, snapshot(dict(env.metadata))))
+        if isinstance(env := self.envs[0], gym.Env) or is_pettingzoo(env):
+            render = getattr(env, "render_mode", None), snapshot(dict(getattr(env, "metadata", {})))
+            descriptions[0] = descriptions[0]._replace(render=render)
         return descriptions
 
     def bind(self, layout: Layout, arrays: Arrays) -> None:
@@ -205,7 +208,8 @@ class SingleGroup(Group):
             self._show(index, observation, info)
             self.begin_episode(index)
         else:
-            self._first_results[index] = copy.deepcopy(observation), {MASK[0]: snapshot(info.get(MASK[0]))}
+            kept = dict(info) if is_pettingzoo(env) else {MASK[0]: info.get(MASK[0])}
+            self._first_results[index] = copy.deepcopy(observation), snapshot(kept)
             self._generators[index] = Generators(env)
 
     def _show(self, index: int, observation: Any, info: Mapping[str, Any], final: bool = False) -> None:

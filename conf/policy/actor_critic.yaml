@@ -8,3 +8,5 @@ normalize_observations: false
 masked: true
 score_rows: false
 in_keys: null  # the observation's keys to read; null is all but counters
+share_weights: true  # with several agents: among those of a group
+central_critic: false  # with several agents: true is MAPPO, false is IPPO

@@ -1,0 +1,17 @@
+# @package _global_
+# IPPO for both sides: three slow adversaries chase one fast agent. The best checkpoint is the last.
+defaults:
+  - override /env: simple_tag
+
+total_frames: 150_000
+collector: {num_envs: 40, frames_per_batch: 1000}
+policy: {normalize_observations: true}
+eval: {episodes: 0}
+algo:
+  lr: 2e-3
+  epochs: 8
+  minibatch_size: 250
+  gamma: 0.9
+  lmbda: 0.8
+  entropy_coeff: 0.01
+  schedules: {clip_epsilon: constant}
