@@ -173,7 +173,9 @@ def torchrl_agents(workload, workers, parallel):
     from torchrl import collectors, envs, modules
 
     torch.set_num_threads(1)
-    network = modules.MultiAgentMLP(workload.inputs, workload.outputs, 3, centralized=False, share_params=True, num_cells=[64, 64])
+    network = modules.MultiAgentMLP(
+        workload.inputs, workload.outputs, 3, centralized=False, share_params=True, num_cells=[64, 64]
+    )
     policy = modules.ProbabilisticActor(
         TensorDictModule(network, [("agent", "observation")], [("agent", "logits")]),
         in_keys=[("agent", "logits")],
@@ -198,7 +200,10 @@ def limit(workload, workers, with_network=True):
     context, pipes = multiprocessing.get_context("spawn"), []
     for _ in range(workers):
         ours, theirs = context.Pipe()
-        context.Process(target=_bare if workload.envpool_id else _bare_agents, args=(workload, workload.num_envs // workers, theirs, with_network)).start()
+        context.Process(
+            target=_bare if workload.envpool_id else _bare_agents,
+            args=(workload, workload.num_envs // workers, theirs, with_network),
+        ).start()
         pipes.append(ours)
     try:
         while True:

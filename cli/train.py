@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import math
 import re
 import shlex
@@ -19,6 +21,7 @@ from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ..collectors import keeping_workers
 from ..common.arguments import whole_number
 from ..common.imports import import_large
 from ..common.runs import check_unused, read_run
@@ -43,8 +46,9 @@ def main(argv: Sequence[str]) -> None:
     if resumed and (resumed[-1] != "auto" or Path("auto/run.json").exists()):
         name, arguments = "rollspec_resume", [a for a in arguments if not re.match(r"\+*resume=", a)]
         ConfigStore.instance().store(name, _resumed_config(Path(resumed[-1]).resolve(), arguments))
+    job = functools.partial(_job, sys.argv[1:] == ["train", *argv])
     with mock.patch.object(sys, "argv", [sys.argv[0], *arguments]), reading_files_as_saved(), leaving_no_trace():
-        hydra.main("pkg://rollspec.conf", name, version_base="1.3")(_job)()
+        hydra.main("pkg://rollspec.conf", name, version_base="1.3")(lambda config: job(config))()
 
 
 def _resumed_config(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
@@ -65,10 +69,12 @@ def _resumed_config(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
     return {"defaults": defaults, **literal(config), "resume": literal(str(run)), "hydra": where}
 
 
-def _job(config: DictConfig) -> Any:
+def _job(own_process: bool, composed: DictConfig) -> Any:
     try:
         with leaving_no_trace():
-            return _run(config, Path(HydraConfig.get().runtime.output_dir))
+            config = _resolved(composed)
+            with keeping_workers(for_collector=_acts_in_workers(config)):
+                return _run(composed, config, Path(HydraConfig.get().runtime.output_dir), own_process)
     except Exception as error:
         if not (is_mistake(error) or isinstance(error, OmegaConfBaseException)):
             raise
@@ -132,14 +138,26 @@ def _take_policy(config: dict[str, Any], source: Path) -> None:
     }
 
 
-def _run(composed: DictConfig, folder: Path) -> Any:
-    config = _resolved(composed)
+def _acts_in_workers(config: Mapping[str, Any]) -> bool:
+    """As the presets do. A wrong guess only wastes a process."""
+    collector, policy, env = (
+        part if isinstance(part := config[key], dict) else {} for key in ("collector", "policy", "env")
+    )
+    usual = {"_target_": "rollspec.collectors.MultiSyncCollector", "device": "cpu", "inference": "auto"}
+    plain = collector.get("num_workers") != 0 and not (env.get("environ") or env.get("isolated"))
+    return plain and usual.items() <= collector.items() and str(policy.get("_target_")).startswith("rollspec.policies.")
+
+
+def _run(composed: DictConfig, config: dict[str, Any], folder: Path, own_process: bool) -> Any:
     resume, objective, env = _resumes(config, folder), _objective(config), config["env"]
     if (init_from := config.get("init_from")) is not None and (not resume or config["resume"] == "auto"):
         _take_policy(config, folder if resume else Path(str(init_from)))
     sys.path += config["python_path"]
     envs = [recipe_from_config(item) for item in env] if isinstance(env, list) else recipe_from_config(env)
+    first = own_process and "rollspec.training" not in sys.modules
     import_large("rollspec.training")
+    if first:  # no code of the user's has run yet, and walking the libraries' objects would add seconds to the exit
+        gc.freeze()
     import torch
 
     from ..training import train

@@ -29,8 +29,9 @@ from .distributed import Plan, WorkerSampler
 from .rollout import Rollout
 from .sampler import Sampler
 from .stepping.attributes import Operation, method_call
-from .stepping.shards import TORCHRL, Shards, Workers
+from .stepping.shards import Shards
 from .stepping.share import Seeding, Share, arrange
+from .stepping.workers import TORCHRL, Workers
 
 Policy = Callable[[TensorDictBase], Any]
 # By whether the policy is built in. Those act with torch alone, which takes less than half as long to import.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -19,18 +20,20 @@ from .acting.weights import PolicyCopy, PolicySender, snapshot
 from .batches.assembly import Segment, as_array, from_tensordict
 from .batches.joining import join
 from .batches.layout import Arrays, Layout, numeric
+from .batches.packing import pack, unpack
 from .batches.rows import interrupt
 from .batches.slabs import Slabs
 from .processes.backend import Builder, Context, Failure, Message
-from .processes.memory import Region, as_bytes, carve
+from .processes.memory import Arena, Region, as_bytes, carve
 from .processes.progress import ROUND, Timeouts
 from .rollout import Rollout
 from .sampler import Sampler
 from .stepping.arrays import ArrayEnvs
 from .stepping.group import Call, Description
 from .stepping.journal import Journal
-from .stepping.shards import ANYONE, Saved, Shards, Workers
+from .stepping.shards import ANYONE, Saved, Shards
 from .stepping.share import Seeding, Share
+from .stepping.workers import Workers
 from .vector_env import VectorEnv
 
 
@@ -203,11 +206,10 @@ class RolloutHost:
     def _reply(self, segment: Segment, out: Arrays) -> _Reply:
         assert self._sampler is not None
         values = {key: as_array(value) for key, value in segment.values.items()}
-        for key in values.keys() & out.keys():
-            if (values[key].shape, values[key].dtype) == (out[key].shape, out[key].dtype):
-                if not np.may_share_memory(values[key], out[key]):
-                    out[key][...] = values[key]
-                values[key] = None
+        if out:
+            unpack(values, out)
+        elif type(self._sampler).collect is Sampler.collect:  # an override may have changed the observations
+            values = pack(values, self._envs.layout)
         state = {key: as_array(value) for key, value in (self._sampler._runner._state or {}).items()}
         return _Reply(Segment(values, segment.episodes), self._sampler._begun, state)
 
@@ -269,10 +271,10 @@ class RolloutWorkers(Shards):
             self._sender = self._sender or PolicySender(arena)
             self._sender.update(snapshot(policy, settings, self._sender.sent))
             self._weights = self._broadcast(self._sender.memory)
-        self._region, self._out = None, Arrays()
-        if arena is not None:
-            self._slabs = self._slabs or Slabs(arena, numeric(self.layout.row), len(self.share), request.steps)
-            self._region, self._out = self._slabs.open()
+        if self._slabs is None:  # also if the workers cannot reach them: new memory is several times slower to fill
+            with contextlib.nullcontext(arena) if arena else contextlib.closing(Arena()) as memory:
+                self._slabs = Slabs(memory, numeric(self.layout.row), len(self.share), request.steps)
+        self._region, self._out = self._slabs.open()
         self._parts: list[list[tuple[int, _Reply]]] = [[] for _ in self.slots]  # each with its number of rows
         self.pool.submit({slot: self._collecting(slot) for slot in self.slots})
 
@@ -283,7 +285,7 @@ class RolloutWorkers(Shards):
             steps=request.steps - start,
             begun=parts[-1][1].begun if parts else request.begun[rows].copy(),
             state={key: as_array(value[rows].clone()) for key, value in request.state.items()},
-            slab=self._region and (self._region, start),
+            slab=self.pool.backend.arena and (self._region, start),
         )
         pickled = self._sender.pickle_for(slot) if self._sender and self._weights is not None else None
         return "collect", request, pickled, self._weights
@@ -306,17 +308,20 @@ class RolloutWorkers(Shards):
 
     def _joined(self) -> _Reply:
         last, episodes, values = [parts[-1][1] for parts in self._parts], [], []
-        for parts in self._parts:
+        for slot, parts in enumerate(self._parts):
             start = 0
             for count, (segment, _, _) in parts:
+                if self.pool.backend.arena is None:
+                    rows = self.rows(slot), slice(start, start + count if count else None)
+                    unpack(segment.values, {key: array[rows] for key, array in self._out.items()})
                 episodes += [(row + start * (row >= 0), fields) for row, fields in segment.episodes]
                 start += count
             values.append(
                 join([{k: v for k, v in part.segment.values.items() if v is not None} for _, part in parts], 1)
             )
         shared = {key: self._out[key] for key, value in last[0].segment.values.items() if value is None}
-        if self._slabs is not None and self._region is not None:
-            shared = self._slabs.hand_over(self._region, shared)
+        assert self._slabs is not None
+        shared = self._slabs.hand_over(self._region, shared)
         self._parts, self._out = [], {}
         begun, state = np.concatenate([reply.begun for reply in last]), join([reply.state for reply in last], 0)
         return _Reply(Segment(shared | join(values, 0), episodes), begun, state)

@@ -22,8 +22,8 @@ from .batches.surplus import Surplus
 from .sampler import Sampler
 from .stepping.arrays import ArrayEnvs
 from .stepping.group import SAME_STEP
-from .stepping.shards import Workers
 from .stepping.share import Seeding, Share
+from .stepping.workers import Workers
 from .vector_env import VectorEnv
 
 if TYPE_CHECKING:

@@ -27,8 +27,8 @@ from .stepping.convert import join_leaves, spaces_of, to_env
 from .stepping.group import DISABLED, NEXT_STEP, SAME_STEP
 from .stepping.infos import Columns, add_info, batch_infos
 from .stepping.saving import check_state, envs_state, load_envs
-from .stepping.shards import Workers
 from .stepping.share import Seeding, arrange
+from .stepping.workers import Workers
 
 STATE_VERSION = 1
 _POOL_EVERY = 16  # steps between sharings of the statistics in transforms

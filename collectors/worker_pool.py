@@ -14,7 +14,7 @@ from .processes.backend import Context, Failure, Lost
 from .processes.forked import Forked
 from .processes.pool import Pool
 from .stepping.group import Call
-from .stepping.shards import TORCHRL, Workers
+from .stepping.workers import TORCHRL, Workers
 
 
 class WorkerPool:

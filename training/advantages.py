@@ -26,7 +26,7 @@ class Advantages:
     """
 
     def __init__(
-        self, critic: Any, specs: EnvSpecs, prefix: Key, weights: Sequence[float] | None, scaled: bool
+        self, critic: Any, specs: EnvSpecs, prefix: Key, weights: Sequence[float] | None, scaler: RewardScaler | None
     ) -> None:
         self.critic, self.prefix, device = critic, prefix, next(critic.parameters()).device
         rewards = specs.full_reward_spec
@@ -38,7 +38,7 @@ class Advantages:
             raise ValueError(f"reward_weights is {weights}, but the reward has {components} components")
         self._weights = torch.tensor(given, dtype=torch.float32, device=device)
         self._gae = GAE(gamma=1.0, lmbda=1.0, value_network=None, vectorized=False, device=device)
-        self.scaler = RewardScaler() if scaled else None
+        self.scaler = scaler
 
     @torch.no_grad()
     def add(self, batch: TensorDictBase, gamma: float, lmbda: float) -> float:

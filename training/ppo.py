@@ -19,7 +19,7 @@ from ..common.keys import Key, Values, as_key, nest
 from ..policies.encoders import Normalizer
 from ..policies.heads import LOG_PROB
 from ..specs import EnvSpecs
-from .advantages import VALUE_BYTES, Advantages
+from .advantages import VALUE_BYTES, Advantages, RewardScaler
 from .algorithm import Algorithm, build_loss, part_of
 from .groups import GroupLosses, networks_of
 from .loss_step import LossStep
@@ -82,7 +82,7 @@ class PPO(Algorithm):
         pairs = [[part_of(own, name, "PPO", "actor_critic") for name in ("actor", "critic")] for own in owners.values()]
         self._actors = [actor for actor, _ in pairs]
         self._advantages = [
-            Advantages(critic, specs, prefix, reward_weights, normalize_rewards)
+            Advantages(critic, specs, prefix, reward_weights, RewardScaler() if normalize_rewards else None)
             for prefix, (_, critic) in zip(owners, pairs, strict=True)
         ]
         self._device = next(pairs[0][1].parameters()).device

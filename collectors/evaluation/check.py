@@ -19,8 +19,8 @@ from ...specs.registry import EnvLike
 from ..batches.layout import DONE
 from ..rollout import Rollout
 from ..stepping.arrays import ArrayEnvs
-from ..stepping.shards import Workers
 from ..stepping.share import Seeding, Share, arrange
+from ..stepping.workers import Workers
 from ..vector_env import VectorEnv
 
 _CHUNK = 50  # steps compared at a time, to keep few images in memory

@@ -23,8 +23,8 @@ from ..batches.joining import join
 from ..runner import PolicyRunner
 from ..stepping.arrays import ArrayEnvs
 from ..stepping.group import DISABLED, Ended
-from ..stepping.shards import Workers
 from ..stepping.share import Seeding, Share, arrange, is_list
+from ..stepping.workers import Workers
 from .group import EpisodeGroup
 from .trajectories import Steps, Trajectory
 

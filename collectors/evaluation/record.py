@@ -12,8 +12,8 @@ from typing import Any
 from ...common.machine import can_fork
 from ...specs.describe import versions_of
 from ...specs.registry import EnvLike
-from ..stepping.shards import Workers
 from ..stepping.share import is_list
+from ..stepping.workers import Workers
 from .episodes import plan_episodes, play_episodes
 from .recording import RECORD
 from .replay import write_replay

@@ -20,13 +20,13 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import psutil
 
 from ...common.imports import python_command
-from ...common.machine import end_children
+from ...common.machine import can_fork, end_children
 from . import system
 from .memory import Region
 from .system import adopt_orphans, kill_family
@@ -101,14 +101,13 @@ class Template:
 
 
 @contextlib.contextmanager
-def keeping_workers() -> Iterator[None]:
-    """Inside this block, workers start in milliseconds after the first: the process that forks them is kept.
-
-    For repeated calls of `evaluate` or `record_replays`. Each still gets fresh processes, and so the same results.
-    """
+def keeping_templates(preload: Sequence[str] | None) -> Iterator[None]:
+    """Those that are used in this block stay until it ends. With `preload`, that one starts now."""
     outer, kept = Template._kept, list[Template]()
     Template._kept = kept
     try:
+        if preload is not None and can_fork():
+            Template.acquire(tuple(preload), {}).release()
         yield
     finally:
         Template._kept = outer

@@ -64,11 +64,13 @@ class RayActors:
         self._surroundings = [os.path.abspath(entry) for entry in sys.path], environ
         self._actors: dict[int, Any] = {}
         self._pending: dict[int, Any] = {}
+        self._dead_before: dict[int, int] = {}  # how many nodes were, when each actor was asked for
         self._starting: dict[int, tuple[Builder, Message]] = {}  # with the first message, until it is answered
 
     def start(self, slot: int, builder: Builder) -> None:
         if slot in self._actors:
             self.ray.kill(self._actors[slot])
+        self._dead_before[slot] = self._dead_nodes()
         actor = self._actors[slot] = self.ray.remote(Remote).options(**self._options).remote()
         actor.build.remote(*self._surroundings, cloudpickle.dumps(builder))
         self._starting[slot], self._sent[slot] = (builder, None), set()
@@ -102,7 +104,7 @@ class RayActors:
             try:
                 reply = self.ray.get(ready[0]) if ready else self._late()
             except self.ray.exceptions.RayError as error:
-                if slot in self._starting and _met_a_dead_node(error):
+                if slot in self._starting and self._met_a_dead_node(slot, error):
                     builder, message = self._starting[slot]
                     self.start(slot, builder)
                     self.submit(slot, message)
@@ -112,6 +114,13 @@ class RayActors:
             self._starting.pop(slot, None)
             slots = [other for other in slots if other != slot]
             yield slot, reply
+
+    def _dead_nodes(self) -> int:
+        return sum(not node["Alive"] for node in self.ray.nodes())
+
+    def _met_a_dead_node(self, slot: int, error: BaseException) -> bool:
+        """Ray may place a replacement on a node that it has yet to find dead. That is no second failure."""
+        return isinstance(error, self.ray.exceptions.ActorDiedError) and self._dead_nodes() > self._dead_before[slot]
 
     def _late(self) -> Lost:
         cause = (
@@ -134,8 +143,3 @@ class RayActors:
                 self.ray.wait(closing, num_returns=len(closing), timeout=seconds)
             for actor in self._actors.values():
                 self.ray.kill(actor)
-
-
-def _met_a_dead_node(error: BaseException) -> bool:
-    """Ray may place a replacement on the node that it has yet to find dead. That is no second failure."""
-    return "its node has died" in str(error) and "The actor never ran" in str(error)  # it says so only in words

@@ -21,8 +21,9 @@ from .group import MODES, SAME_STEP, Call, Ended
 from .host import GroupHost
 from .infos import batch_infos
 from .journal import Journal, outcome_keys
-from .shards import Saved, Shards, Workers
+from .shards import Saved, Shards
 from .share import Seeding, Share
+from .workers import Workers
 
 
 class ArrayEnvs(Shards):

@@ -8,9 +8,8 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...common.arguments import seconds, whole_number
 from ...common.captured import Watcher
 from ...common.machine import usable_cores
 from ...common.statistics import STATISTICS, merge_statistics
@@ -20,32 +19,14 @@ from ..batches.layout import Layout
 from ..processes.backend import Backend, Builder, Failure, InProcess, Lost, Message
 from ..processes.forked import Forked
 from ..processes.pool import Pool
-from ..processes.progress import Progress, Timeouts
 from .attributes import Operation, snapshot
 from .cached_specs import CachedSpecs, check_agreement
 from .group import BatchSizeError, Call, Description
 from .share import Seeding, Share
+from .workers import TORCHRL, Workers
 
 ANYONE = object()  # as the driver: the envs have just been seeded or restored, and any rollout may go on from there
-# What workers share that need TorchRL: importing it in each would take seconds, and hundreds of megabytes.
-TORCHRL = ("rollspec.collectors.distributed", "rollspec.collectors.acting.direct")
 Saved = dict[str, list[Any]]  # "envs" has an entry for each env, and "streams" one for each process
-
-
-class Workers(NamedTuple):
-    """How many processes, with 0 for the caller's own, and how they are run."""
-
-    number: int
-    timeouts: Timeouts = Timeouts()
-    max_restarts: int = 0
-    preload: tuple[str, ...] = ()  # modules that they share
-    progress: Progress | None = None  # where the caller's own process notes what it is doing
-    cautious: bool = False  # there is one for each env only until that is known to be needless
-
-    @classmethod
-    def checked(cls, number: int, step_timeout: Any, startup_timeout: Any, max_restarts: Any) -> Workers:
-        timeouts = Timeouts(seconds("step_timeout", step_timeout), seconds("startup_timeout", startup_timeout))
-        return cls(number, timeouts, whole_number("max_restarts", max_restarts, 0))
 
 
 class Shards(ABC):

@@ -1,9 +1,13 @@
-"""On a real Ray cluster of two nodes, on loopback."""
+"""On a real Ray cluster on loopback: two nodes, and a third that the first test kills."""
 
+import contextlib
 import ipaddress
+import os
 import shutil
+import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -16,7 +20,8 @@ from rollspec.collectors import EnvError, RayCollector
 from rollspec.collectors.ray.cluster import keeping_to_this_machine
 from rollspec.common.files import copy_of
 from rollspec.policies import actor_critic
-from rollspec.specs import SpecRegistry
+from rollspec.specs import EnvRecipe, SpecRegistry
+from rollspec.training import PPO, SelfPlay, train
 
 ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.xdist_group("ray")
@@ -55,6 +60,13 @@ def test_rays_head_is_kept_from_asking_where_it_runs(tmp_path, monkeypatch):
         assert usage_lib.get_cluster_config_to_report(Path.home() / "ray_bootstrap_config.yaml").cloud_provider is None
 
 
+@contextlib.contextmanager
+def apart(folder):
+    """A node that starts here has a working folder and a spec cache of its own."""
+    with contextlib.chdir(folder), mock.patch.dict(os.environ, ROLLSPEC_CACHE_DIR=str(folder / "cache")):
+        yield
+
+
 @pytest.fixture(scope="class")
 def cluster(tmp_path_factory):
     from ray.cluster_utils import Cluster
@@ -65,15 +77,34 @@ def cluster(tmp_path_factory):
         "health_check_failure_threshold": 4,
     }
     with keeping_to_this_machine(tmp_path_factory.mktemp("home")):
-        nodes = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": False, "_system_config": quick})
+        with apart(tmp_path_factory.mktemp("head")):
+            nodes = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": False, "_system_config": quick})
         try:
-            nodes.add_node(num_cpus=2)
+            with apart(tmp_path_factory.mktemp("second")):
+                nodes.add_node(num_cpus=2)
+            with apart(tmp_path_factory.mktemp("doomed")):
+                nodes.add_node(num_cpus=2)
             yield nodes
         finally:
             nodes.shutdown()
 
 
 class TestOnTwoNodes:
+    def test_a_node_that_dies_under_a_starting_actor_costs_no_restart(self, cluster):
+        class Doomed(toy_envs.Counter):
+            def __init__(self):
+                super().__init__()
+                self.place = os.getcwd(), os.environ["ROLLSPEC_CACHE_DIR"]
+                if Path.cwd().name.startswith("doomed"):
+                    next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").kill()
+                    time.sleep(60)
+
+        with on_ray(Doomed, num_actors=3, address=cluster.address) as collector:
+            assert_counts(take(collector))
+            assert collector.stats()["restarts"] == 0 and sum(node["Alive"] for node in ray.nodes()) == 2
+            places = {*collector.get_env_attr("place"), (os.getcwd(), os.environ["ROLLSPEC_CACHE_DIR"])}
+            assert [len(set(each)) for each in zip(*places, strict=True)] == [3, 3]
+
     def test_a_deterministic_policy_gives_the_local_batch(self, cluster):
         policy = acts(network := torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.Hardtanh()))
         network[0].weight.data = torch.tensor([[1.0, 0, 0]])  # exact, for any number of rows
@@ -118,23 +149,24 @@ class TestOnTwoNodes:
         with on_ray(Opposed, num_actors=1) as collector:
             collector.set_env_attr("opponents", [str(path)]), collector.set_env_attr("board", np.zeros(2))
             shutil.rmtree("run")
-            assert len(ray.nodes()) == 2 and collector.call_env("opponent", indices=[0]) == [weights]
+            assert sum(node["Alive"] for node in ray.nodes()) == 2 and collector.call_env("opponent", indices=[0]) == [
+                weights
+            ]
 
-    def test_an_actor_that_was_placed_on_a_dead_node_costs_no_restart(self, cluster, monkeypatch):
-        from ray.core.generated.common_pb2 import ActorDiedErrorContext
+    def test_overlap_several_agents_and_pictures_give_the_local_batches(self, cluster):
+        for env, options in [("toy_agents:Shifts", {"overlap": True}), (partial(toy_envs.Pictures, 8), {})]:
+            with on_ray(env, address=cluster.address, **options) as collector:
+                assert_same(take(collector, 3), collect(env, batches=3, num_workers=0))
 
-        def first_get(reference):
-            monkeypatch.setattr(ray, "get", get)
-            words = "The actor died because its node has died."
-            raise ray.exceptions.ActorDiedError(
-                ActorDiedErrorContext(actor_id=bytes(16), error_message=words, never_started=True)
-            )
-
-        get = ray.get
-        monkeypatch.setattr(ray, "get", first_get)  # the real race cannot be brought about at will
-        with on_ray(toy_envs.Counter, num_actors=1, address=cluster.address) as collector:
-            assert_counts(take(collector))
-            assert ray.get is get and collector.stats()["restarts"] == 0
+    def test_self_play_works_on_nodes_that_cannot_see_the_run(self, cluster):
+        game = EnvRecipe("rollspec.envs.TwoPlayer", kwargs={"game": "pettingzoo.classic.tictactoe_v3:env"})
+        quick = {"evaluation": {"episodes": 0, "final_episodes": 0}, "replays": {"count": 0}, "progress": False}
+        options = {"policy_factory": actor_critic, "total_frames": 72, "num_actors": 1, "address": cluster.address}
+        with on_ray(game, **options) as collector:
+            train(collector, partial(PPO, epochs=1), "run", callbacks=[SelfPlay(every=36)], **quick)
+            shutil.rmtree("run")
+            collector.total_frames += 36
+            assert take(collector)["next", "done"].any()
 
     def test_a_removed_node_is_a_restart_and_past_the_limit_an_error(self, cluster):
         with on_ray(
@@ -142,7 +174,9 @@ class TestOnTwoNodes:
         ) as collector:
             collector.set_env_attr("pay", 7.0)
             before = take(collector)
-            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+            cluster.remove_node(
+                next(node for node in cluster.worker_nodes if node.remaining_processes_alive()), allow_graceful=False
+            )
             with pytest.warns(RuntimeWarning, match="Ray actor"):
                 batch = torch.cat([before, take(collector, 2)], 1)
             assert_counts(batch)

@@ -28,6 +28,7 @@ from rollspec.collectors import (
     evaluate,
     record_replays,
 )
+from rollspec.collectors.processes.progress import PID
 from rollspec.policies import actor_critic, q_network
 from rollspec.specs import SpecRegistry
 
@@ -81,8 +82,7 @@ def test_a_state_and_a_killed_worker_are_restored_exactly(process_mode):
     with make(TAG, **options) as one, make(TAG, **options) as other:
         take(one, 7)
         other.load_state_dict(one.state_dict())
-        pids = {worker.pid for worker in other._envs.pool.backend._workers.values()}
-        os.kill(pids.pop(), signal.SIGKILL)
+        os.kill(other._envs.pool.backend._workers[0].progress.slots[PID], signal.SIGKILL)
         assert_same(take(one, 7), take(other, 7))
         assert other.stats()["restarts"] == 1
 
