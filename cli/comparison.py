@@ -32,7 +32,7 @@ def read_curve(run: Path, metric: str, required: bool = True) -> NDArray[Any]:
 
 
 def _figures(run: Path) -> dict[str, float]:
-    figures, scores, times = {}, read_curve(run, _SCORE, False)[1], read_curve(run, "seconds", False)
+    figures, scores, times = dict[str, float](), read_curve(run, _SCORE, False)[1], read_curve(run, "seconds", False)
     if scores.size:
         figures |= {"final": scores[-1], "best": scores.max()}
     if times.size:

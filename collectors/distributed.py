@@ -285,7 +285,7 @@ class RolloutWorkers(Shards):
             steps=request.steps - start,
             begun=parts[-1][1].begun if parts else request.begun[rows].copy(),
             state={key: as_array(value[rows].clone()) for key, value in request.state.items()},
-            slab=self.pool.backend.arena and (self._region, start),
+            slab=None if self.pool.backend.arena is None else (self._region, start),
         )
         pickled = self._sender.pickle_for(slot) if self._sender and self._weights is not None else None
         return "collect", request, pickled, self._weights

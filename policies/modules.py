@@ -192,7 +192,7 @@ class Actor(ProbabilisticTensorDictSequential):
         arguments = network.arguments(tensordict, bool(recurrent_mode()))
         for key, value in zip(network.keys.arguments, arguments, strict=True):
             tensordict.set(key, value)
-        return network.head.distribution(*arguments)
+        return cast(Head, network.head).distribution(*arguments)
 
     def forward(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
         return super().forward(tensordict, *args, **kwargs) if args or kwargs else _act(self._network, tensordict)

@@ -156,8 +156,8 @@ class Network(nn.Module):
     def keys(self) -> Keys:
         head, body = self.head, self.body
         reads = [*body.keys, *body.state_sizes, *[("is_init",)] * bool(body.memory)]
-        state = {key: (size,) for key, size in body.state_sizes.items()}
-        arguments = [(name,) for name in head.keys]
+        state: dict[Key, tuple[int, ...]] = {key: (size,) for key, size in body.state_sizes.items()}
+        arguments = list(map(as_key, head.keys))
         return Keys(reads, [MASK] * self.masked, state, arguments, head.key, [LOG_PROB] * head.has_log_prob)
 
     def update_normalization(self, batch: Any) -> None:

@@ -47,9 +47,13 @@ def export_policy(policy: Any, specs: EnvSpecs, path: str | os.PathLike[str]) ->
             with _quietly():
                 inputs, shapes = module.example(3, rng)[2], torch.export.ShapesCollection()
                 for tensor in _flat(inputs):
-                    shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
-                program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
-                problem = _difference(write(program, module, partial), module, runner, rng)
+                    shapes[tensor] = {0: torch.export.Dim.AUTO}
+                program = torch.export.export(
+                    module, inputs, dynamic_shapes=shapes.dynamic_shapes(module, inputs), strict=False
+                )
+                problem: str | None = "its code fixes the batch size, as TorchRL's LSTMModule and GRUModule do"
+                if program.range_constraints:
+                    problem = _difference(write(program, module, partial), module, runner, rng)
         except OSError:
             raise
         except Exception as error:
@@ -94,7 +98,7 @@ def _write_onnx(program: Any, module: Any, path: Path) -> Exported:
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(
         None, dict(zip(module.input_names, (t.numpy() for t in _flat(inputs)), strict=True))
-    )  # type: ignore[no-any-return]
+    )
 
 
 _WRITERS = {".onnx": _write_onnx, ".pt2": _write_pt2}

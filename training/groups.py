@@ -40,7 +40,7 @@ class GroupLosses(torch.nn.Module):
             loss.set_keys(**known, **({"action": actions[0]} if len(actions) == 1 else {}))
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        results = {}
+        results: dict[str, Any] = {}
         for group, size in self._sizes.items():
             if (own := data.get(group, None)) is not None:
                 own.batch_size = [*data.shape, size]

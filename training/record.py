@@ -261,4 +261,4 @@ class Record:
             outputs = self._run(*inputs, *self._state)
         if self._expected and [check.item() for check in outputs[self._count :]] != self._expected:
             return None
-        return outputs[: self._count]  # type: ignore[no-any-return]
+        return outputs[: self._count]

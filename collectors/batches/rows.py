@@ -49,7 +49,7 @@ class Rows:
         return out | join(self._kept, 1, stack=True)
 
 
-def interrupt(values: Values, envs: Any, row: int, groups: Iterable[str]) -> None:
+def interrupt(values: Values, envs: Any, row: int, groups: Iterable[str] = ()) -> None:
     """Truncate these envs' episodes at this row, and those of any agents that were still in them."""
     for where in [("next",), *(("next", group) for group in groups)]:
         if not {(*where, "terminated"), (*where, "truncated")} <= values.keys():

@@ -3,12 +3,12 @@
 defaults:
   - override /env: simple_spread
 
-total_frames: 300_000
+total_frames: 200_000
 collector: {num_envs: 40, frames_per_batch: 1000}
 policy: {central_critic: true, normalize_observations: true}
 algo:
   lr: 2e-3
-  epochs: 8
+  epochs: 12
   minibatch_size: 250
   gamma: 0.9
   lmbda: 0.8

@@ -3,7 +3,7 @@
 defaults:
   - override /env: simple_tag
 
-total_frames: 150_000
+total_frames: 100_000
 collector: {num_envs: 40, frames_per_batch: 1000}
 policy: {normalize_observations: true}
 eval: {episodes: 0}

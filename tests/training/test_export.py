@@ -10,8 +10,6 @@ import torch
 import toy_envs
 from gymnasium import spaces
 from support import acts, make, python, run, script, take
-from tensordict.nn import TensorDictSequential
-from torchrl.modules import GRUModule
 
 from rollspec.cli import main
 from rollspec.collectors import PolicyRunner, VectorEnv
@@ -36,8 +34,7 @@ class Sampled(toy_envs.Counter):
 
 
 def users(specs):
-    memory = GRUModule(2, 4, in_key="observation", out_key="features", python_based=True)
-    return TensorDictSequential(memory, acts(torch.nn.Linear(4, 1), ["features"]))
+    return acts(torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))).eval()
 
 
 remembering = partial(actor_critic, recurrent="lstm", previous_action=True, normalize_observations=True)
@@ -109,6 +106,7 @@ class Odd(torch.nn.Module):
     ("function", "message"),
     [
         (lambda _, x: x if x.sum() > 0 else -x, "cannot be exported"),
+        (lambda _, x: torch.stack(list(x)), "fixes the batch size"),
         (lambda _, x: x + torch.rand_like(x), "differs from the policy's"),
         (lambda self, x: x + self.calls, "differs from the policy's"),
     ],

@@ -47,7 +47,7 @@ def test_the_command_starts_from_a_runs_policy_and_the_new_run_outlives_it(capsy
 
 
 def test_a_checkpoint_of_the_first_release_is_a_start():
-    checkpoint = SAMPLES / "run-v1" / "checkpoints" / "best.pt"
+    checkpoint = next((SAMPLES / "run-v1" / "checkpoints").iterdir())
     env = EnvRecipe.from_dict(json.loads((SAMPLES / "run-v1" / "run.json").read_text())["envs"][0])
     train_with(None, "new", env, init_from=checkpoint)
     same(load_policy("new", 0), load_policy(checkpoint))

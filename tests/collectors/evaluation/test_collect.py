@@ -10,6 +10,7 @@ import pytest
 import torch
 import toy_envs
 from support import make, run, take
+from tensordict import TensorDict
 from torchrl.data.datasets import MinariExperienceReplay
 
 from rollspec.cli import main
@@ -55,6 +56,7 @@ def test_minari_and_torchrl_read_a_runs_episodes(monkeypatch, tmp_path):
     ).all()
     seed = next(iter(dataset.storage.get_episode_metadata([19])))["seed"]
     assert (dataset.recover_environment().reset(seed=int(seed))[0] == dataset[19].observations[0]).all()
+    monkeypatch.setattr(TensorDict, "memmap_like", TensorDict.memmap_)  # TorchRL 0.15 else blanks any dataset
     stored = MinariExperienceReplay("pole-v0", 8, root="torchrl", load_from_local_minari=True)[:]
     for key in ("observation", "action", ("next", "observation"), ("next", "reward"), ("next", "done")):
         assert (stored[key] == steps[key]).all(), key
