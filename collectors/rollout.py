@@ -94,6 +94,7 @@ class Rollout(Sampler):
         envs, runner, share = self._envs, self._runner, self._envs.share
         size, overridden = len(share), type(self).choose_actions is not Rollout.choose_actions
         envs.set_mode(SAME_STEP)
+        self._staging.forget()
         if runner.policy is not self._placed:
             check_device(runner.policy, runner._device)
             self._placed = runner.policy

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*cut off at max_steps")
 
 
 def blocks(page):
-    """A `yaml` block that opens with a comment naming a file is that file. `text` blocks are not run."""
+    """A block that opens with a comment naming a file is that file. `text` blocks are not run."""
     return re.findall(r"^```(python|sh|yaml)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
@@ -42,14 +42,14 @@ def test_a_pages_examples_run(page, monkeypatch):
     shutil.copy(SAMPLES / "replay-v1.json", "REPLAY.json")
     names = {"__name__": "__main__"}
     for language, text in blocks(page):
-        if language == "python":
+        if named := re.match(r"# (\S+\.(yaml|py))\n", text):
+            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(named[1]).write_text(text)
+        elif language == "python":
             exec(compile(text, page.name, "exec"), names)
         elif language == "sh":
             for line in text.splitlines():
                 command(line)
-        elif named := re.match(r"# (\S+\.yaml)\n", text):
-            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
-            Path(named[1]).write_text(text)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -80,7 +80,7 @@ class Advantages:
     def _values(self, data: TensorDictBase) -> Tensor:
         """A recurrent critic takes one step here, from each row's stored state."""
         rows = data.select(*self.critic.in_keys, strict=False).reshape(-1)
-        chunks = rows.chunk(1 + rows.bytes() // VALUE_BYTES)
+        chunks = rows.chunk(1 + sum(tensor.nbytes for tensor in rows.values(True, True)) // VALUE_BYTES)
         values = torch.cat([self.critic(chunk)[*self.prefix, "state_value"] for chunk in chunks])
         return values.view(*data.shape, *values.shape[1 : 1 + len(self.prefix)], -1)
 

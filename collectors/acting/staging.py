@@ -9,7 +9,7 @@ import torch
 
 from ...common.keys import Key, Values
 from ...specs.leaves import Array
-from ..batches.layout import Arrays, Layout
+from ..batches.layout import IS_INIT, Arrays, Layout
 
 
 def torch_device(name: str | torch.device) -> torch.device:
@@ -69,6 +69,9 @@ class Staging:
     def fetch(self, value: Any) -> Array:
         return to_host(value)
 
+    def forget(self) -> None:
+        """The arrays may have changed by other means than a step."""
+
 
 class DeviceStaging(Staging):
     """Uploads through pinned buffers without waiting, each array in the batch's dtype: images stay uint8.
@@ -82,14 +85,26 @@ class DeviceStaging(Staging):
         self._device, self._resident = device, resident
         self.kept = [key for leaf in layout.observation for key in (leaf.key, ("next", *leaf.key))]
         self._buffers: dict[Key, torch.Tensor] = {}
+        self._boxes = [leaf.key for leaf in layout.observation if leaf.kind == "box" and resident is None]
+        self._last: Values = {}
+
+    def forget(self) -> None:
+        self._last = {}
 
     def inputs(self) -> Values:
-        return {key: self._upload(key) for key in self._before}
+        """An observation went up as the last step's result, unless its env has been reset since."""
+        known, self._last = self._last, {}
+        if known and len(rows := np.flatnonzero(self._arrays[IS_INIT])):
+            places = torch.from_numpy(rows).to(self._device, non_blocking=True)
+            known = {key: value.index_copy(0, places, self._upload(key, rows)) for key, value in known.items()}
+        return {key: known[key] if key in known else self._upload(key) for key in self._before}
 
     def following(self) -> Values:
-        return {key: self._upload(key) for key in self.kept if key[0] == "next"}
+        values = {key: self._upload(key) for key in self.kept if key[0] == "next"}
+        self._last = {key: values["next", *key] for key in self._boxes}
+        return values
 
-    def _upload(self, key: Key) -> Any:
+    def _upload(self, key: Key, rows: Array | slice = slice(None)) -> Any:
         array = self._arrays[key]
         if self._resident is not None and key in self._resident:
             return self._resident[key] if array.dtype == object else self._resident[key].to(self._device)
@@ -99,8 +114,9 @@ class DeviceStaging(Staging):
             with torch.inference_mode(False):  # the next policy may act outside it
                 buffer = torch.from_numpy(np.empty(array.shape, self._fields[key].dtype))
                 self._buffers[key] = buffer.pin_memory() if self._device.type == "cuda" else buffer
-        self._buffers[key].numpy()[...] = array
-        return self._buffers[key].to(self._device, non_blocking=True, copy=True)
+        buffer = self._buffers[key][: len(array := array[rows])]
+        buffer.numpy()[...] = array
+        return buffer.to(self._device, non_blocking=True, copy=True)
 
     def fetch(self, value: Any) -> Array:
         if self._device.type == "cuda" and not getattr(value, "is_cuda", False):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
-from rollspec.common import internals
+from rollspec.common import internals, operations
 from rollspec.common.seeds import Streams
 
 
@@ -58,3 +58,26 @@ def test_a_fused_layer_is_the_layer_and_a_relu(kind):
     if kind == "convolution":
         layer, values = torch.nn.Conv2d(2, 4, 3, 2, 1), torch.randn(3, 2, 8, 8)
     torch.testing.assert_close(internals.fused_relu(layer)(values), layer(values).relu())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_bare_fused_step_and_its_division_are_the_optimisers_own(kind):
+    found = []
+    for way in ("plain", "divided", "bare"):
+        weight = torch.nn.Parameter(torch.ones(3))
+        optimizer = kind([weight], 0.1, weight_decay=0.1, fused=True)
+        for step, gradient in enumerate([torch.tensor([1.0, 2, 3]), torch.tensor([8.0, -4, 0])]):
+            weight.grad, divisor = gradient, torch.tensor(1.0 + 3 * step)
+            if way == "bare" and step:
+                operations.fused_step(optimizer, [weight])([gradient], divisor)
+                continue
+            gradient.div_(divisor) if way == "plain" else operations.divide_gradients(optimizer, [gradient], divisor)
+            optimizer.step()
+        found.append(weight.detach())
+    torch.testing.assert_close(found[1:], found[:1] * 2)
+
+
+def test_an_operation_says_what_it_writes():
+    aten = torch.ops.aten
+    assert operations.written_arguments(aten.add_.Tensor, ["a", "b"], {}) == ["a"]
+    assert operations.is_view(aten.t.default) and not operations.is_view(aten.clone.default)

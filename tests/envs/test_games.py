@@ -1,7 +1,8 @@
-"""Each game through its preset. A test is skipped only when its game is missing."""
+"""Each game through its preset. A test is skipped only when its game, or a system library of that, is missing."""
 
 import json
 import sys
+from ctypes.util import find_library
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -71,6 +72,7 @@ def test_lux_collects_and_writes_the_games_own_replay():
 
 
 @needs("envpool")
+@pytest.mark.skipif(sys.platform == "linux" and not find_library("Qt5Gui"), reason="Procgen needs libqt5gui5")
 def test_a_procgen_level_can_be_played_again_from_its_episode():
     recipe = EnvRecipe("rollspec.envs.procgen", kwargs={"game": "StarpilotEasy-v0"}, batched=True)
     with make(recipe, num_envs=4, steps=300, num_workers=2, info_keys=["level_seed"]) as collector:

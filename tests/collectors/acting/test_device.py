@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import toy_envs
-from support import acts, assert_same, collect, make, take
+from support import acts, assert_same, collect, make, python, script, take
 
 from rollspec.collectors.acting.staging import DeviceStaging
 from rollspec.policies import actor_critic
@@ -35,6 +35,38 @@ def test_staging_gives_the_batch_that_the_cpu_path_does(env):
         rollout, envs = collector._ready(), collector._envs
         rollout._staging = DeviceStaging(envs.layout, envs.arrays, torch.device("cpu"))
         assert_same(take(collector, 2), collect(env, batches=2, **options))
+
+
+ON_A_STAND_IN = """
+from functools import partial
+import toy_envs
+from stand_in_device import DEVICE, uploads
+from support import make, take
+from rollspec.collectors import evaluate
+from rollspec.policies import actor_critic, q_network, soft_actor_critic
+from rollspec.training import DQN, PPO, SAC
+
+few, pictures = {"learning_starts": 0, "updates_per_frame": 0.1}, partial(toy_envs.Pictures, 16)
+for env, factory, algorithm in [
+    (pictures, partial(actor_critic, recurrent="gru"), partial(PPO, epochs=1, normalize_rewards=True)),
+    ("toy_agents:Shifts", partial(actor_critic, normalize_observations=True), partial(PPO, epochs=1)),
+    (toy_envs.Masked, q_network, partial(DQN, **few)),
+    ("Pendulum-v1", soft_actor_critic, partial(SAC, **few)),
+]:
+    with make(env, policy_factory=factory, num_workers=0, device=DEVICE) as collector:
+        learner = algorithm(collector.policy, collector.specs)
+        uploads.clear()
+        assert all(value.device == DEVICE for value in (batch := take(collector)).values(True, True))
+        if env is pictures:  # each step's result, the batch's first observation, and two resets
+            assert sum(uploads) // (3 * 16 * 16 * 3) == 12 + 1 + 2, uploads
+        learner.update(batch, 0)
+        collector.load_state_dict(collector.state_dict())
+        print(evaluate(env, collector.policy, episodes=2, max_steps=3).lengths.sum())
+"""
+
+
+def test_the_algorithms_run_on_a_stand_in_device_and_an_observation_goes_there_once():
+    assert python(script(ON_A_STAND_IN)).stdout.split() == ["6"] * 4
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_card)])

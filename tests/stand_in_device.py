@@ -1,0 +1,70 @@
+"""A device that is the CPU in disguise. As a card does, it refuses `.numpy()` and operations on mixed devices.
+
+Importing this changes torch for good, so it is for a process of its own.
+"""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+_setup_privateuseone_for_python_backend("standin")
+torch.standin.synchronize = lambda *_: None
+torch.standin.get_amp_supported_dtype = lambda: [torch.bfloat16]
+DEVICE, aten = torch.device("standin:0"), torch.ops.aten
+uploads = []  # the bytes of each copy from the CPU
+_CROSSING = (aten.copy_, aten._to_copy, aten.index, aten.index_put_, aten._index_put_impl_)
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, held):
+        form = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
+        self = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=DEVICE, **form)
+        self.held = held
+        return self
+
+    def numpy(self, force=False):
+        assert force, "numpy() of a tensor on the device"
+        return self.held.numpy(force=True).copy()
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        on_cpu = [
+            t for t in tree_leaves([args, kwargs]) if isinstance(t, torch.Tensor) and not isinstance(t, cls) and t.ndim
+        ]
+        assert not on_cpu or function.overloadpacket in _CROSSING, f"{function} mixes devices"
+        if function is aten.copy_.default:
+            uploads.extend(tensor.nbytes for tensor in on_cpu if tensor is args[1])
+        leaves = kwargs.get("device") == torch.device("cpu")
+        kwargs |= {"device": torch.device("cpu")} if "device" in kwargs else {}
+        given = {id(t.held): t for t in tree_leaves([args, kwargs]) if isinstance(t, cls)}
+        result = function(*tree_map_only(cls, lambda t: t.held, args), **tree_map_only(cls, lambda t: t.held, kwargs))
+        if leaves or (function is aten.copy_.default and not isinstance(args[0], cls)):
+            return result
+        with torch.inference_mode(args[0].is_inference() if function.is_view else torch.is_inference_mode_enabled()):
+            return tree_map_only(torch.Tensor, lambda t: given[id(t)] if id(t) in given else cls(t), result)
+
+
+def _factory(function):
+    return lambda *args, **kwargs: OnDevice(function(*args, **kwargs | {"device": "cpu", "pin_memory": False}))
+
+
+_library = torch.library.Library("aten", "IMPL")
+for _name, _function in [
+    ("empty.memory_format", aten.empty.memory_format),
+    ("empty_strided", aten.empty_strided.default),
+]:
+    _library.impl(_name, _factory(_function), "PrivateUse1")
+for _function in (aten.arange.default, aten.arange.start, aten.arange.start_step):
+    _library.impl(_function, _factory(_function), "PrivateUse1")
+
+
+def _copy(source, target, non_blocking=False):
+    """`torch.tensor(..., device=...)` comes here, past the subclass."""
+    getattr(target, "held", target).copy_(getattr(source, "held", source))
+    return target
+
+
+_library.impl("_copy_from", _copy, "PrivateUse1")
