@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from .env_argument import env_from
-from .stored import Stored, add_episode_arguments, add_run_arguments, assignments, open_run
+from .stored import Stored, add_episode_arguments, add_run_arguments, assignments, exiting_on_sigterm, open_run
 
 _MAX_STEPS = 30_000  # as in a run's evaluations
 
 
+@exiting_on_sigterm()
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         "rollspec collect",

@@ -6,9 +6,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from .stored import add_checkpoint_arguments, stored_policy
+from .stored import add_checkpoint_arguments, exiting_on_sigterm, stored_policy
 
 
+@exiting_on_sigterm()
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         "rollspec export", description="Write a run's greedy policy as a file that runs without rollspec."

@@ -59,8 +59,12 @@ def main(argv: Sequence[str]) -> None:
         description = read_run(run)
         ids = [part["id"] for recipe in description["envs"] or [] for part in (recipe, *recipe["wrappers"])]
         env = " + ".join(dict.fromkeys(id.rpartition(".")[2] for id in ids)) or "env"
-        settings = _flat(
-            description["config"] or {key: description[key] for key in ("algorithm", "policy", "batch", "envs")}
+        own = {key: description.get(key) for key in ("algorithm", "policy", "batch", "envs", "total_frames")}
+        settings = _flat(description["config"] or own)
+        # Seeds that each start from the same seed of another experiment belong together.
+        source = Path(description.get("init_from") or "").parts
+        settings["init_from"] = (
+            "/".join("SEED" if part == str(description["seed"]) else part for part in source) or None
         )
         experiments[env][json.dumps(settings, sort_keys=True)].append(run)
     _draw(experiments, args.metric or ["return_mean"], args.output)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import re
+import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,16 @@ def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str, optional
     )
     parser.add_argument("--sample", action="store_true", help="sample actions, in place of taking the likeliest")
     parser.add_argument("--seed", type=int, default=0, help="fixes the episodes (default: %(default)s)")
+
+
+@contextlib.contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """So that a half-written output is removed."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def add_episode_arguments(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ..collectors import keeping_workers
 from ..common.arguments import whole_number
 from ..common.imports import import_large
-from ..common.runs import check_unused, read_run
+from ..common.runs import check_unused, read_run, run_of
 from ..common.secrets import conceal
 from ..common.seeds import Streams, Use, derive, draw_seed
 from ..common.text import table
@@ -117,7 +117,7 @@ def _resumes(config: dict[str, Any], folder: Path) -> bool:
 
 def _take_policy(config: dict[str, Any], source: Path) -> None:
     """Put another run's policy in the config, with the folders that its code may be in."""
-    run = read_run(source.resolve().parent.parent if source.is_file() else source)
+    run = read_run(run_of(source) if source.is_file() else source)
     stored = run["config"] if isinstance(run["config"], dict) and "algo" in run["config"] else {}
     if not (
         policy := stored.get("policy")

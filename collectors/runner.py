@@ -182,6 +182,9 @@ class PolicyRunner:
             values[key] = action if action.dtype == object else torch.from_numpy(action).to(like)
         if self._policy is not None:
             overrule(self._policy, self._plain, values, torch.from_numpy(log_prob).to(self._device))
+        for group, own in self._random.by_group.items():
+            if (written := values.get(key := (group, "action_log_prob"))) is not None and written.numel() == own.size:
+                values[key] = torch.from_numpy(own).to(written).view_as(written)
         return values
 
     def _send(

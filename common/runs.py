@@ -24,6 +24,14 @@ def read_run(folder: Path) -> dict[str, Any]:
     return run
 
 
+def run_of(checkpoint: Path) -> Path:
+    if not ((folder := checkpoint.resolve().parent.parent) / "run.json").exists():
+        raise ValueError(
+            f"{checkpoint} is not in a run folder's checkpoints/. It needs the run.json beside that folder."
+        )
+    return folder
+
+
 def check_unused(folder: Path) -> None:
     if (folder / "run.json").exists():
         raise ValueError(f"{folder} already holds a run. Resume it, or choose another folder.")

@@ -3,6 +3,6 @@
 from .builders import lux, mario, procgen
 from .tetris import Tetris
 from .two_player import TwoPlayer
-from .wrappers import KeepEntries
+from .wrappers import KeepEntries, without_state
 
-__all__ = ["KeepEntries", "Tetris", "TwoPlayer", "lux", "mario", "procgen"]
+__all__ = ["KeepEntries", "Tetris", "TwoPlayer", "lux", "mario", "procgen", "without_state"]

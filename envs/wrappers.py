@@ -19,3 +19,9 @@ class KeepEntries(gym.ObservationWrapper[Any, Any, Any]):
 
     def observation(self, observation: Any) -> Any:
         return observation[self._indices]
+
+
+def without_state(env: Any) -> Any:
+    """A PettingZoo parallel env whose global `state()` stays out of the batch, as when it is large or slow."""
+    env.state = lambda: None
+    return env

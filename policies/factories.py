@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, cast
 from ..common.keys import as_key
 from ..common.origins import note_origin
 from ..specs import EnvSpecs
-from ..specs.leaves import Key
+from ..specs.leaves import PRESENT, Key
 from .fit import Fit
 from .heads import EpsilonGreedy, SquashedGaussian, head_for
 from .modules import ActionCritic, ActorCritic, GroupCritic, QPolicy, SoftActorCritic, TeamActorCritic
@@ -113,8 +113,9 @@ def actor_critic(
 
 
 def _global_keys(specs: EnvSpecs) -> list[Key]:
-    keys = [leaf.key for leaf in specs._leaves["observation"]]
-    return [key for key in keys if key[0] == "state"] or [key for key in keys if key[1:2] == ("observation",)]
+    leaves = [leaf for leaf in specs._leaves["observation"] if leaf.kind != "text" and leaf.key not in specs._counters]
+    keys = [leaf.key for leaf in leaves if not {"action_mask", "info"} & {*leaf.key} and leaf.key[1:] != PRESENT]
+    return [key for key in keys if key[0] == "state"] or keys
 
 
 @_noting_origin

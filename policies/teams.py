@@ -104,7 +104,7 @@ class GroupNetwork(nn.Module):
         outputs.update({self.agents.outer(key): value for key, value in own.items()})
 
     def overruled(self, outputs: Values, log_prob: Tensor) -> None:
-        """The log-probability of all agents' actions together says nothing of any one's."""
+        """The log-probability of all agents' actions together says nothing of any one's, which the caller adds."""
         unknown = log_prob.new_full((len(log_prob), self.agents.count), math.nan)
         self._as_one(lambda own: self.members[0].overruled(own, unknown), outputs)
 

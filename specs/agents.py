@@ -71,10 +71,15 @@ def state_leaves(env: Any) -> list[Leaf]:
     """Of an env that has been reset."""
     try:
         state = env.state()
-    except (NotImplementedError, AttributeError):
+    except (NotImplementedError, AttributeError, TypeError):  # some envs hide the method under an attribute
         return []
-    space = getattr(env, "state_space", None)
-    return [] if state is None else list(space_leaves(space or spaces.Box(-np.inf, np.inf, np.shape(state)), STATE))
+    return [] if state is None else list(space_leaves(getattr(env, "state_space", None) or _space_of(state), STATE))
+
+
+def _space_of(value: Any) -> Space[Any]:
+    if isinstance(value, Mapping):
+        return spaces.Dict([(key, _space_of(item)) for key, item in value.items()])
+    return spaces.Box(-np.inf, np.inf, np.shape(value))
 
 
 def agent_specs(env: Any, infos: Mapping[Any, Any] | None) -> EnvSpecs:

@@ -64,7 +64,10 @@ class EnvSpecs:
         """The sum over each group's agents, along the last axis. A reward that all share is each group's."""
         returns, owners = np.asarray(returns), np.array([x.key[0] for x in self._paid for _ in range(x.size)])
         parts = returns if len(owners) > 1 else returns[..., None]
-        return {g: parts[..., owners == g if g in owners else slice(None)].sum(-1) for g in self._groups}
+        return {
+            g: parts[..., owners == g if g in owners else ~np.isin(owners, [*self._groups])].sum(-1)
+            for g in self._groups
+        }
 
     @property
     def observation_spec(self) -> Composite:
@@ -117,7 +120,10 @@ class EnvSpecs:
     def _paid(self) -> tuple[Leaf, ...]:
         """The rewards that make up a return."""
         leaves = self._leaves["reward"]
-        return tuple(leaf for leaf in leaves if leaf.key == ("reward",)) or leaves
+        of_groups = tuple(leaf for leaf in leaves if leaf.key[0] in self._groups and leaf.key[1:] == ("reward",))
+        if of_groups and len(of_groups) == len(self._groups):
+            return of_groups
+        return of_groups + tuple(leaf for leaf in leaves if leaf.key == ("reward",)) or leaves
 
     def _composite(self, role: str) -> Composite:
         from .torch_specs import to_composite

@@ -38,6 +38,12 @@ def export_policy(policy: Any, specs: EnvSpecs, path: str | os.PathLike[str]) ->
         raise ValueError(f"a policy is exported as an .onnx or a .pt2 file, not as {path.name}")
     if not isinstance(policy, torch.nn.Module):
         raise ValueError(f"only a torch module can be exported, and this policy is a {type(policy).__name__}")
+    if getattr(policy, "env_statistics", None):
+        warnings.warn(
+            "the file takes observations after the env's VecNormV2, whose statistics are in policy.env_statistics. For "
+            "a file that normalises by itself, train with normalize_observations in its place.",
+            stacklevel=2,
+        )
     for package in ("onnxscript", "onnxruntime") if write is _write_onnx else ():
         require(package, 'pip install "rollspec[onnx]"')
     with new_output(path) as partial, torch.random.fork_rng(devices=[]):

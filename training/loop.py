@@ -15,7 +15,7 @@ from .evaluator import EvalOptions, Evaluator, options_from
 from .replays import ReplayOptions, Replays
 from .run import Folder, RunFolder, describe_factory
 from .session import Progress, Session
-from .start import own_origin, resumed_origin, start_from
+from .start import own_origin, pass_on_statistics, resumed_origin, start_from
 from .stopping import deferred_signals, sole_writer
 from .trackers import Trackers
 
@@ -76,8 +76,11 @@ def train(
     inherits, inherited = False, None
     if init_from is not None and not (resume and run.checkpoints.numbered()):
         inherits, (origin, inherited) = True, start_from(init_from, collector)
+    elif resume:
+        origin = resumed_origin(run.description(), collector)
     else:
-        origin = resumed_origin(run.description(), collector) if resume else own_origin(collector)
+        origin = own_origin(collector)
+        pass_on_statistics(collector)
     every = whole_number("checkpoint_every", checkpoint_every or max(collector.total_frames // 10, 1), 1)
     keep = whole_number("keep_checkpoints", keep_checkpoints, 1)
     evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
@@ -92,7 +95,9 @@ def train(
         session.callbacks.append(
             Replays(run, evaluator, options_from(ReplayOptions, replays, "replays"), session.log_file)
         )
-        with session.opened(loggers, config, describe_factory(algorithm)), deferred_signals() as stop:
+        source = init_from or (run.description().get("init_from") if resume else None)
+        about = {"algorithm": describe_factory(algorithm), "init_from": source and str(source)}
+        with session.opened(loggers, config, about), deferred_signals() as stop:
             if inherits:
                 session.write_checkpoint()  # from here on, the other run is not needed
             with progress_bar(state.frames, collector.total_frames, progress) as show:

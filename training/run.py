@@ -15,7 +15,7 @@ from ..collectors import PolicyRunner
 from ..common.files import write_json
 from ..common.origins import note_origin
 from ..common.plain import from_plain
-from ..common.runs import VERSION, read_run
+from ..common.runs import VERSION, read_run, run_of
 from ..common.secrets import conceal
 from ..common.statistics import STATISTICS
 from ..common.weights import load_weights
@@ -48,7 +48,7 @@ class RunFolder:
 def locate(run: Folder, checkpoint: str | int) -> tuple[RunFolder, Path]:
     """`run` is a run folder, or one of its checkpoints."""
     if Path(run).is_file():
-        return RunFolder(Path(run).resolve().parent.parent), Path(run)
+        return RunFolder(run_of(Path(run))), Path(run)
     (folder := RunFolder(run)).description()
     return folder, folder.checkpoints.find(checkpoint)
 

@@ -60,7 +60,9 @@ class Session:
         self._summary: dict[str, Any] | None = None
 
     @contextlib.contextmanager
-    def opened(self, loggers: Sequence[Any], config: Mapping[str, Any] | None, algorithm: Any) -> Iterator[None]:
+    def opened(
+        self, loggers: Sequence[Any], config: Mapping[str, Any] | None, about: Mapping[str, Any]
+    ) -> Iterator[None]:
         """Nothing in the folder changes until the envs have started and the checkpoint has loaded."""
         run, collector = self._run, self._collector
         collector.wait_for_envs()
@@ -78,7 +80,7 @@ class Session:
         earlier = (run.started and run.description().get("loggers")) or saved.get("loggers", {})
         self._loggers = Loggers(loggers, earlier)
         try:
-            run.describe(self._description(algorithm) | {"config": config, "loggers": self._loggers.state_dict()})
+            run.describe(self._description(about) | {"config": config, "loggers": self._loggers.state_dict()})
             self._tuning = Tuning(run.path / "tuning.yaml", self._algorithm, collector)
             if saved:
                 self._tuning.load_state_dict(saved["tuning"])
@@ -92,7 +94,7 @@ class Session:
         finally:
             self._loggers.close(self._summary)
 
-    def _description(self, algorithm: Any) -> dict[str, Any]:
+    def _description(self, about: Mapping[str, Any]) -> dict[str, Any]:
         collector, (factory, specs) = self._collector, self._origin
         own = specs == collector.specs
         return {
@@ -100,7 +102,8 @@ class Session:
             "specs": (specs if own else collector.specs).to_dict(),
             "policy": factory,
             **({} if own else {"policy_specs": specs.to_dict()}),
-            "algorithm": algorithm,
+            **about,
+            "total_frames": collector.total_frames,
             "batch": [collector.num_envs, collector.frames_per_batch // collector.num_envs],
             "seed": collector.seed,
             "reset_options": jsonable(collector.reset_options, keep_arrays=True),

@@ -11,7 +11,6 @@ import torch
 from ..collectors import MultiSyncCollector, PolicyRunner
 from ..common.internals import is_hooked
 from ..common.origins import origin_of
-from ..common.plain import from_plain
 from ..common.secrets import conceal
 from ..common.statistics import STATISTICS
 from ..common.weights import weights_of
@@ -94,15 +93,48 @@ def start_from(source: Folder, collector: MultiSyncCollector) -> tuple[Origin, A
     except SpecMismatchError as error:
         reason = str(error).removesuffix(" Build it from this env's specs.")
         raise SpecMismatchError(f"{source} does not fit {collector.sources[0].label}: {reason}") from None
-    if STATISTICS in state.get("env_attrs", {}):
-        collector.set_env_attr(STATISTICS, from_plain(state["env_attrs"][STATISTICS]))
-        collector.set_seed(collector.seed)  # so that the first observations are normalised by them too
+    if (
+        description["policy"]
+        and origin.factory != description["policy"]
+        and isinstance(collector.policy, torch.nn.Module)
+    ):
+        _check_options(collector.policy, description, source)
+    pass_on_statistics(collector)
     return origin, state.get("algorithm")
+
+
+def _check_options(policy: Any, description: Mapping[str, Any], source: Folder) -> None:
+    """Weights that load into another network, as of another activation, would mean something else there."""
+    try:
+        stored = import_factory(description["policy"])
+    except ValueError:  # its code has moved, and the caller has said where to
+        return
+    if _outline(build_policy(stored, policy_specs(description))) != _outline(policy):
+        raise ValueError(
+            f"the policy's options come from {source}: {description['policy']}. Give the collector no policy."
+        )
+
+
+def pass_on_statistics(collector: MultiSyncCollector) -> None:
+    """Give new envs the `VecNormV2` statistics that the policy was trained with."""
+    if (statistics := getattr(collector.policy, "env_statistics", None)) and not collector.stats()["frames"]:
+        if len(collector.get_env_attr(STATISTICS, indices=[0])[0]) != len(statistics["normalizers"]):
+            raise SpecMismatchError("the policy was trained under VecNormV2, and this env does not have the same")
+        collector.set_env_attr(STATISTICS, statistics)
+        collector.set_seed(collector.seed)  # so that the first observations are normalised by them too
 
 
 def _check_fit(policy: Any, built_for: EnvSpecs, specs: EnvSpecs) -> None:
     """A built-in policy knows what it reads. Any other must find every key that it had, in the same shape."""
     PolicyRunner(policy, specs)
+    for key, spec in built_for.observation_spec.items(True, True):
+        live = specs.observation_spec.get(key, None)
+        if live is not None and (live.dtype is torch.uint8) != (spec.dtype is torch.uint8):
+            raise SpecMismatchError(f"{key} was {spec.dtype}, but here it is {live.dtype}, which is on another scale.")
+    if hasattr(policy, "_check_fit") and built_for.full_action_spec != specs.full_action_spec:
+        warnings.warn(
+            "the actions' bounds differ from the other run's, and the policy goes on aiming at those", stacklevel=4
+        )
     for role in () if hasattr(policy, "_check_fit") else ("observation_spec", "full_action_spec"):
         for key, spec in getattr(built_for, role).items(True, True):
             live = getattr(specs, role).get(key, None)

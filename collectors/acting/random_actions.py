@@ -39,8 +39,9 @@ def mask_checker(layout: Layout, arrays: Arrays, first: int) -> Callable[[], Non
             if not (possible := np.logical_or.reduceat(arrays[key], segments, axis=-1)).all():
                 env, place, *_ = np.argwhere(~possible)[0]
                 agent = f", agent {layout.specs.groups[key[0]][place]!r}" if key[1:] else ""
+                mend = ". For a game of turns, use rollspec.envs.TwoPlayer." * bool(agent)
                 raise ValueError(
-                    f"env {first + env}{agent}: action_mask allows no action, though the episode has not ended"
+                    f"env {first + env}{agent}: action_mask allows no action, though the episode has not ended{mend}"
                 )
 
     return check if (masks := masks_of(layout)) else None
@@ -55,15 +56,16 @@ class RandomActions:
     def __init__(self, layout: Layout, rng: np.random.Generator, rows: slice, total: int) -> None:
         self._leaves, self._rows, self._total = layout.action, rows, total
         self._masks = {key: (mask.key, own) for mask in masks_of(layout) for key, own in mask.columns.items()}
-        self._rng = rng
+        self._rng, self._groups = rng, layout.specs.groups
 
     def __call__(self, arrays: Arrays) -> tuple[Arrays, Array]:
-        """Return the actions and their log-probability."""
+        """Return the actions and their log-probability. `by_group` then has that of each agent's."""
         actions, log_prob = {}, np.zeros(self._rows.stop - self._rows.start)
+        self.by_group = {group: np.zeros((len(log_prob), len(agents))) for group, agents in self._groups.items()}
         for leaf in self._leaves:
             size = (self._total, *leaf.shape)
             if leaf.kind == "text":
-                values, log = self._text(leaf), 0.0
+                values, log = self._text(leaf), np.zeros((1, 1))
             elif leaf.key in self._masks:
                 mask, columns = self._masks[leaf.key]
                 values, log = self._choose(leaf, arrays[mask][..., columns].reshape(len(log_prob), -1))
@@ -73,9 +75,11 @@ class RandomActions:
                 values, log = self._continuous(leaf, size)
             else:
                 values = self._rng.integers(leaf.low, leaf.high, size, leaf.dtype, endpoint=True)[self._rows]
-                log = -np.log(leaf.high.astype(float) - leaf.low.astype(float) + 1).sum()
+                log = -np.log(leaf.high.astype(float) - leaf.low.astype(float) + 1).reshape(1, -1)
             actions[leaf.key] = values
-            log_prob += log
+            log_prob += log.sum(1)
+            if (own := self.by_group.get(leaf.key[0])) is not None and leaf.kind != "text":
+                own += log.reshape(len(log), own.shape[1], -1).sum(2)
         return actions, log_prob
 
     def _choose(self, leaf: Leaf, legal: Array | None) -> tuple[Array, Any]:
@@ -85,7 +89,7 @@ class RandomActions:
         if legal is not None:
             scores[~legal.astype(bool)] = -1
         parts = np.split(scores, np.cumsum(sizes)[:-1], axis=1)
-        log = -sum(np.log(np.maximum((part >= 0).sum(1), 1)) for part in parts)
+        log = -np.log(np.maximum(np.stack([(part >= 0).sum(1) for part in parts], 1), 1))
         if leaf.kind == "onehot":
             values = np.concatenate([part == part.max(1, keepdims=True) for part in parts], axis=1)
         else:
@@ -105,7 +109,7 @@ class RandomActions:
             tails = np.where(has_low, low + abs(normal), np.where(has_high, high - abs(normal), normal))
             values = np.where(bounded, values, tails)
             log = np.where(bounded, log, np.log(1 + (has_low | has_high)) - (normal**2 + np.log(2 * np.pi)) / 2)
-        return values.astype(leaf.dtype), log.reshape(len(values), -1).sum(1)
+        return values.astype(leaf.dtype), log.reshape(len(values), -1)
 
     def _text(self, leaf: Leaf) -> Array:
         if leaf.space is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ import torch
 
 from ...common.files import new_output
 from ...common.keys import Values
-from ...specs import SpecRegistry
 from ...specs.registry import EnvLike
 from ..batches.assembly import complete, to_tensordict
 from ..batches.rows import interrupt
@@ -29,26 +28,13 @@ _MASK = ("collector", "mask")
 
 
 def collect_episodes(
-    env: EnvLike | Sequence[EnvLike],
-    policy: Any,
-    *,
-    episodes: int = 100,
-    seed: int = 0,
-    num_envs: int | None = None,
-    num_workers: int | None = None,
-    greedy: bool = True,
-    max_steps: int | None = None,
-    env_attrs: dict[str, Any] | None = None,
-    reset_options: Mapping[str, Any] | None = None,
-    registry: SpecRegistry | None = None,
+    env: EnvLike | Sequence[EnvLike], policy: Any, *, greedy: bool = True, **options: Any
 ) -> TensorDict:
     """Return the episodes that `evaluate` plays with these arguments, as an `[episodes, longest]` batch on the CPU.
 
     It has a collector's keys. `("collector", "mask")` is True for real steps, and all after those is zero.
     """
-    plan = plan_episodes(
-        env, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, policy
-    )
+    plan = plan_episodes(env, policy, **options)
     found: dict[int, Values] = {}
     infos, groups = [], dict[str, list[str]]()
 
@@ -67,7 +53,7 @@ def collect_episodes(
         infos.append(episode.ended[3])
 
     play_episodes(plan, policy, greedy, keep)
-    warn_of_capped(infos, max_steps)
+    warn_of_capped(infos, plan.max_steps)
     shape = len(found), max(values[_MASK].size for values in found.values())
     batch = {key: _blank(value, shape) for key, value in found[0].items()}
     while found:
@@ -88,28 +74,19 @@ def collect_dataset(
     policy: Any,
     folder: str | os.PathLike[str],
     *,
-    episodes: int = 100,
-    seed: int = 0,
-    num_envs: int | None = None,
-    num_workers: int | None = None,
     greedy: bool = True,
-    max_steps: int | None = None,
-    env_attrs: dict[str, Any] | None = None,
-    reset_options: Mapping[str, Any] | None = None,
-    registry: SpecRegistry | None = None,
     progress: Callable[[], None] | None = None,
+    **options: Any,
 ) -> None:
-    """Write the episodes that `evaluate` plays as a Minari dataset, holding only those that are under way in memory.
+    """Write the episodes that `evaluate` plays with these arguments as a Minari dataset, in bounded memory.
 
     Observations are as the env gave them, and actions as it took them. `progress` is called as each episode ends.
 
     Raises:
         FileExistsError: The folder is there already. It appears only once it is whole.
     """
-    plan = plan_episodes(
-        env, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, policy
-    )
+    plan = plan_episodes(env, policy, **options)
     with new_output(Path(folder)) as partial:
         writer = DatasetWriter(partial, plan, "random" if policy is None else type(policy).__name__, progress)
         play_episodes(plan, policy, greedy, writer.add)
-    warn_of_capped(writer.infos, max_steps)
+    warn_of_capped(writer.infos, plan.max_steps)

@@ -51,6 +51,8 @@ class DatasetWriter:
         return self._folder.with_name(f"{self._folder.name} {number}.npz")
 
     def _open(self, layout: Layout) -> Any:
+        if slashed := [leaf.name for leaf in (*layout.observation, *layout.action) if "/" in leaf.name]:
+            raise ValueError(f"Minari would read the slash in {slashed[0]!r} as nesting. Rename that key.")
         self._folder.mkdir()
         try:
             storage = self._minari.dataset.minari_storage.MinariStorage.new(

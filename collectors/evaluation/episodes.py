@@ -52,15 +52,16 @@ class Played(NamedTuple):
 
 def plan_episodes(
     env: Any,
-    episodes: int,
-    seed: int,
-    num_envs: int | None,
-    num_workers: int | None,
-    max_steps: int | None,
-    attrs: Mapping[str, Any] | None,
-    reset_options: Mapping[str, Any] | None,
-    registry: SpecRegistry | None,
     policy: Any,
+    episodes: int = 100,
+    seed: int = 0,
+    num_envs: int | None = None,
+    num_workers: int | None = None,
+    max_steps: int | None = None,
+    env_attrs: Mapping[str, Any] | None = None,
+    reset_options: Mapping[str, Any] | None = None,
+    registry: SpecRegistry | None = None,
+    random_groups: Sequence[str] = (),
 ) -> EpisodePlan:
     episodes, seed = whole_number("episodes", episodes, 1), whole_number("seed", seed, 0)
     if not is_list(env):
@@ -69,10 +70,11 @@ def plan_episodes(
     share = replace(share, sources=share.sources[:episodes], total=min(episodes, len(share)))
     workers = min(workers, len(share)) if num_workers is not None or share.isolated else 0
     limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
-    attrs = dict(attrs or {})
+    attrs = dict(env_attrs or {})
     if statistics := attrs.get(STATISTICS) or getattr(policy, "env_statistics", None):
         attrs[STATISTICS] = statistics | {"frozen": True}
-    return EpisodePlan(share, Workers(workers), seed, distinct_seeds(seed, episodes), limit, attrs)
+    groups = [random_groups] if isinstance(random_groups, str) else random_groups
+    return EpisodePlan(share, Workers(workers), seed, distinct_seeds(seed, episodes), limit, attrs, False, groups)
 
 
 def play_episodes(

@@ -106,9 +106,8 @@ def evaluate(
         EnvError: An env raised, died, hung or returned bad data.
     """
     plan = plan_episodes(
-        env, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, policy
+        env, policy, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, random_groups
     )
-    plan = plan._replace(random_groups=[random_groups] if isinstance(random_groups, str) else random_groups)
     played, specs, _ = play_episodes(plan, policy, greedy)
     _, returns, lengths, infos, _ = zip(*played, strict=True)
     warn_of_capped(infos, max_steps)

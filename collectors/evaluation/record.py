@@ -40,7 +40,7 @@ def record_replays(
     Each gets a fresh env in a process of its own: a used env may not repeat what a fresh one does.
     """
     plan = plan_episodes(
-        env, episodes, seed, None if is_list(env) else 1, None, max_steps, env_attrs, reset_options, None, policy
+        env, policy, episodes, seed, None if is_list(env) else 1, None, max_steps, env_attrs, reset_options
     )
     # A checkpoint as the opponent brings torch, which is better imported once than in every worker.
     preload = ("torchrl.objectives",) * any(name.endswith(".pt") for name in plan.attrs.get("opponents", ()))

@@ -44,7 +44,8 @@ class _Arrays:
             mask = np.zeros(0) if given is None else flatten_mask(given, self.group.action_space)
             if mask.size != self.group.mask_size:
                 raise BadDataError(
-                    f"action_mask has {mask.size} entries, but its group began with {self.group.mask_size}"
+                    f"action_mask has {mask.size} entries, but its group began with {self.group.mask_size} (a group "
+                    "that joins late must have its mask in its observation)"
                 )
             self.legal[place] = mask
         elif self.group.mask_size:
@@ -124,7 +125,7 @@ class AgentsPlayer:
             ended, cut = ended and terminated, cut and truncated
         self._acting = present
         flags = (False, False) if present else (ended, cut or not ended)
-        return self._observation(), rewards if rewards[1:] else rewards[0], *flags, result[4]
+        return self._observation(flags[0]), rewards if rewards[1:] else rewards[0], *flags, result[4]
 
     def _present(self, observations: Any) -> set[Any]:
         if not isinstance(observations, Mapping):
@@ -133,12 +134,17 @@ class AgentsPlayer:
             raise BadDataError(f"agent {strangers.pop()!r} is not among its possible_agents")
         return present
 
-    def _observation(self) -> dict[str, Any]:
-        observation = {arrays.group.name: arrays.values for arrays in self._groups}
-        if self._state:
-            state = self._env.state()
-            observation |= nest({leaf.key: to_batch(leaf, pick(state, leaf)) for leaf in self._state})
-        return observation
+    def _observation(self, terminated: bool = False) -> dict[str, Any]:
+        try:
+            state = self._env.state() if self._state else None
+        except Exception as error:
+            if not terminated:  # nothing is bootstrapped from that state, and some envs have none to give
+                raise BadDataError(
+                    f"state() raised {error!r}. To do without it, add rollspec.envs.without_state"
+                ) from error
+        else:
+            self._shown = nest({leaf.key: to_batch(leaf, pick(state, leaf)) for leaf in self._state})
+        return {arrays.group.name: arrays.values for arrays in self._groups} | self._shown
 
 
 def _entry(part: Mapping[Any, Any], agent: Any, name: str) -> Any:

@@ -5,12 +5,12 @@ defaults:
 
 total_frames: 200_000
 collector: {num_envs: 40, frames_per_batch: 1000}
-policy: {central_critic: true, normalize_observations: true}
+policy: {central_critic: true, hidden_sizes: [128, 128], activation: relu, normalize_observations: true}
 algo:
   lr: 2e-3
-  epochs: 12
-  minibatch_size: 250
+  epochs: 10
+  minibatch_size: 334
   gamma: 0.9
-  lmbda: 0.8
+  lmbda: 0.6
   entropy_coeff: 0.01
   schedules: {clip_epsilon: constant}

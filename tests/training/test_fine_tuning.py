@@ -14,7 +14,7 @@ from support import SAMPLES, make, run
 
 from rollspec.cli import main
 from rollspec.policies import actor_critic, soft_actor_critic
-from rollspec.specs import EnvRecipe
+from rollspec.specs import EnvRecipe, SpecMismatchError
 from rollspec.training import PPO, SAC, load_policy, train
 
 QUICK = {"evaluation": {"episodes": 0, "final_episodes": 0}, "replays": {"count": 0}, "progress": False}
@@ -68,6 +68,37 @@ def test_a_run_that_does_not_fit_gets_one_message_and_no_run(override, message, 
     error = capsys.readouterr().err
     assert re.search(message, error) and "Traceback" not in error
     assert not Path("new/run.json").exists()
+
+
+def test_in_python_other_options_or_another_scale_are_refused_and_other_bounds_named():
+    run("old", "Pendulum-v1", partial(actor_critic, activation="relu"), batches=1, **QUICK)
+    with pytest.raises(ValueError, match="options come from old"):
+        run("new", "Pendulum-v1", actor_critic, init_from="old")
+    with pytest.warns(UserWarning, match="bounds differ"):
+        train_with(None, "new", lambda: gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), -9, 9), init_from="old")
+    run("bytes", partial(toy_envs.Pictures, 4), batches=1, **QUICK)
+    with pytest.raises(SpecMismatchError, match="another scale"):
+        train_with(
+            None, "floats", lambda: gym.wrappers.DtypeObservation(toy_envs.Pictures(4), "float32"), init_from="bytes"
+        )
+
+
+def normalized():
+    from torchrl import envs
+
+    return envs.TransformedEnv(envs.GymEnv("Pendulum-v1"), envs.VecNormV2(["observation"]))
+
+
+def test_the_statistics_of_a_transform_go_on_from_the_other_runs():
+    def count(folder):
+        (statistics,) = load_policy(folder).env_statistics["normalizers"]
+        return next(value for name, value in statistics.items() if name.startswith("count"))
+
+    run("old", normalized, batches=3, **QUICK)
+    train_with(None, "named", normalized, init_from="old"), train_with(load_policy("old"), "loaded", normalized)
+    assert count("named") == count("loaded") >= count("old") + 36
+    with pytest.raises(SpecMismatchError, match="VecNormV2"):
+        train_with(None, "plain", "Pendulum-v1", init_from="old")
 
 
 def wider():

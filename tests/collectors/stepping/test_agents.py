@@ -29,6 +29,7 @@ from rollspec.collectors import (
     record_replays,
 )
 from rollspec.collectors.processes.progress import PID
+from rollspec.envs import without_state
 from rollspec.policies import actor_critic, q_network
 from rollspec.specs import SpecRegistry
 
@@ -97,6 +98,28 @@ def test_an_episode_that_is_cut_off_truncates_its_agents():
 def test_a_broken_contract_names_the_agent(fault):
     with pytest.raises(EnvError, match=f"env 0 .*agent 'red_1.*{fault}"):
         collect(partial(Shifts, fault=fault), num_workers=0)
+
+
+class Forgetful(Shifts):
+    def state(self):
+        return {"t": np.float32([1 / (self.t - self.hours["blue"][1] + self.early)])}
+
+    early = 0
+
+
+def test_a_state_may_be_nested_hidden_gone_at_the_end_or_left_out():
+    assert collect(Forgetful, num_workers=0)["state", "t"].shape == (3, 12, 1)
+    assert "state" not in collect("pettingzoo.classic.rps_v2:parallel_env", num_workers=0)
+    early = type("Early", (Forgetful,), {"early": 2})
+    with pytest.raises(EnvError, match="without_state"):
+        collect(early, num_workers=0)
+    assert "state" not in collect(lambda: without_state(early()), num_workers=0)
+
+
+def test_random_actions_have_each_agents_own_probability():
+    batch = collect(SHIFTS, policy_factory=actor_critic, init_random_frames=1, num_workers=0)
+    for group in ("red", "blue"):
+        torch.testing.assert_close(batch[group, "action_log_prob"].exp(), torch.full(batch[group].shape, 0.5))
 
 
 def test_unlike_agents_of_one_name_get_a_group_each_and_their_own_terms():
