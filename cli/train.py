@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import gc
 import math
 import re
 import shlex
@@ -46,9 +44,8 @@ def main(argv: Sequence[str]) -> None:
     if resumed and (resumed[-1] != "auto" or Path("auto/run.json").exists()):
         name, arguments = "rollspec_resume", [a for a in arguments if not re.match(r"\+*resume=", a)]
         ConfigStore.instance().store(name, _resumed_config(Path(resumed[-1]).resolve(), arguments))
-    job = functools.partial(_job, sys.argv[1:] == ["train", *argv])
     with mock.patch.object(sys, "argv", [sys.argv[0], *arguments]), reading_files_as_saved(), leaving_no_trace():
-        hydra.main("pkg://rollspec.conf", name, version_base="1.3")(lambda config: job(config))()
+        hydra.main("pkg://rollspec.conf", name, version_base="1.3")(_job)()
 
 
 def _resumed_config(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
@@ -69,12 +66,12 @@ def _resumed_config(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
     return {"defaults": defaults, **literal(config), "resume": literal(str(run)), "hydra": where}
 
 
-def _job(own_process: bool, composed: DictConfig) -> Any:
+def _job(composed: DictConfig) -> Any:
     try:
         with leaving_no_trace():
             config = _resolved(composed)
             with keeping_workers(for_collector=_acts_in_workers(config)):
-                return _run(composed, config, Path(HydraConfig.get().runtime.output_dir), own_process)
+                return _run(composed, config, Path(HydraConfig.get().runtime.output_dir))
     except Exception as error:
         if not (is_mistake(error) or isinstance(error, OmegaConfBaseException)):
             raise
@@ -148,16 +145,13 @@ def _acts_in_workers(config: Mapping[str, Any]) -> bool:
     return plain and usual.items() <= collector.items() and str(policy.get("_target_")).startswith("rollspec.policies.")
 
 
-def _run(composed: DictConfig, config: dict[str, Any], folder: Path, own_process: bool) -> Any:
+def _run(composed: DictConfig, config: dict[str, Any], folder: Path) -> Any:
     resume, objective, env = _resumes(config, folder), _objective(config), config["env"]
     if (init_from := config.get("init_from")) is not None and (not resume or config["resume"] == "auto"):
         _take_policy(config, folder if resume else Path(str(init_from)))
     sys.path += config["python_path"]
     envs = [recipe_from_config(item) for item in env] if isinstance(env, list) else recipe_from_config(env)
-    first = own_process and "rollspec.training" not in sys.modules
     import_large("rollspec.training")
-    if first:  # no code of the user's has run yet, and walking the libraries' objects would add seconds to the exit
-        gc.freeze()
     import torch
 
     from ..training import train

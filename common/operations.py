@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 OperationMode = TorchDispatchMode  # sees every operation, below autograd, autocast and vmap
+TO_NUMBER = torch.ops.aten._local_scalar_dense.default  # what `item()` and `bool()` come to
 move_towards = torch._foreach_lerp_
 
 

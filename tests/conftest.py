@@ -22,6 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.update(
     OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0", SDL_AUDIODRIVER="dummy"
 )
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (or Ray's workers starve beside other tests)
 
 MODES = {
     "local": {"num_workers": 0},

@@ -31,9 +31,8 @@ class Advantages:
         self.critic, self.prefix, device = critic, prefix, next(critic.parameters()).device
         rewards = specs.full_reward_spec
         own = bool(prefix) and (*prefix, "reward") in rewards.keys(True)
-        self._reward_key = (
-            (*prefix, "reward") if own else ("reward",) if "reward" in rewards.keys() else specs.reward_key
-        )
+        shared = bool(prefix) and rewards.get("reward", None) is not None
+        self._reward_key = (*prefix, "reward") if own else ("reward",) if shared else specs.reward_key
         components = rewards[self._reward_key].shape[own:].numel()
         given = np.ones(components) if weights is None else np.asarray(weights, float)
         if given.shape != (components,):

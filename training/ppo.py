@@ -129,10 +129,7 @@ class PPO(Algorithm):
         for loss, name in itertools.product(losses := self._losses, self._coefficients):
             getattr(loss, name).fill_(settings[name])
         batch = (batch.to(self._device) if self._device.type != "cpu" else batch).copy()
-        explained = {
-            "_".join(["explained_variance", *own.prefix]): own.add(batch, settings["gamma"], settings["lmbda"])
-            for own in self._advantages
-        }
+        explained = self._add_advantages(batch, settings)
         with set_recurrent_mode(self._recurrent):
             for minibatch, shape, last_epoch in self._minibatches(batch):
                 for loss in () if self._own_loss else losses:  # an entropy with no weight is only a metric
@@ -141,6 +138,10 @@ class PPO(Algorithm):
         if hasattr(self._policy, "update_normalization"):
             self._policy.update_normalization(batch)
         return explained
+
+    def _add_advantages(self, batch: TensorDictBase, settings: Mapping[str, float]) -> dict[str, float]:
+        gamma, lmbda = settings["gamma"], settings["lmbda"]
+        return {"_".join(["explained_variance", *own.prefix]): own.add(batch, gamma, lmbda) for own in self._advantages}
 
     def _minibatches(self, batch: TensorDictBase) -> Iterator[tuple[Values, list[int], bool]]:
         """Of frames; for a recurrent policy, of sequences."""

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..common.operations import OperationMode, is_view, written_arguments
+from ..common.operations import TO_NUMBER, OperationMode, is_view, written_arguments
 
 _aten = torch.ops.aten
 _BY_SHAPE_ALONE = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros, _aten.new_ones, _aten.new_full}
@@ -98,7 +98,7 @@ class _Recorder(OperationMode):
         reads: list[_Value] = []
         own = _mapped(lambda tensor: reads.append(self.value(tensor)) or reads[-1], [args, kwargs], Tensor)  # type: ignore[func-returns-value]
         result = function(*args, **kwargs)
-        if function is _aten._local_scalar_dense.default:
+        if function is TO_NUMBER:
             if isinstance(result, float) and not reads[0].fixed:
                 raise UnrecordableError("it turns a tensor into a Python number")
             self.checks.append((reads[0], result))

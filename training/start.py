@@ -48,7 +48,7 @@ def own_origin(collector: MultiSyncCollector) -> Origin:
         "checkpoints. For `rollspec eval` and the like, give the collector an importable policy_factory.",
         stacklevel=3,
     )
-    return origin._replace(factory=None)
+    return Origin(None, origin.specs)
 
 
 def _outline(policy: Any) -> Any:

@@ -56,7 +56,8 @@ for env, factory, algorithm in [
     with make(env, policy_factory=factory, num_workers=0, device=DEVICE) as collector:
         learner = algorithm(collector.policy, collector.specs)
         uploads.clear()
-        assert all(value.device == DEVICE for value in (batch := take(collector)).values(True, True))
+        batch = take(collector)
+        assert all(value.device == DEVICE for value in batch.values(True, True))
         if env is pictures:  # each step's result, the batch's first observation, and two resets
             assert sum(uploads) // (3 * 16 * 16 * 3) == 12 + 1 + 2, uploads
         learner.update(batch, 0)
