@@ -25,3 +25,5 @@ if __name__ == "__main__":
         ours, *others = race(entries, rounds=15, seconds=0.5)
         best = max(others, key=statistics.median)
         print(f"| {name} | {spread(ours)} | {spread(best)} | {ratio(ours, best):.2f} |", flush=True)
+    entries = [Entry("", "rollspec", "CartPole", cores, {"max_restarts": count}) for count in (1, 0)]
+    print(f"With max_restarts, CartPole is collected at {ratio(*race(entries, 21, 0.5)):.3f} times the speed.")
