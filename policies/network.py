@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +23,20 @@ from .memory import Memory
 Values = dict[Key, Tensor]
 PREVIOUS_ACTION: Key = ("previous_action",)
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
+_shared: ContextVar[dict[Any, Any] | None] = ContextVar("shared_features", default=None)
+
+
+@contextlib.contextmanager
+def sharing_features() -> Iterator[None]:
+    """Inside, a body that is given the same tensors again, as by an actor and then its critic, runs only once.
+
+    Neither they nor the weights may change meanwhile.
+    """
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
 
 
 class Keys(NamedTuple):
@@ -101,7 +117,13 @@ class Body(nn.Module):
 
     def forward(self, inputs: Any, sequences: bool = False) -> tuple[Tensor, Values]:
         """From a dict or a TensorDict to the features and the memory's next state."""
-        return self._function(self.encoders, sequences)(inputs)
+        run = self._function(self.encoders, sequences)
+        if (known := _shared.get()) is None:
+            return run(inputs)
+        tensors = [inputs.get(key, None) for key in (*self.keys, *self.state_sizes)]
+        if (key := (self, sequences, torch.is_grad_enabled(), *map(id, tensors))) not in known:
+            known[key] = *run(inputs), tensors  # held, so that no id is used again
+        return known[key][0], dict(known[key][1])
 
     def frozen(self) -> Callable[[Any], tuple[Tensor, Values]]:
         return self._function([e.frozen() if isinstance(e, Image) else e.forward for e in self.encoders], False)

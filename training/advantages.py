@@ -17,6 +17,7 @@ from ..policies.encoders import CLIP, Normalizer
 from ..specs import EnvSpecs
 
 VALUE_BYTES = 16 * 2**20  # of observations that the critic is given at once
+_FEW_BYTES = 4 * 2**20
 
 
 class Advantages:
@@ -64,7 +65,7 @@ class Advantages:
         reward = rows(reward) if present is None else rows(reward) * rows(present[..., None])
         if self.scaler is not None:
             reward = self.scaler.scale(reward, self._weights, rows(batch["is_init"]), gamma)
-        following = {"state_value": rows(self._values(after)), "reward": reward, **ends}
+        following = {"state_value": rows(self._next_values(batch, value)), "reward": reward, **ends}
         self._gae.gamma.fill_(gamma)
         self._gae.lmbda.fill_(lmbda)
         found = self._gae(
@@ -84,6 +85,16 @@ class Advantages:
         chunks = rows.chunk(1 + sum(tensor.nbytes for tensor in rows.values(True, True)) // VALUE_BYTES)
         values = torch.cat([self.critic(chunk)[*self.prefix, "state_value"] for chunk in chunks])
         return values.view(*data.shape, *values.shape[1 : 1 + len(self.prefix)], -1)
+
+    def _next_values(self, batch: TensorDictBase, value: Tensor) -> Tensor:
+        """Most are those of the following rows. For large observations, finding which is quicker than the critic."""
+        after = batch["next"].select(*self.critic.in_keys, strict=False)
+        if sum(tensor.nbytes for tensor in after.values(True, True)) < _FEW_BYTES:
+            return self._values(after)
+        new = torch.ones(batch.shape, dtype=torch.bool, device=value.device)
+        pairs = ((tensor[:, :-1], batch[key][:, 1:]) for key, tensor in after.items(True, True))
+        new[:, :-1] = torch.stack([(a != b)[..., None].flatten(2).any(2) for a, b in pairs]).any(0)
+        return value.roll(-1, 1).index_put_((new,), self._values(after[new]))
 
     def normalized(self, minibatch: Values) -> Values:
         """The advantage with a mean of 0 and a spread of 1, among the agents that are present."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from ..common.arguments import whole_number
 from ..common.keys import Key, Values, as_key, nest
 from ..policies.encoders import Normalizer
 from ..policies.heads import LOG_PROB
+from ..policies.network import sharing_features
 from ..specs import EnvSpecs
 from .advantages import VALUE_BYTES, Advantages, RewardScaler
 from .algorithm import Algorithm, build_loss, part_of
@@ -47,7 +49,7 @@ class PPO(Algorithm):
         accumulation: Compute each minibatch's gradient in this many parts, to save memory.
         mixed_precision: Run the loss under bfloat16 autocast.
         loss: Called with the actor, the critic, and those of `ClipPPOLoss`'s keywords that it takes.
-        compile: Whether `LossStep` records the loss. "auto" does on the CPU, for under a million parameters.
+        compile: As for `LossStep`. "auto" records on the CPU, for under a million parameters.
     """
 
     def __init__(
@@ -225,8 +227,10 @@ class _StepInParts(LossStep):
         self._parts, self._mixed_precision = parts, mixed_precision
 
     def _losses(self, data: TensorDictBase) -> Iterator[tuple[TensorDictBase, float]]:
+        sharing: Any = sharing_features if type(self.loss) is ClipPPOLoss else contextlib.nullcontext
+        device = self._parameters[0].device.type
         for part in data.chunk(self._parts) if self._parts > 1 else [data]:
-            with torch.autocast(self._parameters[0].device.type, torch.bfloat16, enabled=self._mixed_precision):
+            with sharing(), torch.autocast(device, torch.bfloat16, enabled=self._mixed_precision):
                 results = self.loss(part)
             yield results, len(part) / len(data)
 

@@ -5,7 +5,7 @@ import torch
 import toy_envs
 from gymnasium import spaces
 from support import make, take
-from torchrl.objectives import A2CLoss
+from torchrl.objectives import A2CLoss, ClipPPOLoss
 
 from rollspec.collectors import evaluate
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
@@ -97,6 +97,40 @@ def test_accumulation_changes_nothing_and_mixed_precision_little():
     torch.testing.assert_close(weights_after(accumulation=3), whole, atol=1e-5, rtol=0)
     torch.testing.assert_close(mixed := weights_after(mixed_precision=True), whole, atol=3e-3, rtol=0)
     assert any((mixed[name] - whole[name]).abs().max() > 1e-5 for name in whole)
+
+
+@pytest.mark.parametrize("recurrent", [None, "gru"])
+def test_the_actor_and_the_critic_share_one_pass_through_the_encoders(recurrent):
+    class Unshared(ClipPPOLoss):
+        pass
+
+    passes, weights = [], []
+    for loss in (ClipPPOLoss, Unshared):
+        factory = partial(actor_critic, recurrent=recurrent)
+        with make(partial(toy_envs.Pictures, 16), policy_factory=factory, num_workers=0) as collector:
+            ppo, batch = PPO(collector.policy, collector.specs, epochs=1, loss=loss, compile=False), take(collector)
+        calls = []
+        encoder = collector.policy.network.body.encoders[0]
+        encoder.register_forward_hook(lambda *_, calls=calls: calls.append(torch.is_grad_enabled()))
+        ppo.optimizer = torch.optim.SGD(ppo.loss.parameters())
+        ppo.tune("lr", 1.0)
+        ppo.update(batch, 0)
+        passes.append(sum(calls)), weights.append(list(ppo.loss.parameters()))
+    assert passes == [1, 2]
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize("env", [partial(toy_envs.Pictures, 16), "toy_agents:Shifts", "CartPole-v1"])
+@pytest.mark.parametrize("recurrent", [None, "lstm"])
+def test_values_taken_from_following_rows_are_those_of_the_critic(env, recurrent, monkeypatch):
+    with make(env, policy_factory=partial(actor_critic, recurrent=recurrent), num_workers=0, steps=32) as collector:
+        ppo, batch = PPO(collector.policy, collector.specs), take(collector)
+    assert batch["next", "done"][:, :-1].any()
+    for own in ppo._advantages:
+        expected = own._values(batch["next"])
+        with monkeypatch.context() as patch:
+            patch.setattr("rollspec.training.advantages._FEW_BYTES", 0)
+            torch.testing.assert_close(own._next_values(batch, own._values(batch)), expected)
 
 
 def test_gradients_are_clipped_as_torch_clips_them():
