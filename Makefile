@@ -23,7 +23,8 @@ bench: .venv/.bench
 
 gpu: .venv/.test
 	$(BIN)/pytest -m cuda
-	$(BIN)/python benchmarks/speed.py --device cuda --workloads Pong
+	$(BIN)/python benchmarks/speed.py --device cuda --workloads Pong --rounds 3 --trials 1 --launches 1
+	$(BIN)/python benchmarks/gpu.py
 
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

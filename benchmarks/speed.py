@@ -33,6 +33,11 @@ def setups(workload, cores, device):
             entry("TorchRL", "torchrl", 64),
             entry("TorchRL", "torchrl", 64, policy_device=device),
             entry(OURS, "rollspec", 64, device=device),
+            entry("rollspec, graphs", "rollspec", 64, device=device, cudagraph_policy=True),
+            entry("rollspec, halves", "rollspec", 64, 2 * cores, device=device, inference="halves"),
+            entry(
+                "rollspec, both", "rollspec", 64, 2 * cores, device=device, inference="halves", cudagraph_policy=True
+            ),
             entry("the envs alone", "limit", 64, with_network=False),
         ]
     threads = sorted({1, cores})

@@ -56,7 +56,9 @@ class MultiSyncCollector(BaseCollector):
         seed: Fixes the envs, the sampled actions and the factory's weights. None draws one.
         device: Where the policy runs and the batch is built. None is wherever the given policy is.
         inference: Where the policy runs: in the `"workers"`, or here (`"central"`). `"auto"` means the
-            workers, unless the device is not the CPU, the recipe is isolated, or a batch has one step.
+            workers, unless the device is not the CPU, the recipe is isolated, or a batch has one step. `"halves"` is
+            central, and acts for half of the workers' envs while the other half steps.
+        cudagraph_policy: Replay the policy's step as a CUDA graph. One that cannot be captured runs plainly.
         rollout: A subclass of `Rollout`, or a partial of one. It is built wherever the policy runs.
         overlap: Collect the next batch while the caller learns, with the weights as they are when this one is handed
             over. What `set_env_attr` and `call_env` do then comes after that batch.
@@ -86,7 +88,8 @@ class MultiSyncCollector(BaseCollector):
         num_workers: int | None = None,
         seed: int | None = None,
         device: str | torch.device | None = "cpu",
-        inference: Literal["auto", "workers", "central"] = "auto",
+        inference: Literal["auto", "workers", "central", "halves"] = "auto",
+        cudagraph_policy: bool = False,
         rollout: Callable[..., Rollout] | None = None,
         overlap: bool = False,
         reset_options: Mapping[str, Any] | None = None,
@@ -117,9 +120,11 @@ class MultiSyncCollector(BaseCollector):
         if policy is not None:
             self.set_policy(policy)
         workers = Workers.checked(self.num_workers, step_timeout, startup_timeout, max_restarts)
-        self._plan = Plan(workers, device=self._policy_device(), rollout=rollout, overlap=overlap)
+        self._plan = Plan(
+            workers, False, self._policy_device(), rollout, overlap, inference == "halves", cudagraph_policy
+        )
         self._auto = inference == "auto"
-        self._start(share, _in_workers(inference, self._plan, share, self._steps(share)))
+        self._start(share, self._plan.acts_in_workers(inference, share, self._steps(share)))
 
     def _policy_device(self) -> str:
         return str(self.device)
@@ -128,7 +133,7 @@ class MultiSyncCollector(BaseCollector):
         return self._plan.open_envs(share, Seeding(self.seed), self._registry)
 
     def _start(self, share: Share, in_workers: bool) -> None:
-        self.inference = "workers" if in_workers else "central"
+        self.inference = "workers" if in_workers else "halves" if self._plan.halves else "central"
         built_in = self._plan.rollout is Rollout and _is_built_in(self._policy or self.policy_factory)
         workers = self._plan.workers._replace(preload=PRELOADS[built_in] if in_workers or self._plan.overlap else ())
         self._plan = self._plan._replace(workers=workers, in_workers=in_workers)
@@ -308,7 +313,7 @@ class MultiSyncCollector(BaseCollector):
         in_workers |= state_dict.get("inference") == "workers"
         if in_workers and self._auto and not self._plan.in_workers and self._plan.workers.number:
             self._envs.close()  # even at one step a batch, a run goes on exactly as it began
-            self._start(self._envs.share, _in_workers("auto", self._plan, self._envs.share, steps=2))
+            self._start(self._envs.share, self._plan.acts_in_workers("auto", self._envs.share, steps=2))
         if self.specs._counters and state_dict.get("format") and "counters" not in state_dict["specs"]:
             self._read_counters_if_saved_so(state_dict)
         (sampler := self._ready()).load_state_dict(state_dict)
@@ -392,20 +397,6 @@ def _check_callables(policy: Any, factory: Any, rollout: Any) -> None:
         raise TypeError("policy_factory is a function from specs to a policy. Pass a built policy as policy=.")
     if not isinstance(kind := getattr(rollout, "func", rollout), type) or not issubclass(kind, Rollout):
         raise TypeError(f"rollout is a subclass of Rollout, or a partial of one, not {rollout!r}")
-
-
-def _in_workers(inference: str, plan: Plan, share: Share, steps: int) -> bool:
-    if inference not in ("auto", "workers", "central"):
-        raise ValueError(f"inference must be 'auto', 'workers' or 'central', not {inference!r}")
-    possible = plan.device.startswith("cpu") and not share.isolated
-    if inference == "workers" and plan.workers.number and not possible:
-        why = "isolated envs run without torch" if share.isolated else f"workers run on the CPU, not on {plan.device}"
-        raise ValueError(f"inference='workers' is not possible, since {why}. Use 'central'.")
-    return (
-        possible
-        and plan.workers.number > 0
-        and (inference == "workers" or (inference == "auto" and (steps > 1 or plan.overlap)))
-    )
 
 
 def _is_built_in(policy_or_factory: Any) -> bool:

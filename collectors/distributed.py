@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..common.graphs import GraphedModule
 from ..common.keys import Values
 from ..specs import SpecRegistry
 from ..specs.errors import EnvError
@@ -45,6 +46,27 @@ class Plan(NamedTuple):
     device: str = "cpu"
     rollout: Callable[..., Rollout] = Rollout
     overlap: bool = False
+    halves: bool = False
+    graphs: bool = False
+
+    def acts_in_workers(self, inference: str, share: Share, steps: int) -> bool:
+        """Also refuse what cannot be arranged."""
+        if inference not in ("auto", "workers", "central", "halves"):
+            raise ValueError(f"inference must be 'auto', 'workers', 'central' or 'halves', not {inference!r}")
+        if self.halves and self.workers.number < 2:
+            raise ValueError("inference='halves' needs envs in at least 2 workers. Use 'central'.")
+        kind: Any = getattr(self.rollout, "func", self.rollout)
+        if self.halves and kind.choose_actions is not Rollout.choose_actions:
+            raise ValueError("choose_actions takes a row for every env, which inference='halves' lacks. Use 'central'.")
+        on_cpu = self.device.startswith("cpu")
+        if self.graphs and on_cpu:
+            raise ValueError("cudagraph_policy=True needs the policy on a GPU. Pass device='cuda'.")
+        possible = on_cpu and not share.isolated
+        if inference == "workers" and self.workers.number and not possible:
+            why = "isolated envs run without torch" if on_cpu else f"workers run on the CPU, not on {self.device}"
+            raise ValueError(f"inference='workers' is not possible, since {why}. Use 'central'.")
+        wanted = inference == "workers" or (inference == "auto" and (steps > 1 or self.overlap))
+        return possible and self.workers.number > 0 and wanted
 
     def open_envs(self, share: Share, seeding: Seeding, registry: SpecRegistry | None = None) -> Shards:
         if self.in_workers:
@@ -61,7 +83,11 @@ class Plan(NamedTuple):
         if isinstance(envs, RolloutWorkers):
             return WorkerSampler(envs, policy, **options)
         assert isinstance(envs, ArrayEnvs)
-        return self.rollout(VectorEnv._of(envs), policy, **options)
+        rollout = self.rollout(VectorEnv._of(envs), policy, **options)
+        rollout._runner._graphs = GraphedModule() if self.graphs else None
+        if self.halves:
+            rollout._halve()
+        return rollout
 
 
 class Request(NamedTuple):
@@ -165,10 +191,10 @@ class RolloutHost:
                 sampler._out = out
             return self._reporting(self._reply(sampler._segment(request.steps), out))
         except EnvError as error:
-            if self._reports and isinstance(sampler, Rollout) and (rows := sampler._rows) and not sampler._ragged:
+            if self._reports and isinstance(sampler, Rollout) and (rows := sampler._partial_rows()):
                 segment = sampler._finish(request.steps)
                 interrupt(segment.values, slice(None), -1, sampler.specs.groups)
-                error._partial = len(rows), self._reply(segment, {key: a[:, : len(rows)] for key, a in out.items()})
+                error._partial = rows, self._reply(segment, {key: a[:, :rows] for key, a in out.items()})
             raise
 
     def _prepared(self, request: Request, pickled: bytes | None, weights: Any) -> Sampler:

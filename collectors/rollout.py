@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -9,16 +10,16 @@ import numpy as np
 import torch
 
 from ..common.arguments import whole_number
-from ..common.keys import Values
 from ..common.seeds import Use, draw_seed, sequence
 from ..specs import EnvRecipe, EnvSource
 from ..specs.describe import is_torchrl
-from .acting.random_actions import RandomActions, mask_checker
-from .acting.staging import check_device, device_of, staging_for
+from .acting.random_actions import RandomActions
+from .acting.staging import check_device, device_of
 from .batches.assembly import Segment, complete, to_tensordict
+from .batches.joining import join
 from .batches.layout import IS_INIT, OVER, Arrays
-from .batches.rows import Rows
 from .batches.surplus import Surplus
+from .lanes import Lane, advance
 from .sampler import Sampler
 from .stepping.arrays import ArrayEnvs
 from .stepping.group import SAME_STEP
@@ -63,14 +64,10 @@ class Rollout(Sampler):
             device = device_of(policy) or (envs.device if is_torchrl(envs) else None) or "cpu"
         own = envs._idle() if isinstance(envs, VectorEnv) else _borrow(envs, seed)
         super().__init__(own, policy, seed, device, exploration_type)
-        layout, arrays, share = own.layout, own.arrays, own.share
-        resident = own.local_group.adapter.resident if share.borrowed and share.sources[0].recipe.batched else None
-        self._staging = staging_for(layout, arrays, self._runner._device, resident)
-        self._writers = self._runner._writers(arrays, share.first)
-        self._check_masks = mask_checker(layout, arrays, share.first)
+        self._lanes = [Lane(own, own.slots, self._runner)]
         self._ragged = SAME_STEP not in own.descriptions[0].modes
         self._out: Arrays = {}  # where a worker wants the rows
-        self._rows: Rows | None = None
+        self._unfinished = False  # whether the lanes hold rows of a batch
 
     def choose_actions(self, data: TensorDictBase) -> TensorDictBase:
         """Write a step's actions to `data`, which has a row for each env: its observation, `is_init` and any state.
@@ -90,74 +87,55 @@ class Rollout(Sampler):
     def set_extra_state(self, state: Any) -> None:
         """Go on from `get_extra_state()`."""
 
+    def _halve(self) -> None:
+        envs, middle = self._envs, len(self._envs.slots) // 2
+        if not middle:
+            raise ValueError("inference='halves' needs envs in at least 2 workers. Use 'central'.")
+        self._lanes = [Lane(envs, slots, self._runner) for slots in (envs.slots[:middle], envs.slots[middle:])]
+
     def _fill(self, steps: int) -> Segment:
-        envs, runner, share = self._envs, self._runner, self._envs.share
-        size, overridden = len(share), type(self).choose_actions is not Rollout.choose_actions
+        envs, runner, share, lanes = self._envs, self._runner, self._envs.share, self._lanes
+        function = None if type(self).choose_actions is Rollout.choose_actions else self.choose_actions
         envs.set_mode(SAME_STEP)
-        self._staging.forget()
         if runner.policy is not self._placed:
             check_device(runner.policy, runner._device)
             self._placed = runner.policy
-        random = self._frames < self._random_frames or (runner.policy is None and not overridden)
-        if random or runner.policy is None:
-            generator = np.random.default_rng(sequence(self._seed, Use.ACTIONS, self._frames))
-            self._random = RandomActions(envs.layout, generator, slice(share.first, share.first + size), share.total)
-        rows = self._rows = self._new_rows(steps)
-        function = self.choose_actions if overridden else None
-        with envs.running(), runner._acting(size, self._random if random else None, function):
+        random = self._frames < self._random_frames or (runner.policy is None and function is None)
+        with envs.running(), contextlib.ExitStack() as stack:
+            for lane in lanes:
+                if random or runner.policy is None:
+                    generator = np.random.default_rng(sequence(self._seed, Use.ACTIONS, self._frames))
+                    span = slice(lane.first, lane.first + lane.size)
+                    self._random = RandomActions(envs.layout, generator, span, share.total)
+                own = runner if len(lanes) == 1 else runner._part(lane.span, len(share))
+                lane.open(own, steps, self._ragged, self._out)
+                stack.enter_context(own._acting(lane.size, self._random if random else None, function))
             if self._ragged:
-                self._surplus = self._surplus or Surplus(size, share.first)
-            missing = steps
+                self._surplus = self._surplus or Surplus(len(share), share.first)
+            missing, self._unfinished = steps, True
             while missing > 0:
-                for _ in range(missing):
-                    self._step(rows)
-                missing = 0 if self._surplus is None else self._surplus.missing(rows.out[OVER][:, : len(rows)], steps)
+                advance(lanes, missing)
+                missing = 0 if self._surplus is None else self._surplus.missing(self._skipped(), steps)
         return self._finish(steps)
 
-    def _new_rows(self, steps: int) -> Rows:
-        layout, arrays, kept = self._envs.layout, self._envs.arrays, self._staging.kept
-        before, after = ([key for key in fields if key not in kept] for fields in (layout.before, layout.after))
-        # Ragged envs spend at worst every other step on a reset.
-        given, shape = ({}, (len(arrays[OVER]), 2 * steps)) if self._ragged else (self._out, (len(arrays[OVER]), steps))
-        out = {
-            key: given[key] if given else np.empty((*shape, *layout.row[key].shape), layout.row[key].dtype)
-            for key in (*before, *after)
-        }
-        if self._ragged:
-            out[OVER] = np.empty(shape, bool)
-        return Rows(arrays, out, [*before, OVER] if self._ragged else before, after)
+    def _skipped(self) -> Any:
+        return np.concatenate([lane.rows.out[OVER][:, : len(lane.rows)] for lane in self._lanes])
 
-    def _step(self, rows: Rows) -> None:
-        envs, staging = self._envs, self._staging
-        rows.begin()
-        inputs, values = self._decide()
-        self._runner._send(values, self._writers, staging.fetch)
-        ended, lost = envs.step()
-        while lost:  # their worker was replaced: begin this row again, for them alone
-            rows.begin_again(own := [index - envs.share.first for index in lost], self.specs.groups)
-            inputs, values = (
-                _patched(old, new, own) for old, new in zip((inputs, values), self._decide(), strict=True)
-            )
-            self._runner._send(values, self._writers, staging.fetch)
-            more, lost = envs.step(envs.slots_of(lost))
-            ended += more
-        self._runner._carry(values)
-        if staging.kept:
-            values = {key: inputs[key] for key in staging.kept if key in inputs} | staging.following() | values
-        rows.end(values | envs.picked() if envs.share.info_keys else values, ended)
-
-    def _decide(self) -> tuple[Values, Values]:
-        if self._check_masks is not None:
-            self._check_masks()
-        inputs = self._staging.inputs()
-        return inputs, self._runner._decide(inputs, self._envs.arrays)
+    def _partial_rows(self) -> int:
+        """How many `_finish` would give, after an env has failed."""
+        return len(self._lanes[0].rows) if self._unfinished and len(self._lanes) == 1 and not self._ragged else 0
 
     def _finish(self, steps: int) -> Segment:
         """The rows so far, which fall short of `steps` only if an env has failed."""
-        rows, self._rows, share = self._rows, None, self._envs.share
-        assert rows is not None
-        values, ended = rows.values(), rows.ended
-        self._runner._finish(values)
+        lanes, share, self._unfinished = self._lanes, self._envs.share, False
+        parts, ended = [lane.rows.values() for lane in lanes], [each for lane in lanes for each in lane.rows.ended]
+        for lane, part in zip(lanes, parts, strict=True):
+            lane.runner._finish(part)
+            del lane.rows
+        values = parts[0]
+        if len(lanes) > 1:
+            values, self._runner._state = join(parts, 0), join([lane.runner._state or {} for lane in lanes], 0)
+            ended.sort(key=lambda episode: episode[0])
         if self._surplus is not None:
             values, ended, cut = self._surplus.take(values, ended, steps)
             self._envs.arrays[IS_INIT][cut] = True
@@ -190,10 +168,3 @@ def _borrow(envs: Any, seed: int) -> ArrayEnvs:
         )
     source = EnvSource(EnvRecipe(type(envs).__name__, batched=batched), lambda: envs)
     return ArrayEnvs(Share((source,) * size, size, borrowed=True), Workers(0), Seeding(seed))
-
-
-def _patched(values: Values, others: Values, rows: list[int]) -> Values:
-    patched = {key: value.copy() if isinstance(value, np.ndarray) else value.clone() for key, value in values.items()}
-    for key, value in patched.items():
-        value[rows] = others[key][rows]
-    return patched

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 
 from ..common.arguments import whole_number
+from ..common.graphs import GraphedModule
 from ..common.keys import Key, Values
 from ..common.seeds import Streams, Use, derive, draw_seed, sequence
 from ..specs import EnvSpecs
@@ -60,6 +63,7 @@ class PolicyRunner:
         self._state: Values | None = None  # None until the number of rows is known
         self._size = 0
         self._copy: CopySettings | None = None  # if the policy is a copy of another process's
+        self._graphs: GraphedModule | None = None  # if the policy is to run as a CUDA graph
         if policy is not None:
             self.policy = policy
 
@@ -142,6 +146,12 @@ class PolicyRunner:
             self._state = initial_state(self._policy, size, self._device)
         return self._state
 
+    def _part(self, rows: slice, size: int) -> PolicyRunner:
+        """A runner for some of the rows, with their state."""
+        part = copy.copy(self)
+        part._state = {key: value[rows] for key, value in self._current_state(size).items()}
+        return part
+
     @contextlib.contextmanager
     def _acting(
         self, size: int, random: RandomActions | None, function: Any = None, wrap: Callable[[Call], Call] | None = None
@@ -155,6 +165,10 @@ class PolicyRunner:
             yield
             return
         with calling(policy, self._plain, self._exploration, self._layout, self._copy) as call:
+            if self._graphs is not None:
+                if self._plain is not None:  # whose quick form keeps noise in Python from one step to the next
+                    call = functools.partial(self._plain, greedy=self._exploration not in ("RANDOM", None))
+                call = self._graphs.of(policy, call, self._exploration)
             self._call = call if wrap is None else wrap(call)
             yield
 

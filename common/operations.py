@@ -1,4 +1,4 @@
-"""The private details of torch that the learner relies on. A test fails if any changes."""
+"""The private details of torch that records and graphs rely on. A test fails if any changes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 OperationMode = TorchDispatchMode  # sees every operation, below autograd, autocast and vmap
 TO_NUMBER = torch.ops.aten._local_scalar_dense.default  # what `item()` and `bool()` come to
@@ -16,6 +17,16 @@ move_towards = torch._foreach_lerp_
 
 def is_view(function: Any) -> bool:
     return bool(function.is_view) or function is torch.ops.aten._unsafe_view.default
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def has_varying_shape(function: Any, reads: Sequence[Tensor]) -> bool:
+    if function is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in reads[1:])
+    return torch.Tag.dynamic_output_shape in function.tags
 
 
 def written_arguments(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

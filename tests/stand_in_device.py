@@ -1,7 +1,11 @@
 """A device that is the CPU in disguise. As a card does, it refuses `.numpy()` and operations on mixed devices.
 
+As a CUDA graph does, its graph runs no Python at a replay, which writes to the same tensors.
+
 Importing this changes torch for good, so it is for a process of its own.
 """
+
+import contextlib
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -24,6 +28,12 @@ class OnDevice(torch.Tensor):
         self.held = held
         return self
 
+    def untyped_storage(self):
+        return self.held.untyped_storage()
+
+    def data_ptr(self):
+        return self.held.data_ptr()
+
     def numpy(self, force=False):
         assert force, "numpy() of a tensor on the device"
         return self.held.numpy(force=True).copy()
@@ -40,11 +50,44 @@ class OnDevice(torch.Tensor):
         leaves = kwargs.get("device") == torch.device("cpu")
         kwargs |= {"device": torch.device("cpu")} if "device" in kwargs else {}
         given = {id(t.held): t for t in tree_leaves([args, kwargs]) if isinstance(t, cls)}
-        result = function(*tree_map_only(cls, lambda t: t.held, args), **tree_map_only(cls, lambda t: t.held, kwargs))
+        held, options = tree_map_only(cls, lambda t: t.held, (args, kwargs))
+        result = function(*held, **options)
+        if Graph.capturing is not None and not function.is_view:
+            if on_cpu or leaves or function is aten._local_scalar_dense.default:
+                raise RuntimeError("operation not permitted when stream is capturing")
+            Graph.capturing.operations.append((function, held, options, result))
         if leaves or (function is aten.copy_.default and not isinstance(args[0], cls)):
             return result
         with torch.inference_mode(args[0].is_inference() if function.is_view else torch.is_inference_mode_enabled()):
             return tree_map_only(torch.Tensor, lambda t: given[id(t)] if id(t) in given else cls(t), result)
+
+
+class Graph:
+    capturing, captures, replays = None, 0, 0
+
+    def __init__(self):
+        self.operations = []
+
+    @torch.inference_mode()
+    def replay(self):
+        Graph.replays += 1
+        for function, args, kwargs, result in self.operations:
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor):
+                    old.copy_(new)
+
+
+@contextlib.contextmanager
+def _capture(graph):
+    Graph.capturing, Graph.captures = graph, Graph.captures + 1
+    try:
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        Graph.capturing = None
+
+
+torch.standin.CUDAGraph, torch.standin.graph, torch.standin.device = Graph, _capture, contextlib.nullcontext
 
 
 def _factory(function):

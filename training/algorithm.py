@@ -80,8 +80,8 @@ class Algorithm(ABC):
                 )
         if max_grad_norm is not None and check_setting("max_grad_norm", max_grad_norm) == 0:
             raise ValueError("max_grad_norm=0 would stop all learning. To turn clipping off, use None (null).")
-        if compile not in ("auto", True, False):
-            raise ValueError(f"compile must be auto, true or false, not {compile!r}")
+        if compile not in ("auto", True, False, "graph"):
+            raise ValueError(f"compile must be auto, true, false or graph, not {compile!r}")
         parameters = [parameter for parameter in loss.parameters() if parameter.requires_grad]
         if compile == "auto":
             compile = parameters[0].is_cpu and sum(map(torch.numel, parameters)) < _LARGE

@@ -31,7 +31,7 @@ class DQN(Algorithm):
         max_grad_norm: None does not clip.
         schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}`.
         loss: Called with the Q-network, and those of `DQNLoss`'s keywords that it takes.
-        compile: Whether `LossStep` records the loss. "auto" does on the CPU, for under a million parameters.
+        compile: As for `LossStep`. "auto" records on the CPU, for under a million parameters.
     """
 
     def __init__(

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import pickle
-import random
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import interaction_type
 from torch import Tensor
 from torchrl.modules import recurrent_mode
 
+from ..common.graphs import SCALARS, outside_streams
 from ..common.keys import Values, as_key, nest
 from ..common.operations import divide_gradients, fused_step
 from ..common.seeds import get_globals, set_globals
@@ -25,7 +23,6 @@ from .record import Record, UnrecordableError
 
 _MAX_RECORDS, _MAX_MISSES = 16, 8
 _FIRST_CHECKS, _CHECK_EVERY = 3, 1000
-_SCALARS = (bool, int, float, str, type(None))
 
 
 class _Outcome(NamedTuple):
@@ -58,17 +55,26 @@ class LossStep:
         loss: A TorchRL loss, or any module that maps a TensorDict to one of losses.
         optimizer: Any. Its parameters are the ones that get gradients.
         max_grad_norm: None does not clip.
-        compile: False always runs the loss plainly.
+        compile: False always runs the loss plainly. On a GPU, `"graph"` replays each record as a CUDA graph.
 
     Attributes:
         traced: Whether the last call was a replay.
     """
 
     def __init__(
-        self, loss: Any, optimizer: torch.optim.Optimizer, max_grad_norm: float | None = None, *, compile: bool = True
+        self,
+        loss: Any,
+        optimizer: torch.optim.Optimizer,
+        max_grad_norm: float | None = None,
+        *,
+        compile: bool | str = True,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be positive, not {max_grad_norm!r}. To turn clipping off, use None.")
+        if compile not in (True, False, "graph"):
+            raise ValueError(f"compile must be true, false or graph, not {compile!r}")
+        if compile == "graph" and optimizer.param_groups[0]["params"][0].is_cpu:
+            raise ValueError("compile=graph needs the loss on a GPU, and its parameters are on the CPU")
         self.loss, self.optimizer, self.max_grad_norm, self.traced = loss, optimizer, max_grad_norm, False
         self._recording, self._misses = compile, 0
         self._records: dict[Any, tuple[Record, _Outcome, Iterator[int]]] = {}
@@ -196,7 +202,7 @@ class LossStep:
         owners += [item for own in owners for name, item in own.items() if type(item) is dict and name[0] != "_"]
         owners += [vars(module)[name] for module in modules for name in ("_parameters", "_buffers", "_modules")]
         places = [(own, name, item) for own in owners for name, item in own.items()]
-        self._scalars = [(own, name) for own, name, item in places if isinstance(item, _SCALARS)]
+        self._scalars = [(own, name) for own, name, item in places if isinstance(item, SCALARS)]
         self._objects = [(own, name) for own, name, item in places if isinstance(item, Tensor | torch.nn.Module)]
 
     def _key(self, values: Values, shape: Sequence[int]) -> tuple[Any, ...]:
@@ -221,9 +227,11 @@ class LossStep:
 
         try:
             with self._without_effect():
-                before = _outside_streams()
-                record = Record(function, list(values.values()))
-                if before != _outside_streams():
+                before = outside_streams()
+                record = Record(
+                    function, list(values.values()), type(self.loss).__name__ * (self._recording == "graph")
+                )
+                if before != outside_streams():
                     raise UnrecordableError("it draws random numbers outside torch")
                 if key != self._key(values, shape):
                     raise UnrecordableError("it changes its own attributes")
@@ -252,10 +260,6 @@ class LossStep:
                 tensor.data.copy_(before)
             for own, name, item in numbers:
                 own[name] = item
-
-
-def _outside_streams() -> Any:
-    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _copied(values: Values) -> Values:

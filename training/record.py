@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..common.operations import TO_NUMBER, OperationMode, is_view, written_arguments
+from ..common.graphs import Graphed
+from ..common.operations import TO_NUMBER, OperationMode, has_varying_shape, is_view, written_arguments
 
 _aten = torch.ops.aten
 _BY_SHAPE_ALONE = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros, _aten.new_ones, _aten.new_full}
@@ -102,7 +103,7 @@ class _Recorder(OperationMode):
             if isinstance(result, float) and not reads[0].fixed:
                 raise UnrecordableError("it turns a tensor into a Python number")
             self.checks.append((reads[0], result))
-        elif torch.Tag.data_dependent_output in function.tags or _has_varying_shape(function, reads):
+        elif torch.Tag.data_dependent_output in function.tags or has_varying_shape(function, [v.tensor for v in reads]):
             raise UnrecordableError(
                 f"the result of its {function} depends on the data in a way that cannot be replayed"
             )
@@ -120,12 +121,6 @@ class _Recorder(OperationMode):
 
 def _is_float32(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype is torch.float32
-
-
-def _has_varying_shape(function: Any, reads: Sequence[_Value]) -> bool:
-    if function is _aten.index.Tensor:
-        return any(index.tensor.dtype in (torch.bool, torch.uint8) for index in reads[1:])
-    return torch.Tag.dynamic_output_shape in function.tags
 
 
 def _without_repeats(operations: list[_Operation], outside: list[_Value]) -> list[_Operation]:
@@ -216,11 +211,13 @@ def _takes_flags(operation: _Operation) -> bool:
 class Record:
     """`function` takes tensors of these shapes and returns tensors. It is run twice here, with any side effects.
 
+    `graph` is the function's name, if its replays are to be a CUDA graph.
+
     Raises:
         UnrecordableError: What it does would not follow from its tensor operations alone.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
+    def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], graph: str = "") -> None:
         recorder, inputs = _Recorder(), [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
         given = list(map(recorder.value, inputs))
         with _StayInTorch(), recorder:
@@ -244,7 +241,12 @@ class Record:
                 live.update(zip(operation.results, results, strict=True))
             return tuple(live[value].clone() if value in state else live[value] for value in wanted)
 
-        self._run = run
+        self._run: Callable[..., Sequence[Tensor]] = run
+        if graph:  # which reads the state in place, and so is not given it
+            own, self._state = self._state, []
+            constants = [tensor for tensor, value in zip(own, state, strict=True) if value.fixed]
+            self._run = Graphed(lambda *tensors: run(*tensors, *own), graph, constants=constants)
+            return
         if any(map(_takes_flags, operations)):  # which the tracer cannot note. A convolution's gradient does.
             return
         # TorchScript's interpreter takes a third of Python's time for each operation.

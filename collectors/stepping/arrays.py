@@ -106,9 +106,9 @@ class ArrayEnvs(Shards):
         if infos:
             batch_infos(self.infos, infos, len(self.share))
 
-    def picked(self) -> Arrays:
+    def picked(self, slots: Collection[int]) -> Arrays:
         """The last step's `info_keys`."""
-        return join([self._picked[slot] for slot in self.slots], 0)
+        return join([self._picked[slot] for slot in slots], 0)
 
     def set_mode(self, autoreset: AutoresetMode, with_infos: bool = False) -> None:
         """How steps go from now on. An env that cannot reset in the same step spends its next on that."""

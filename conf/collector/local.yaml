@@ -4,6 +4,7 @@ num_workers: null  # the usable cores
 frames_per_batch: 256
 device: cpu
 inference: auto
+cudagraph_policy: false
 overlap: false  # collect the next batch while the learner works
 reset_options: {}
 info_keys: []

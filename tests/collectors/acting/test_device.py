@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import graph_checks
 import pytest
 import torch
 import toy_envs
@@ -33,14 +34,15 @@ def test_staging_gives_the_batch_that_the_cpu_path_does(env):
     }
     with make(env, **options) as collector:
         rollout, envs = collector._ready(), collector._envs
-        rollout._staging = DeviceStaging(envs.layout, envs.arrays, torch.device("cpu"))
+        rollout._lanes[0]._staging = DeviceStaging(envs.layout, envs.arrays, torch.device("cpu"))
         assert_same(take(collector, 2), collect(env, batches=2, **options))
 
 
 ON_A_STAND_IN = """
 from functools import partial
 import toy_envs
-from stand_in_device import DEVICE, uploads
+import graph_checks
+from stand_in_device import DEVICE, Graph, uploads
 from support import make, take
 from rollspec.collectors import evaluate
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
@@ -63,18 +65,34 @@ for env, factory, algorithm in [
         learner.update(batch, 0)
         collector.load_state_dict(collector.state_dict())
         print(evaluate(env, collector.policy, episodes=2, max_steps=3).lengths.sum())
+for check in graph_checks.CHECKS:
+    Graph.captures = Graph.replays = 0
+    check(DEVICE)
+    assert Graph.replays > 4 * Graph.captures > 0, (check, Graph.replays, Graph.captures)
 """
 
 
-def test_the_algorithms_run_on_a_stand_in_device_and_an_observation_goes_there_once():
+def test_the_algorithms_and_graphs_run_on_a_stand_in_device_and_an_observation_goes_there_once():
     assert python(script(ON_A_STAND_IN)).stdout.split() == ["6"] * 4
+
+
+def test_graphs_are_refused_on_the_cpu():
+    with pytest.raises(ValueError, match="needs the policy on a GPU"):
+        make("CartPole-v1", cudagraph_policy=True)
+    with make("CartPole-v1", num_workers=0) as collector, pytest.raises(ValueError, match="needs the loss on a GPU"):
+        PPO(actor_critic(collector.specs), collector.specs, compile="graph")
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_card)])
 class TestOnACard:
-    def test_the_batch_is_built_there_with_images_as_bytes(self, device):
+    @pytest.mark.parametrize("check", graph_checks.CHECKS)
+    def test_graphs(self, device, check):
+        check(device)
+
+    @pytest.mark.parametrize("inference", ["central", "halves"])
+    def test_the_batch_is_built_there_with_images_as_bytes(self, device, inference):
         policy = acts(lambda x: x[:, 0, 0, 0].long() % 2)
-        batch = collect(ENVS[0], policy, batches=2, num_workers=2, device=device)
+        batch = collect(ENVS[0], policy, batches=2, num_workers=2, device=device, inference=inference)
         assert all(value.is_cuda for value in batch.values(True, True)) and batch["observation"].dtype == torch.uint8
         assert_same(batch.cpu(), collect(ENVS[0], policy, batches=2, num_workers=0))
 
