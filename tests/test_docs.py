@@ -27,7 +27,8 @@ def blocks(page):
 def command(line):
     words = shlex.split(line, comments=True)
     if words[:1] == ["rollspec"]:
-        short = [s for s in SHORT if words[1] == "train" and not any(w.startswith("resume=") for w in words)]
+        short = SHORT if words[1] == "train" else []
+        short = ["total_frames=512"] if any(word.startswith("resume=") for word in words) else short
         try:
             main([*words[1:], *short])
         except SystemExit as stop:

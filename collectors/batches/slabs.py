@@ -27,7 +27,7 @@ class Slabs:
         self._regions = [arena.allocate_arrays(fields, *leading) for _ in range(3)]
         self._maps = {region: region.map(arena.descriptor) for region in self._regions}
         self._loans: dict[Region, weakref.ref[Any]] = {}
-        self._forked: list[Any] = []
+        self._forked: list[Any] = []  # loans that a child process may be reading, held so that none is filled again
         _open_slabs().add(self)
 
     def open(self) -> tuple[Region, Arrays]:

@@ -193,7 +193,7 @@ def test_weights_state_hooks_lazy_layers_and_a_factory_of_specs(workers):
     assert batch["seen"].all() and not collector.next()["action"].any()
     collector.load_state_dict(state)
     assert collector.next()["action"].all() and collector.stats()["frames"] == 16
-    assert collector.getattr_env("action_spec").shape == (1,)
+    assert collector.getattr_env("action_spec").shape == (1,) and collector.getattr_policy("out_keys") == ["action"]
     collector.shutdown()
     assert (
         "action_log_prob"
