@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import pickle
 import random
 import warnings
@@ -13,9 +14,9 @@ import torch
 from torch import Tensor
 
 from .keys import Values
-from .operations import TO_NUMBER, OperationMode, has_varying_shape, tensors_in
+from .operations import OperationMode, tensors_in, tree_leaves
 
-SCALARS = (bool, int, float, str, type(None))
+SCALARS = (bool, int, float, str, np.generic, type(None))
 _WARM_UPS = 3  # plain calls, in which libraries choose their kernels and take their memory
 _MAX_GRAPHS = 8
 
@@ -25,19 +26,22 @@ def outside_streams() -> Any:
 
 
 class _Watch(OperationMode):
-    """Notes an operation that a graph would refuse or, worse, freeze at today's value."""
+    """Notes an operation on the CPU's tensors, which a graph would refuse or, worse, freeze at today's value."""
 
     obstacle = ""
 
     def __init__(self, constants: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._constants = set(map(id, constants))
+        self._known = {id(tensor): tensor for tensor in constants}
+        self.outside: list[Tensor] = []  # what was read, and made elsewhere
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, reads = function(*args, **kwargs or {}), tensors_in([args, kwargs])
-        if function is TO_NUMBER or has_varying_shape(function, reads):
-            self.obstacle = self.obstacle or "it waits for the value of a tensor"
-        elif any(t.is_cpu and (t.ndim or id(t) not in self._constants) for t in (*reads, *tensors_in(result))):
+        self.outside += [tensor for tensor in reads if id(tensor) not in self._known]
+        made = tensors_in(result)
+        if any(not tensor.is_cpu for tensor in made):  # attention also gives its seed, as a number on the CPU
+            self._known |= {id(tensor): tensor for tensor in made}
+        if any(tensor.is_cpu and (tensor.ndim or id(tensor) not in self._known) for tensor in (*reads, *made)):
             self.obstacle = self.obstacle or f"its {function} uses a tensor on the CPU"
         return result
 
@@ -63,41 +67,58 @@ class Graphed:
     def __call__(self, *inputs: Any) -> Sequence[Tensor]:
         if self.refused:
             return self.function(*inputs)
-        if self._calls < _WARM_UPS:
-            return self._watched(inputs)
-        with torch.inference_mode(False), torch.no_grad():  # a graph's tensors outlive the caller's mode
-            if self._graph is None and not self._capture(inputs):
+        if not all(isinstance(value, Tensor) for value in inputs):
+            self.refuse("it reads text")
+            return self.function(*inputs)
+        device = inputs[0].device
+        card, kind, cast = torch.get_device_module(device), device.type, torch.is_autocast_enabled(device.type)
+        # A graph's tensors outlive the caller's inference mode, and its autocast's cache.
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=cast, cache_enabled=False):
+            if self._calls < _WARM_UPS:
+                return self._watched(card, inputs)
+            if self._graph is None and not self._capture(card, inputs):
                 return self.function(*inputs)
             for own, tensor in zip(self._inputs, inputs, strict=True):
                 own.copy_(tensor)
             self._graph.replay()
             return [tensor.clone() for tensor in self._outputs]
 
-    def _watched(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
+    def _watched(self, card: Any, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self._calls += 1
-        before, streams = self._frozen(), outside_streams()
-        with _Watch(self._constants) as watch:
-            outputs = self.function(*inputs)
-        if not all(isinstance(value, Tensor) for value in (*inputs, *outputs)):
-            self.refuse("it reads or writes text")
-        elif self._calls > 1:  # a first call may fill caches
-            if streams != outside_streams():
-                self.refuse("it draws random numbers outside torch")
-            elif before != self._frozen():
-                self.refuse("it changes its own attributes")
-            elif watch.obstacle:
-                self.refuse(watch.obstacle)
+        if self._calls == 1:  # which may fill caches
+            return self.function(*inputs)
+        before, streams, level = self._frozen(), outside_streams(), card.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught, _Watch(self._constants) as watch:
+            card.set_sync_debug_mode("warn")
+            try:
+                outputs = self.function(*inputs)
+            finally:
+                card.set_sync_debug_mode(level)
+        self._read = watch.outside  # a graph has only their addresses
+        if not all(isinstance(value, Tensor) for value in outputs):
+            self.refuse("it writes text")
+        elif any("called a synchronizing" in str(each.message) for each in caught):
+            self.refuse("it waits for the value of a tensor")
+        elif streams != outside_streams():
+            self.refuse("it draws random numbers outside torch")
+        elif before != self._frozen():
+            self.refuse("it changes its own attributes")
+        elif watch.obstacle:
+            self.refuse(watch.obstacle)
         return outputs
 
-    def _capture(self, inputs: Sequence[Tensor]) -> bool:
-        card = torch.get_device_module(inputs[0].device)
-        graph, self._inputs = card.CUDAGraph(), [tensor.clone() for tensor in inputs]
-        try:
-            with card.device(inputs[0].device), card.graph(graph):
-                self._outputs = self.function(*self._inputs)
-        except RuntimeError as error:
-            self.refuse(f"capturing it raised {str(error).splitlines()[0]!r}")
-        self._graph = graph
+    def _capture(self, card: Any, inputs: Sequence[Tensor]) -> bool:
+        self._graph, self._inputs = card.CUDAGraph(), [tensor.clone() for tensor in inputs]
+        gc.collect()  # an old graph that ended during the capture would spoil it
+        # Graphs of one stream share cuBLAS's workspace, which the first to end frees. A failure leaves the stream set.
+        with card.device(inputs[0].device), card.stream(card.current_stream()):
+            try:
+                with card.graph(self._graph, stream=card.Stream()):
+                    self._outputs = self.function(*self._inputs)
+            except RuntimeError as error:
+                self.refuse(f"capturing it raised {str(error.__context__ or error).splitlines()[0]!r}")
+                with card.graph(card.CUDAGraph(), stream=card.Stream()):  # only this frees the random generator
+                    self._inputs[0].clone()
         return not self.refused
 
     def refuse(self, reason: str) -> None:
@@ -115,7 +136,7 @@ class GraphedModule:
         """`call` runs the policy as it is now."""
         if policy is not self._policy:
             self._policy, self._graphs, self._refused = policy, dict[Any, tuple[Graphed, list[Any]]](), False
-        state = mode, self._frozen()
+        state = mode, torch.is_autocast_enabled("cuda"), self._frozen()
 
         def run(inputs: Values) -> Values:
             if self._refused:
@@ -141,6 +162,7 @@ class GraphedModule:
     def _frozen(self) -> tuple[Any, ...]:
         if not isinstance(self._policy, torch.nn.Module):
             return ()
-        items = [item for module in self._policy.modules() for item in vars(module).values()]
-        tensors = [*self._policy.parameters(), *self._policy.buffers(), *(i for i in items if isinstance(i, Tensor))]
+        attributes = [pair for module in self._policy.modules() for pair in vars(module).items()]
+        items = tree_leaves([item for name, item in attributes if name[0] != "_" or not isinstance(item, dict)])
+        tensors = [*self._policy.parameters(), *self._policy.buffers(), *tensors_in(items)]
         return *(item for item in items if isinstance(item, SCALARS)), *((id(t), t.data_ptr()) for t in tensors)

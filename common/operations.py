@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 OperationMode = TorchDispatchMode  # sees every operation, below autograd, autocast and vmap
 TO_NUMBER = torch.ops.aten._local_scalar_dense.default  # what `item()` and `bool()` come to
+_BATCH_NORMS = torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default
 move_towards = torch._foreach_lerp_
 
 
@@ -23,15 +24,9 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-def has_varying_shape(function: Any, reads: Sequence[Tensor]) -> bool:
-    if function is torch.ops.aten.index.Tensor:
-        return any(index.dtype in (torch.bool, torch.uint8) for index in reads[1:])
-    return torch.Tag.dynamic_output_shape in function.tags
-
-
 def written_arguments(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     given = dict(zip((argument.name for argument in function._schema.arguments), args, strict=False)) | dict(kwargs)
-    if function is torch.ops.aten.native_batch_norm.default:  # whose schema does not say so
+    if function in _BATCH_NORMS:  # whose schemas do not say so
         return [given["running_mean"], given["running_var"]] if given["training"] else []
     return [given.get(a.name) for a in function._schema.arguments if a.alias_info and a.alias_info.is_write]
 

@@ -118,7 +118,7 @@ class Body(nn.Module):
     def forward(self, inputs: Any, sequences: bool = False) -> tuple[Tensor, Values]:
         """From a dict or a TensorDict to the features and the memory's next state."""
         run = self._function(self.encoders, sequences)
-        if (known := _shared.get()) is None:
+        if torch.compiler.is_compiling() or (known := _shared.get()) is None:
             return run(inputs)
         tensors = [inputs.get(key, None) for key in (*self.keys, *self.state_sizes)]
         if (key := (self, sequences, torch.is_grad_enabled(), *map(id, tensors))) not in known:

@@ -1,6 +1,7 @@
 """What must hold of CUDA graphs, on a card and on the stand-in for one."""
 
 import copy
+import itertools
 import warnings
 from functools import partial
 
@@ -16,16 +17,17 @@ from rollspec.training import DQN, PPO, SAC
 
 
 class Acts(torch.nn.Module):
-    def __init__(self, habit=lambda self, x: 0):
+    def __init__(self, habit):
         super().__init__()
         self.layer, self.habit, self.sign, self.on_cpu = torch.nn.Linear(4, 1), habit, 1, torch.zeros(())
+        self.options, self.calls = {"shift": np.float32(0)}, itertools.count()
 
     def forward(self, x):
         return (self.sign * self.layer(x)[:, 0] + self.habit(self, x) > 0).long()
 
 
-def module(*habit):
-    return TensorDictModule(Acts(*habit), ["observation"], ["action"])
+def module(habit):
+    return TensorDictModule(Acts(habit), ["observation"], ["action"])
 
 
 def batches(policy, device, graph):
@@ -38,6 +40,8 @@ def batches(policy, device, graph):
                 parameter.data.mul_(-1.5)
             for part in policy.modules() if number == 1 else ():
                 part.sign = -1
+            for part in policy.modules() if number == 2 else ():
+                getattr(part, "options", {})["shift"] = np.float32(5)
 
 
 def check_policies(device):
@@ -45,7 +49,8 @@ def check_policies(device):
         built_in = actor_critic(collector.specs, recurrent="gru")
     for policy, reason in [
         (built_in, None),
-        (module(), None),
+        (module(lambda self, x: float(self.options["shift"])), None),
+        (module(lambda self, x: 0 * x.sum().item() if next(self.calls) == 3 else 0), "capturing it raised"),
         (module(lambda self, x: x.sum().item()), "waits for the value"),
         (module(lambda self, x: self.on_cpu), "tensor on the CPU"),
         (module(lambda self, x: 0 * np.random.random()), "outside torch"),

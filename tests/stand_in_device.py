@@ -6,6 +6,7 @@ Importing this changes torch for good, so it is for a process of its own.
 """
 
 import contextlib
+import warnings
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -52,8 +53,11 @@ class OnDevice(torch.Tensor):
         given = {id(t.held): t for t in tree_leaves([args, kwargs]) if isinstance(t, cls)}
         held, options = tree_map_only(cls, lambda t: t.held, (args, kwargs))
         result = function(*held, **options)
+        waits = leaves or function is aten._local_scalar_dense.default
+        if waits and Graph.sync_debug_mode:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         if Graph.capturing is not None and not function.is_view:
-            if on_cpu or leaves or function is aten._local_scalar_dense.default:
+            if on_cpu or waits:
                 raise RuntimeError("operation not permitted when stream is capturing")
             Graph.capturing.operations.append((function, held, options, result))
         if leaves or (function is aten.copy_.default and not isinstance(args[0], cls)):
@@ -63,7 +67,7 @@ class OnDevice(torch.Tensor):
 
 
 class Graph:
-    capturing, captures, replays = None, 0, 0
+    capturing, captures, replays, sync_debug_mode = None, 0, 0, 0
 
     def __init__(self):
         self.operations = []
@@ -78,7 +82,7 @@ class Graph:
 
 
 @contextlib.contextmanager
-def _capture(graph):
+def _capture(graph, stream):
     Graph.capturing, Graph.captures = graph, Graph.captures + 1
     try:
         with torch.random.fork_rng([]):
@@ -87,7 +91,11 @@ def _capture(graph):
         Graph.capturing = None
 
 
-torch.standin.CUDAGraph, torch.standin.graph, torch.standin.device = Graph, _capture, contextlib.nullcontext
+torch.standin.CUDAGraph, torch.standin.graph = Graph, _capture
+torch.standin.device = torch.standin.stream = contextlib.nullcontext
+torch.standin.Stream = torch.standin.current_stream = object
+torch.standin.get_sync_debug_mode = lambda: Graph.sync_debug_mode
+torch.standin.set_sync_debug_mode = lambda mode: setattr(Graph, "sync_debug_mode", mode)
 
 
 def _factory(function):

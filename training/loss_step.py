@@ -183,13 +183,13 @@ class LossStep:
         if (key := self._key(values, shape)) not in self._records:
             self._records[key] = self._record(values, shape)
         record, form, calls = self._records[key]
-        autocast = torch.is_autocast_enabled("cpu")
+        autocast = torch.is_autocast_enabled(device := self._parameters[0].device.type)
         if (call := next(calls)) < _FIRST_CHECKS or call % _CHECK_EVERY == 0:
             with self._without_effect():
                 expected = self._plain(_copied(values), shape)
-            with self._without_effect(), torch.autocast("cpu", enabled=False):
+            with self._without_effect(), torch.autocast(device, enabled=False):
                 _compare(record(list(_copied(values).values())), expected.tensors())
-        with torch.autocast("cpu", enabled=False) if autocast else contextlib.nullcontext():
+        with torch.autocast(device, enabled=False) if autocast else contextlib.nullcontext():
             tensors = record(list(values.values()))
         self._misses = max(0, self._misses - 1) if tensors else self._misses + 2
         if self._misses > _MAX_MISSES:
@@ -213,7 +213,12 @@ class LossStep:
             *[parameter.data_ptr() for parameter in self._parameters],
             *[(key, value.shape, value.dtype) for key, value in values.items()],
             *(tuple(shape), self._like is None, self._diagnostics, self.max_grad_norm),
-            *(recurrent_mode(), interaction_type(), torch.is_autocast_enabled("cpu")),
+            *(
+                recurrent_mode(),
+                interaction_type(),
+                torch.is_autocast_enabled("cpu"),
+                torch.is_autocast_enabled("cuda"),
+            ),
         )
 
     def _record(self, values: Values, shape: Sequence[int]) -> tuple[Record, _Outcome, Iterator[int]]:
@@ -266,9 +271,12 @@ def _copied(values: Values) -> Values:
     return {key: value.clone() for key, value in values.items()}
 
 
+def _close(found: Tensor, expected: Tensor) -> bool:
+    """On a GPU, two runs of one convolution's gradient round differently."""
+    noise = 0 if found.is_cpu or not found.numel() else 1e-2 * expected.float().nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(found, expected, 1e-4, 1e-7 + noise, True)
+
+
 def _compare(found: Sequence[Tensor] | None, expected: Sequence[Tensor]) -> None:
-    pairs = zip(found or (), expected, strict=False)
-    if found is not None and not (
-        len(found) == len(expected) and all(torch.allclose(a, b, 1e-4, 1e-7, True) for a, b in pairs)
-    ):
+    if found is not None and not (len(found) == len(expected) and all(map(_close, found, expected))):
         raise UnrecordableError("a replay differed from it, so it depends on something that is not a tensor")

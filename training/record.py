@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..common.graphs import Graphed
-from ..common.operations import TO_NUMBER, OperationMode, has_varying_shape, is_view, written_arguments
+from ..common.operations import TO_NUMBER, OperationMode, is_view, tree_leaves, written_arguments
 
 _aten = torch.ops.aten
 _BY_SHAPE_ALONE = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros, _aten.new_ones, _aten.new_full}
@@ -103,7 +103,7 @@ class _Recorder(OperationMode):
             if isinstance(result, float) and not reads[0].fixed:
                 raise UnrecordableError("it turns a tensor into a Python number")
             self.checks.append((reads[0], result))
-        elif torch.Tag.data_dependent_output in function.tags or has_varying_shape(function, [v.tensor for v in reads]):
+        elif torch.Tag.data_dependent_output in function.tags or _has_varying_shape(function, reads):
             raise UnrecordableError(
                 f"the result of its {function} depends on the data in a way that cannot be replayed"
             )
@@ -113,14 +113,23 @@ class _Recorder(OperationMode):
                 function = getattr(getattr(_aten, packet[:-1]), overload)
             writes: list[_Value] = []
             _mapped(writes.append, written_arguments(function, *own), _Value)
-            results = [result] if isinstance(result, Tensor) else result or ()
-            made = [self._new(item) if isinstance(item, Tensor) else None for item in results]
+            made = [self._new(item) if isinstance(item, Tensor) else None for item in _listed(result)]
             self.operations.append(_Operation(function, own[0], own[1], reads, writes, made))
         return result
 
 
 def _is_float32(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype is torch.float32
+
+
+def _has_varying_shape(function: Any, reads: Sequence[_Value]) -> bool:
+    if function is _aten.index.Tensor:
+        return any(index.tensor.dtype in (torch.bool, torch.uint8) for index in reads[1:])
+    return torch.Tag.dynamic_output_shape in function.tags
+
+
+def _listed(result: Any) -> list[Any]:
+    return [result] if isinstance(result, Tensor) else tree_leaves(result or [])
 
 
 def _without_repeats(operations: list[_Operation], outside: list[_Value]) -> list[_Operation]:
@@ -236,9 +245,7 @@ class Record:
             live: dict[Any, Any] = dict(zip([*given, *state], tensors, strict=True))
             for operation in operations:
                 args, kwargs = _mapped(lambda value: live[_first(value)], [operation.args, operation.kwargs], _Value)
-                result = operation.function(*args, **kwargs)
-                results = [result] if isinstance(result, Tensor) else result or ()
-                live.update(zip(operation.results, results, strict=True))
+                live.update(zip(operation.results, _listed(operation.function(*args, **kwargs)), strict=True))
             return tuple(live[value].clone() if value in state else live[value] for value in wanted)
 
         self._run: Callable[..., Sequence[Tensor]] = run
