@@ -3,6 +3,6 @@
 from .builders import lux, mario, procgen
 from .tetris import Tetris
 from .two_player import TwoPlayer
-from .wrappers import KeepEntries, without_state
+from .wrappers import KeepEntries, Silhouettes, without_state
 
-__all__ = ["KeepEntries", "Tetris", "TwoPlayer", "lux", "mario", "procgen", "without_state"]
+__all__ = ["KeepEntries", "Silhouettes", "Tetris", "TwoPlayer", "lux", "mario", "procgen", "without_state"]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 
 class KeepEntries(gym.ObservationWrapper[Any, Any, Any]):
@@ -19,6 +20,17 @@ class KeepEntries(gym.ObservationWrapper[Any, Any, Any]):
 
     def observation(self, observation: Any) -> Any:
         return observation[self._indices]
+
+
+class Silhouettes(gym.ObservationWrapper[Any, Any, Any]):
+    """An RGB picture's lack of blue: whatever stands against a blue sky is bright, and the sky is dark."""
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self.observation_space = gym.spaces.Box(0, 255, (env.observation_space.shape or ())[:2], np.uint8)
+
+    def observation(self, observation: Any) -> Any:
+        return 255 - observation[..., 2]
 
 
 def without_state(env: Any) -> Any:

@@ -13,6 +13,7 @@ from support import make, take
 from rollspec.cli import main
 from rollspec.collectors import check
 from rollspec.envs import Tetris, lux, mario, procgen
+from rollspec.envs.lux_views import Moves
 from rollspec.specs import EnvRecipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut off at max_steps")
@@ -61,7 +62,7 @@ def test_connect_four_trains_against_itself():
 
 @needs("luxai_s3")
 def test_lux_collects_and_writes_the_games_own_replay():
-    env, seen = lux(), []
+    env, seen = lux(render_mode="rgb_array"), []
     for env.side in (0, 1):
         env.reset(seed=3)
         seen.append([env.step(np.full(16, 3))[0][:4] for _ in range(5)])
@@ -69,6 +70,37 @@ def test_lux_collects_and_writes_the_games_own_replay():
     assert np.array_equal(*seen) and seen[0][-1][2] > 0
     native = json.loads(env.native_replay()[".lux.json"])
     assert len(native["actions"]) == 5 and len(native["observations"]) == 6
+    assert env.render().shape == (240, 240, 3)
+
+
+def lux_turn(step, place, points, mirrored):
+    """One unit, a relic at (6, 3), and an asteroid above the unit."""
+
+    def at(x, y):
+        return (23 - y, 23 - x) if mirrored else (x, y)
+
+    tiles, first = np.zeros((24, 24), int), np.arange(16) == 0
+    tiles[at(place[0], place[1] - 1)] = 2
+    return {
+        "units": {"position": np.tile(at(*place), (2, 16, 1))},
+        "units_mask": np.stack([first, first]),
+        "relic_nodes": np.tile(at(6, 3), (6, 1)),
+        "relic_nodes_mask": first[:6],
+        "map_features": {"tile_type": tiles, "energy": np.zeros((24, 24))},
+        "sensor_mask": np.zeros((24, 24), bool),
+        "team_points": [points, points],
+        "match_steps": step,
+    }
+
+
+@pytest.mark.parametrize("team", [0, 1])
+def test_a_lux_units_moves_are_described_alike_for_both_sides(team):
+    view = Moves(team)
+    rows = view(lux_turn(0, (3, 3), 0, team))  # stay, up, right, down, left
+    assert not rows[5:].any()
+    assert rows[:5, :3].T.tolist() == [[1, 0, 0, 0, 0], [0, 1, 0, 0, 0], [0, -1, 1, -1, -1]]
+    view(lux_turn(1, (4, 3), 0, team))
+    assert view(lux_turn(2, (5, 3), 1, team))[:5, -1].tolist() == [1, 0.2, 0.2, 0.2, 0]
 
 
 @needs("envpool")
