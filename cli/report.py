@@ -6,6 +6,7 @@ import argparse
 import json
 import math
 import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -116,7 +117,7 @@ def _draw(experiments: Mapping[str, Mapping[str, list[Path]]], metrics: Sequence
         if output.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
             raise ValueError(f"{output} does not end as a picture's name does. Use .png, .svg or .pdf.")
         for number, (env, metric) in enumerate(panels, 1):
-            axes = figure.add_subplot(rows, columns, number, title=env, xlabel="frames", ylabel=metric)
+            axes = figure.add_subplot(rows, columns, number, title=textwrap.fill(env, 50), xlabel="frames", ylabel=metric)
             settings = [json.loads(key) for key in experiments[env]]
             for own, runs in zip(settings, experiments[env].values(), strict=True):
                 if curves := [curve for run in runs if (curve := read_curve(run, metric)).size]:
