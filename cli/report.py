@@ -117,7 +117,9 @@ def _draw(experiments: Mapping[str, Mapping[str, list[Path]]], metrics: Sequence
         if output.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
             raise ValueError(f"{output} does not end as a picture's name does. Use .png, .svg or .pdf.")
         for number, (env, metric) in enumerate(panels, 1):
-            axes = figure.add_subplot(rows, columns, number, title=textwrap.fill(env, 50), xlabel="frames", ylabel=metric)
+            axes = figure.add_subplot(
+                rows, columns, number, title=textwrap.fill(env, 50), xlabel="frames", ylabel=metric
+            )
             settings = [json.loads(key) for key in experiments[env]]
             for own, runs in zip(settings, experiments[env].values(), strict=True):
                 if curves := [curve for run in runs if (curve := read_curve(run, metric)).size]:
