@@ -121,7 +121,12 @@ class MultiSyncCollector(BaseCollector):
             self.set_policy(policy)
         workers = Workers.checked(self.num_workers, step_timeout, startup_timeout, max_restarts)
         self._plan = Plan(
-            workers, False, self._policy_device(), rollout, overlap, inference == "halves", cudagraph_policy
+            workers,
+            device=self._policy_device(),
+            rollout=rollout,
+            overlap=overlap,
+            halves=inference == "halves",
+            graphs=cudagraph_policy,
         )
         self._auto = inference == "auto"
         self._start(share, self._plan.acts_in_workers(inference, share, self._steps(share)))

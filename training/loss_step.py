@@ -233,9 +233,8 @@ class LossStep:
         try:
             with self._without_effect():
                 before = outside_streams()
-                record = Record(
-                    function, list(values.values()), type(self.loss).__name__ * (self._recording == "graph")
-                )
+                graph = type(self.loss).__name__ if self._recording == "graph" else ""
+                record = Record(function, list(values.values()), graph)
                 if before != outside_streams():
                     raise UnrecordableError("it draws random numbers outside torch")
                 if key != self._key(values, shape):
