@@ -24,7 +24,7 @@ from ..common.arguments import whole_number
 from ..common.imports import import_large
 from ..common.runs import check_unused, read_run, run_of
 from ..common.secrets import conceal
-from ..common.seeds import Streams, Use, derive, draw_seed
+from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed
 from ..common.text import table
 from . import register_resolvers
 from .configs import check_nothing_is_dropped, literal, reading_files_as_saved, revealed, secret_variables, target
@@ -156,8 +156,10 @@ def _run(composed: DictConfig, config: dict[str, Any], folder: Path) -> Any:
 
     from ..training import train
 
-    with Streams(
-        derive(draw_seed() if config["seed"] is None else whole_number("seed", config["seed"], 0), Use.FACTORY, 1)
+    with RngScope(
+        derive(
+            draw_seed() if config["seed"] is None else whole_number("seed", config["seed"], 0), SeedPurpose.FACTORY, 1
+        )
     ):
         # A network that the config nests in one of these is built now.
         make_collector, algorithm, factory = (target(config[key], key) for key in ("collector", "algo", "policy"))

@@ -16,7 +16,7 @@ from torchrl.envs import ExplorationType
 
 from ..common.arguments import whole_number
 from ..common.machine import usable_memory
-from ..common.seeds import Streams, Use, derive, draw_seed
+from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSource, EnvSpecs, SpecRegistry
 from ..specs.registry import EnvLike
@@ -201,7 +201,7 @@ class MultiSyncCollector(BaseCollector):
     def policy(self) -> Any:
         """The policy, built now if a factory has yet to run; None if there is neither."""
         if self._policy is None and self.policy_factory is not None:
-            with Streams(derive(self.seed, Use.FACTORY)):
+            with RngScope(derive(self.seed, SeedPurpose.FACTORY)):
                 self.set_policy(self.policy_factory(self.specs))
                 materialize(self._policy, Layout(self.specs), self.device)
         return self._policy
@@ -300,7 +300,7 @@ class MultiSyncCollector(BaseCollector):
             self._envs.reseed(Seeding(self.seed))
         else:
             self._sampler._reseed(self.seed)
-        return derive(self.seed, Use.ENV, self.num_envs)
+        return derive(self.seed, SeedPurpose.ENV, self.num_envs)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that is needed to go on in mid-episode, as data that loads with `weights_only=True`."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..common.arguments import whole_number
-from ..common.seeds import Use, draw_seed, sequence
+from ..common.seeds import SeedPurpose, draw_seed, sequence
 from ..specs import EnvRecipe, EnvSource
 from ..specs.describe import is_torchrl
 from .acting.random_actions import RandomActions
@@ -104,7 +104,7 @@ class Rollout(Sampler):
         with envs.running(), contextlib.ExitStack() as stack:
             for lane in lanes:
                 if random or runner.policy is None:
-                    generator = np.random.default_rng(sequence(self._seed, Use.ACTIONS, self._frames))
+                    generator = np.random.default_rng(sequence(self._seed, SeedPurpose.ACTIONS, self._frames))
                     span = slice(lane.first, lane.first + lane.size)
                     self._random = RandomActions(envs.layout, generator, span, share.total)
                 own = runner if len(lanes) == 1 else runner._part(lane.span, len(share))

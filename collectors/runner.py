@@ -14,7 +14,7 @@ import torch
 from ..common.arguments import whole_number
 from ..common.graphs import GraphedModule
 from ..common.keys import Key, Values
-from ..common.seeds import Streams, Use, derive, draw_seed, sequence
+from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed, sequence
 from ..specs import EnvSpecs
 from ..specs.leaves import Array
 from .acting.calling import Call, CopySettings, calling, check_policy, exploration_name, overrule, plain_module
@@ -56,8 +56,10 @@ class PolicyRunner:
             raise TypeError(f"specs are such as envs.specs or SpecRegistry().get(env), not {specs!r}")
         self._layout, self._exploration = Layout(specs), exploration_name(exploration_type)
         self._seed = None if seed is None else whole_number("seed", seed, 0)
-        self._streams = contextlib.nullcontext() if seed is None else Streams(derive(int(seed), Use.GLOBALS, 0, 0))
-        self._rng = np.random.default_rng(sequence(draw_seed() if seed is None else int(seed), Use.ACTIONS))
+        self._streams = (
+            contextlib.nullcontext() if seed is None else RngScope(derive(int(seed), SeedPurpose.GLOBALS, 0, 0))
+        )
+        self._rng = np.random.default_rng(sequence(draw_seed() if seed is None else int(seed), SeedPurpose.ACTIONS))
         self._device = torch_device(device_of(policy) or "cpu" if device is None else device)
         self._policy: Any = None
         self._state: Values | None = None  # None until the number of rows is known
@@ -80,7 +82,7 @@ class PolicyRunner:
                 policy._check_fit(self._layout.specs)
             if self._device.type != "cpu" and isinstance(policy, torch.nn.Module):
                 policy.to(self._device)
-            with contextlib.nullcontext() if self._seed is None else Streams(derive(self._seed, Use.FACTORY)):
+            with contextlib.nullcontext() if self._seed is None else RngScope(derive(self._seed, SeedPurpose.FACTORY)):
                 materialize(policy, self._layout, self._device)
         if policy is not self._policy and (self._policy is not None or not self._state):  # which was loaded for it
             self._state = None

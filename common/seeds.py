@@ -16,7 +16,7 @@ from .internals import numpy_restore, numpy_snapshot
 _SEED_LIMIT = 2**31 - 2**20
 
 
-class Use(IntEnum):
+class SeedPurpose(IntEnum):
     ENV = 0
     EPISODE = 1
     GLOBALS = 2
@@ -30,13 +30,13 @@ def draw_seed() -> int:
     return secrets.randbelow(_SEED_LIMIT)
 
 
-def sequence(seed: int, use: Use, *path: int) -> np.random.SeedSequence:
-    return np.random.SeedSequence(seed, spawn_key=(int(use), *path))
+def sequence(seed: int, purpose: SeedPurpose, *path: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(int(purpose), *path))
 
 
-def derive(seed: int, use: Use, *path: int) -> int:
+def derive(seed: int, purpose: SeedPurpose, *path: int) -> int:
     """Never 0, which some envs take for no seed."""
-    return 1 + int(sequence(seed, use, *path).generate_state(1, np.uint64)[0]) % (_SEED_LIMIT - 1)
+    return 1 + int(sequence(seed, purpose, *path).generate_state(1, np.uint64)[0]) % (_SEED_LIMIT - 1)
 
 
 def distinct_seeds(seed: int, count: int) -> tuple[int, ...]:
@@ -44,7 +44,7 @@ def distinct_seeds(seed: int, count: int) -> tuple[int, ...]:
     seeds: dict[int, None] = {}
     index = 0
     while len(seeds) < count:
-        seeds[derive(seed, Use.EVALUATION, index)] = None
+        seeds[derive(seed, SeedPurpose.EVALUATION, index)] = None
         index += 1
     return tuple(seeds)
 
@@ -94,7 +94,7 @@ def _restore(snapshot: tuple[Any, ...]) -> None:
         sys.modules["torch"].cuda.set_rng_state_all(cuda)
 
 
-class Streams:
+class RngScope:
     """Global random streams of our own, in force inside `with`. It may be entered again inside itself."""
 
     def __init__(self, seed: int, state: dict[str, Any] | None = None) -> None:

@@ -15,7 +15,7 @@ from ..common.arguments import whole_number
 from ..common.machine import can_fork
 from ..common.plain import jsonable
 from ..common.secrets import conceal
-from ..common.seeds import Use, derive
+from ..common.seeds import SeedPurpose, derive
 from ..common.statistics import STATISTICS
 
 
@@ -74,7 +74,7 @@ class Evaluator:
             envs,
             policy,
             episodes=episodes,
-            seed=derive(collector.seed, Use.EVALUATION, 0, purpose),
+            seed=derive(collector.seed, SeedPurpose.EVALUATION, 0, purpose),
             num_envs=None if isinstance(envs, list) else options.num_envs,
             # In another process, so that these envs cannot disturb the ones that are training.
             num_workers=int(can_fork()),

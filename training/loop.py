@@ -8,7 +8,7 @@ from typing import Any
 from ..collectors import MultiSyncCollector, keeping_workers
 from ..common.arguments import whole_number
 from ..common.runs import check_unused
-from ..common.seeds import Streams, Use, derive
+from ..common.seeds import RngScope, SeedPurpose, derive
 from .algorithm import Algorithm
 from .display import progress_bar
 from .evaluator import EvalOptions, Evaluator, options_from
@@ -84,7 +84,7 @@ def train(
     every = whole_number("checkpoint_every", checkpoint_every or max(collector.total_frames // 10, 1), 1)
     keep = whole_number("keep_checkpoints", keep_checkpoints, 1)
     evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
-    with sole_writer(run.path), keeping_workers(), Streams(derive(collector.seed, Use.LEARNER)):
+    with sole_writer(run.path), keeping_workers(), RngScope(derive(collector.seed, SeedPurpose.LEARNER)):
         state = Progress(
             run.path, collector, algorithm(collector.policy, collector.specs), int(collector.stats()["frames"])
         )

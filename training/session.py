@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 
 from ..collectors import MultiSyncCollector
 from ..common.plain import from_plain, jsonable, to_plain
-from ..common.seeds import Streams, Use, derive, get_globals, set_globals
+from ..common.seeds import RngScope, SeedPurpose, derive, get_globals, set_globals
 from .checkpoints import read_checkpoint
 from .evaluator import Evaluator
 from .loggers import Loggers
@@ -185,7 +185,7 @@ class Session:
     def save(self) -> None:
         path = self.write_checkpoint()
         # What follows a checkpoint is not repeated on resuming, so it must not move the learner's streams.
-        with Streams(derive(self._collector.seed, Use.LEARNER, self._progress.frames)):
+        with RngScope(derive(self._collector.seed, SeedPurpose.LEARNER, self._progress.frames)):
             self._loggers.file(path)
             self._notify("after_checkpoint", path)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from ...common.seeds import Streams
+from ...common.seeds import RngScope
 from ...specs import SpecRegistry
 from ..batches.joining import join
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
@@ -42,13 +42,13 @@ class ArrayEnvs(Shards):
     ) -> None:
         self._kind, self._journals = kind, dict[int, Journal]()
         self._surroundings = _Surroundings({} if workers.number else share.environ)
-        self.use_streams(Streams(seeding.global_seed(share)) if reset else None)
+        self.use_streams(RngScope(seeding.global_seed(share)) if reset else None)
         self.infos: dict[str, Any] = {}  # gathered by `step` and `reset`, in gymnasium's form
         self._ended: list[Ended] = []
         self._picked: dict[int, Arrays] = {}
         super().__init__(share, workers, seeding, registry, reset)
 
-    def use_streams(self, streams: Streams | None) -> None:
+    def use_streams(self, streams: RngScope | None) -> None:
         """The global generators of what runs in this process; with None, the user's own."""
         self._surroundings.streams = streams
 
@@ -197,7 +197,7 @@ class ArrayEnvs(Shards):
             self.wait()
 
     def reseed(self, seeding: Seeding) -> None:
-        self.use_streams(Streams(seeding.global_seed(self.share)))
+        self.use_streams(RngScope(seeding.global_seed(self.share)))
         super().reseed(seeding)
 
     def _note(self, index: int, operation: Operation) -> None:
@@ -255,21 +255,21 @@ class ArrayEnvs(Shards):
         return {first + index: why for index, why in lost.items()}, self._own_streams(saved) is not None
 
     def restore(self, saved: Saved, seeding: Seeding) -> tuple[dict[int, str], bool]:
-        self.use_streams(Streams(seeding.global_seed(self.share)))
+        self.use_streams(RngScope(seeding.global_seed(self.share)))
         result = super().restore(saved, seeding)
         here = (self._own_streams(saved) or {}).get("here")
-        self.use_streams(Streams(seeding.global_seed(self.share), here))
+        self.use_streams(RngScope(seeding.global_seed(self.share), here))
         return result
 
 
 class _Surroundings:
     """Local envs get their variables, and what runs here its own random streams. It may be entered again inside."""
 
-    streams: Streams | None
+    streams: RngScope | None
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self._outer: list[tuple[Streams | None, dict[str, str | None]]] = []
+        self._outer: list[tuple[RngScope | None, dict[str, str | None]]] = []
 
     def __enter__(self) -> None:
         before = {name: os.environ.get(name) for name in self._environ}

@@ -10,7 +10,7 @@ from ...common.arguments import whole_number
 from ...common.captured import follow
 from ...common.keys import Key, as_key
 from ...common.machine import usable_cores
-from ...common.seeds import Use, derive, seed_globals
+from ...common.seeds import SeedPurpose, derive, seed_globals
 from ...specs import EnvSource, SpecRegistry
 from ...specs.errors import BadDataError, env_error
 
@@ -102,11 +102,11 @@ class Seeding(NamedTuple):
     own_globals: bool = True  # False where the global generators are the user's
 
     def seeds(self, share: Share) -> Sequence[int]:
-        return self.env_seeds or [derive(self.seed, Use.ENV, index, self.epoch) for index in share.indices]
+        return self.env_seeds or [derive(self.seed, SeedPurpose.ENV, index, self.epoch) for index in share.indices]
 
     def global_seed(self, share: Share) -> int:
         """For `random`, `numpy.random` and torch."""
-        return derive(self.seed, Use.GLOBALS, share.first, self.epoch)
+        return derive(self.seed, SeedPurpose.GLOBALS, share.first, self.epoch)
 
     def seed_globals(self, share: Share) -> None:
         if self.own_globals:

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from rollspec.common import internals, operations
-from rollspec.common.seeds import Streams
+from rollspec.common.seeds import RngScope
 
 
 @given(st.lists(st.sampled_from(["normal", "uniform", "streams"]), max_size=12))
@@ -25,7 +25,7 @@ def test_streams_leave_the_global_generators_exactly_as_they_were(calls):
                 with streams:
                     np.random.normal(), random.random(), torch.rand(())
 
-    assert list(draws(Streams(5))) == list(draws(None))
+    assert list(draws(RngScope(5))) == list(draws(None))
 
 
 def test_an_unchecked_tensordict_is_an_ordinary_one():
