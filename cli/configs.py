@@ -23,8 +23,8 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..common.plain import from_plain
 from ..common.secrets import SECRET_NAME, TEMPLATE
+from ..common.serializable import from_serializable
 
 KEYS = {"env", "collector", "policy", "algo", "logger", "seed", "total_frames", "resume", "threads", "progress"}
 KEYS |= {"objective", "checkpoint", "eval", "replays", "trackers", "episode_keys", "callbacks", "python_path"}
@@ -92,7 +92,7 @@ def literal(value: Any) -> Any:
 
 def revealed(value: Any) -> Any:
     if isinstance(value, dict):
-        return from_plain(value) if TEMPLATE in value else {key: revealed(item) for key, item in value.items()}
+        return from_serializable(value) if TEMPLATE in value else {key: revealed(item) for key, item in value.items()}
     return list(map(revealed, value)) if isinstance(value, list) else value
 
 

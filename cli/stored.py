@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..common.statistics import STATISTICS
+from ..common.transform_statistics import STATISTICS
 from ..specs import EnvRecipe, EnvSource
 from .env_argument import ENV_HELP, env_from
 
@@ -92,7 +92,7 @@ def stored_policy(description: Mapping[str, Any], state: Mapping[str, Any]) -> A
 
 
 def open_run(args: argparse.Namespace) -> Stored:
-    from ..common.plain import from_plain
+    from ..common.serializable import from_serializable
     from ..training.checkpoints import read_checkpoint
     from ..training.replays import SELF
     from ..training.run import locate
@@ -108,8 +108,8 @@ def open_run(args: argparse.Namespace) -> Stored:
     else:
         # Complete as they are: a name that shadows the id must not add its wrappers again.
         envs = [EnvSource(EnvRecipe.from_dict(recipe)) for recipe in description["envs"]]
-        attrs = from_plain(state.get("env_attrs", {})) | from_plain(evaluation["env_attrs"] or {})
-    options = None if args.env else from_plain(description.get("reset_options"))
+        attrs = from_serializable(state.get("env_attrs", {})) | from_serializable(evaluation["env_attrs"] or {})
+    options = None if args.env else from_serializable(description.get("reset_options"))
     if statistics := getattr(policy, "env_statistics", None):
         attrs[STATISTICS] = statistics | {"frozen": True}
     attrs |= assignments(args.set)

@@ -13,8 +13,8 @@ import torch
 
 from ..common.arguments import suggestion, whole_number
 from ..common.files import check_format
-from ..common.plain import from_plain, to_plain
-from ..common.statistics import STATISTICS
+from ..common.serializable import from_serializable, to_serializable
+from ..common.transform_statistics import STATISTICS
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSpecs
 from .batches.assembly import Episode, Segment, episodes_of, plain_segment, to_tensordict
@@ -181,8 +181,8 @@ class Sampler(ABC):
             **({} if self._ahead is None else {"ahead": plain_segment(self._ahead)}),
             "frames": self._frames,
             "trajectories": self._begun.tolist(),
-            "recurrent_state": to_plain(self._runner._current_state(len(self._begun))) or None,
-            "policy": to_plain(weights_of(policy)) if isinstance(policy, torch.nn.Module) else None,
+            "recurrent_state": to_serializable(self._runner._current_state(len(self._begun))) or None,
+            "policy": to_serializable(weights_of(policy)) if isinstance(policy, torch.nn.Module) else None,
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -202,7 +202,7 @@ class Sampler(ABC):
         recurrent, device = state["recurrent_state"], self._runner._device
         self._runner._state = recurrent and {key: value.to(device, copy=True) for key, value in recurrent.items()}
         self._load_extra_states(load_envs(self._envs, state, self._frames)[1])
-        self._ahead = Segment(*from_plain(state["ahead"])) if "ahead" in state else None
+        self._ahead = Segment(*from_serializable(state["ahead"])) if "ahead" in state else None
         if STATISTICS in self._envs.attrs[0]:
             self._attach(self._envs.attrs[0][STATISTICS])
 

@@ -14,7 +14,7 @@ from torchrl.modules import get_primers_from_module
 
 from ..collectors import EnvError
 from ..common.keys import as_key
-from ..common.statistics import note_start
+from ..common.transform_statistics import note_start
 from .members import load_env_state
 from .policies import accelerated, adapted
 from .shortcut import shortcut, transforms_of

@@ -18,7 +18,7 @@ from torchrl.data import Composite, NonTensor, OneHot
 from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
 from ..common.keys import Key, as_key
-from ..common.statistics import read_statistics, write_statistics
+from ..common.transform_statistics import read_statistics, write_statistics
 
 STEPS, FLAGS, OTHERS = "steps", "flags", "others"  # in the action, the observation, and the info
 FLAG_KEYS = (("terminated",), ("truncated",), ("done",))

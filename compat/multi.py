@@ -17,7 +17,7 @@ from torchrl.envs.transforms import PolicyVersion
 from ..collectors import WorkerPool
 from ..common.arguments import whole_number
 from ..common.captured import Captured, Watcher
-from ..common.statistics import merge_statistics
+from ..common.transform_statistics import merge_statistics
 from .arguments import bind, each, signature_of
 from .base import SUPPORTED, TRUE, Base
 from .policies import from_factory

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..common.captured import follow, number
-from ..common.statistics import read_statistics, write_statistics
+from ..common.transform_statistics import read_statistics, write_statistics
 from ..specs import EnvSpecs
 from .loop import Loop
 from .policies import copy_weights

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from ..common.plain import ARRAY, jsonable
+from ..common.serializable import ARRAY, jsonable
 
 MAX_DEPTH = 32
 _EMPTY: Mapping[str, Any] = MappingProxyType({})

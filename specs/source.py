@@ -20,8 +20,8 @@ import cloudpickle
 import gymnasium as gym
 
 from ..common.captured import Captured, dumps, number
-from ..common.plain import from_plain
-from ..common.statistics import note_start
+from ..common.serializable import from_serializable
+from ..common.transform_statistics import note_start
 from .errors import BadDataError
 from .masks import with_mask_in_info
 from .recipe import EnvRecipe, thaw
@@ -65,7 +65,7 @@ class EnvSource:
 
     @property
     def _environ(self) -> dict[str, str]:
-        return dict(from_plain(thaw(self.recipe.environ)))
+        return dict(from_serializable(thaw(self.recipe.environ)))
 
     @functools.cached_property
     def _captured(self) -> tuple[list[Any], bool]:
@@ -197,7 +197,7 @@ def _call(function: Callable[..., Any], frozen: Mapping[str, Any], target: Any) 
     """A config can write only lists. They become tuples where the target's signature asks, or if it refuses them."""
     kwargs, tuples = thaw(frozen), thaw(frozen, tuple)
     if kwargs == tuples:
-        return function(**from_plain(kwargs))
+        return function(**from_serializable(kwargs))
     with contextlib.suppress(gym.error.Error, TypeError, ValueError):  # it has no signature to read
         target = gym.spec(target.rpartition(":")[2]).entry_point if isinstance(target, str) else target
         for name, parameter in inspect.signature(
@@ -207,10 +207,10 @@ def _call(function: Callable[..., Any], frozen: Mapping[str, Any], target: Any) 
             if name in kwargs and "tuple" in hint and "list" not in hint:
                 kwargs[name] = tuples[name]
     try:
-        return function(**from_plain(kwargs))
+        return function(**from_serializable(kwargs))
     except Exception:
         with contextlib.suppress(Exception):
-            return function(**from_plain(tuples))
+            return function(**from_serializable(tuples))
         raise
 
 

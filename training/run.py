@@ -14,10 +14,10 @@ import torch
 from ..collectors import PolicyRunner
 from ..common.files import write_json
 from ..common.origins import note_origin
-from ..common.plain import from_plain
 from ..common.runs import VERSION, read_run, run_of
 from ..common.secrets import conceal
-from ..common.statistics import STATISTICS
+from ..common.serializable import from_serializable
+from ..common.transform_statistics import STATISTICS
 from ..common.weights import load_weights
 from ..specs import EnvRecipe, EnvSpecs
 from .checkpoints import Checkpoints, read_checkpoint
@@ -100,7 +100,7 @@ def policy_specs(description: Mapping[str, Any]) -> EnvSpecs:
 
 def import_factory(stored: Mapping[str, Any]) -> Callable[[EnvSpecs], Any]:
     try:
-        return functools.partial(pkgutil.resolve_name(stored["id"]), **from_plain(stored["kwargs"]))
+        return functools.partial(pkgutil.resolve_name(stored["id"]), **from_serializable(stored["kwargs"]))
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot import this run's policy factory {stored['id']}: {error}") from None
 
@@ -116,4 +116,4 @@ def build_policy(factory: Callable[[EnvSpecs], Any], specs: EnvSpecs) -> Any:
 def restore_policy(policy: Any, state: Mapping[str, Any]) -> None:
     load_weights(policy, state["policy"])
     if STATISTICS in state.get("env_attrs", {}):
-        policy.env_statistics = from_plain(state["env_attrs"][STATISTICS])
+        policy.env_statistics = from_serializable(state["env_attrs"][STATISTICS])

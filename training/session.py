@@ -14,8 +14,8 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from ..collectors import MultiSyncCollector
-from ..common.plain import from_plain, jsonable, to_plain
 from ..common.seeds import RngScope, SeedPurpose, derive, get_globals, set_globals
+from ..common.serializable import from_serializable, jsonable, to_serializable
 from .checkpoints import read_checkpoint
 from .evaluator import Evaluator
 from .loggers import Loggers
@@ -89,7 +89,7 @@ class Session:
             self._loggers.parameters(config or {})
             self._notify("before_training")
             if saved:
-                set_globals(from_plain(saved["streams"]))
+                set_globals(from_serializable(saved["streams"]))
             yield
         finally:
             self._loggers.close(self._summary)
@@ -175,8 +175,8 @@ class Session:
             "rows": {name: table.rows for name, table in self._tables.items()},
             "tables": {name: table.sync() for name, table in self._tables.items()},
             "loggers": self._loggers.state_dict(),
-            "callbacks": {name: to_plain(callback.state_dict()) for name, callback in self._stateful().items()},
-            "streams": to_plain(get_globals()),
+            "callbacks": {name: to_serializable(callback.state_dict()) for name, callback in self._stateful().items()},
+            "streams": to_serializable(get_globals()),
         }
         path = self._run.checkpoints.save(state, self._keep)
         self.unsaved = evaluator.superseded = False
@@ -201,7 +201,7 @@ class Session:
         self._started -= saved["seconds"]
         for name, callback in self._stateful().items():
             if name in saved["callbacks"]:
-                callback.load_state_dict(from_plain(saved["callbacks"][name]))
+                callback.load_state_dict(from_serializable(saved["callbacks"][name]))
 
     def summarize(self) -> dict[str, Any]:
         summary = {"frames": self._progress.frames, "seconds": time.monotonic() - self._started}

@@ -12,7 +12,7 @@ from ..collectors import MultiSyncCollector, PolicyRunner
 from ..common.internals import is_hooked
 from ..common.origins import origin_of
 from ..common.secrets import conceal
-from ..common.statistics import STATISTICS
+from ..common.transform_statistics import STATISTICS
 from ..common.weights import weights_of
 from ..specs import EnvSpecs, SpecMismatchError
 from .checkpoints import read_checkpoint

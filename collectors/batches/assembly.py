@@ -11,7 +11,7 @@ import torch
 
 from ...common.internals import unchecked_tensordict
 from ...common.keys import Key, Values, nest
-from ...common.plain import to_plain
+from ...common.serializable import to_serializable
 from ...specs import EnvSpecs
 from ...specs.leaves import Array
 from .layout import DONE, IS_INIT, ROOT_FLAGS, TERMINATED, TRAJ_IDS, TRUNCATED
@@ -67,7 +67,7 @@ def complete(values: Values, ended: Iterable[tuple[int, Any]], begun: Array, fir
 
 def plain_segment(segment: Segment) -> list[Any]:
     """For a `state_dict`. An object in a final info that only pickle could store becomes its `repr`."""
-    return [to_plain(segment.values), to_plain(segment.episodes, repr)]
+    return [to_serializable(segment.values), to_serializable(segment.episodes, repr)]
 
 
 def episodes_of(segment: Segment, specs: EnvSpecs) -> list[Episode]:

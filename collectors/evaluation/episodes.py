@@ -13,7 +13,7 @@ import torch
 from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...common.seeds import distinct_seeds
-from ...common.statistics import STATISTICS
+from ...common.transform_statistics import STATISTICS
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.leaves import Array
 from ..acting.calling import Call, in_eval_mode

@@ -11,7 +11,7 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from ...common.statistics import is_blank, normalizers
+from ...common.transform_statistics import is_blank, normalizers
 from ...specs import EnvSource
 from ...specs.describe import check_kind, is_torchrl, layers, unbatch
 from ...specs.errors import BadDataError

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...common.plain import jsonable
+from ...common.serializable import jsonable
 from ...specs.describe import layers
 
 RECORD = "rollspec.record"  # in the final info of a recorded episode

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...common.files import atomic_write, read_json, write_json
 from ...common.frames import as_frame
-from ...common.plain import from_plain, jsonable
+from ...common.serializable import from_serializable, jsonable
 from ...specs import EnvRecipe, EnvSource, SpecRegistry
 from ...specs.describe import describe, installed_version
 from ...specs.errors import BadDataError, env_error
@@ -86,14 +86,14 @@ class Replay:
         """Raises `ValueError` for a file that is damaged or too new."""
         data = read_json(Path(path), "rollspec-replay", VERSION)
         try:
-            attrs = dict(from_plain(data["env_attrs"]))
+            attrs = dict(from_serializable(data["env_attrs"]))
             if data["opponent_actions"] is not None:
                 attrs["scripted_actions"] = data["opponent_actions"]
             actions, rewards = list(data["actions"]), [np.array(reward, float) for reward in data["rewards"]]
             if not len(actions) == len(rewards) == len(data["digests"]) - 1:
                 raise ValueError("its actions, rewards and digests differ in number")
             recipe = data["recipe"] and stored_recipe(data["recipe"])
-            options = {"options": from_plain(data["reset_options"])} if "reset_options" in data else {}
+            options = {"options": from_serializable(data["reset_options"])} if "reset_options" in data else {}
             return cls(
                 recipe, int(data["seed"]), actions, rewards, data["digests"], dict(data["versions"]), attrs, options
             )

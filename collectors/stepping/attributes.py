@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 
 from ...common.arguments import suggestion
-from ...common.statistics import STATISTICS, read_statistics, write_statistics
+from ...common.transform_statistics import STATISTICS, read_statistics, write_statistics
 from ...specs.describe import layers
 from ...specs.errors import BadDataError
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...common.plain import from_plain, to_plain
+from ...common.serializable import from_serializable, to_serializable
 from ...specs import EnvSpecs, SpecMismatchError
 from .shards import Shards, warn_of_lost
 from .share import Seeding
@@ -15,19 +15,19 @@ from .share import Seeding
 def envs_state(envs: Shards, extra_states: Sequence[Any] = ()) -> dict[str, Any]:
     saved = envs.save()
     saved["extra_states"] = [*saved.get("extra_states", ()), *extra_states]
-    state = {name: to_plain(part) for name, part in saved.items() if name != "envs"}
+    state = {name: to_serializable(part) for name, part in saved.items() if name != "envs"}
     return {"specs": envs.specs.to_dict(), "seed": envs.seed, "envs": list(map(_plain_entry, saved["envs"])), **state}
 
 
 def _plain_entry(entry: dict[str, Any]) -> dict[str, Any]:
     """If part of it is not plain, the rest is kept and the reason given."""
     try:
-        return dict(to_plain(entry))
+        return dict(to_serializable(entry))
     except TypeError as error:
         attrs, dropped = {}, []
         for name, value in entry["attrs"].items():
             try:
-                attrs[name] = to_plain(value)
+                attrs[name] = to_serializable(value)
             except TypeError:
                 dropped.append(name)
         reason = f"it was given a value that cannot be saved ({error})"
@@ -45,7 +45,7 @@ def check_state(envs: Shards, state: Mapping[str, Any]) -> None:
 
 def load_envs(envs: Shards, state: Mapping[str, Any], frames: int = 0) -> tuple[list[int], list[Any]]:
     """Return the envs that began new episodes, on seeds that differ from all so far, and the rollouts' extra states."""
-    saved = {name: from_plain(state.get(name, [])) for name in ("envs", "streams", "extra_states")}
+    saved = {name: from_serializable(state.get(name, [])) for name in ("envs", "streams", "extra_states")}
     # The first release had one entry for all the workers that ran a policy.
     saved["streams"] = [
         {"first": streams["first"] + sum(streams["sizes"][:n]), "sizes": [size], "here": own, "workers": []}

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...common.captured import Watcher
 from ...common.machine import usable_cores
-from ...common.statistics import STATISTICS, merge_statistics
+from ...common.transform_statistics import STATISTICS, merge_statistics
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.errors import EnvError, env_error
 from ..batches.layout import Layout

@@ -13,7 +13,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
 from ...common.seeds import SeedPurpose, derive
-from ...common.statistics import normalizers
+from ...common.transform_statistics import normalizers
 from ...specs import EnvSource
 from ...specs.agents import is_pettingzoo
 from ...specs.describe import check_kind, check_reset, describe, is_torchrl, modules_of

@@ -8,7 +8,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from ...common.statistics import normalizers
+from ...common.transform_statistics import normalizers
 from ...specs.describe import describe, is_torchrl, modules_of, unbatch
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Key
