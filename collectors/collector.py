@@ -19,6 +19,7 @@ from ..common.machine import usable_memory
 from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSource, EnvSpecs, SpecRegistry
+from ..specs.env_specs import leaves_of
 from ..specs.registry import EnvLike
 from .acting.calling import check_policy, exploration_name
 from .acting.staging import device_of, torch_device
@@ -319,7 +320,7 @@ class MultiSyncCollector(BaseCollector):
         if in_workers and self._auto and not self._plan.in_workers and self._plan.workers.number:
             self._envs.close()  # even at one step a batch, a run goes on exactly as it began
             self._start(self._envs.share, self._plan.acts_in_workers("auto", self._envs.share, steps=2))
-        if self.specs._counters and state_dict.get("format") and "counters" not in state_dict["specs"]:
+        if leaves_of(self.specs).counters and state_dict.get("format") and "counters" not in state_dict["specs"]:
             self._read_counters_if_saved_so(state_dict)
         (sampler := self._ready()).load_state_dict(state_dict)
         self.seed = sampler.seed

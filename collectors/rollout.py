@@ -13,6 +13,7 @@ from ..common.arguments import whole_number
 from ..common.seeds import SeedPurpose, draw_seed, sequence
 from ..specs import EnvRecipe, EnvSource
 from ..specs.describe import is_torchrl
+from ..specs.env_specs import leaves_of
 from .acting.random_actions import RandomActions
 from .acting.staging import check_device, device_of
 from .batches.assembly import Segment, complete, to_tensordict
@@ -77,7 +78,7 @@ class Rollout(Sampler):
         """
         if self.policy is not None:
             return data if (result := self.policy(data)) is None else result
-        actions = to_tensordict(self._random(self._envs.arrays)[0], data.shape, groups=self.specs._groups)
+        actions = to_tensordict(self._random(self._envs.arrays)[0], data.shape, groups=leaves_of(self.specs).groups)
         return data.update(actions.to(self._runner._device))
 
     def get_extra_state(self) -> Any:

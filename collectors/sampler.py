@@ -17,6 +17,7 @@ from ..common.serializable import from_serializable, to_serializable
 from ..common.transform_statistics import STATISTICS
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSpecs
+from ..specs.env_specs import leaves_of
 from .batches.assembly import Episode, Segment, episodes_of, plain_segment, to_tensordict
 from .batches.joining import widen
 from .batches.layout import IS_INIT
@@ -144,7 +145,9 @@ class Sampler(ABC):
         if self._envs.share.info_keys:
             self._check_infos(segment.values, first=self._frames == steps * self._envs.share.total)
         shape = len(self._begun), steps
-        return to_tensordict(segment.values, shape, None if device.type == "cpu" else device, True, specs._groups)
+        return to_tensordict(
+            segment.values, shape, None if device.type == "cpu" else device, True, leaves_of(specs).groups
+        )
 
     def _check_infos(self, values: dict[Any, Any], first: bool) -> None:
         for key in [key for key in values if key[:2] == ("next", "info")]:

@@ -17,6 +17,7 @@ from ..common.arguments import whole_number
 from ..common.files import check_format
 from ..common.seeds import draw_seed
 from ..specs import EnvSpecs, SpecRegistry
+from ..specs.env_specs import leaves_of
 from ..specs.leaves import MASK, Array
 from ..specs.registry import EnvLike
 from .batches.layout import OVER, REWARDS, TERMINATED, TRUNCATED, Arrays
@@ -234,7 +235,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def _observations(self, arrays: Arrays, index: int | slice = slice(None)) -> Any:
         layout = self._envs.layout
-        leaves = [leaf for leaf in layout.observation if leaf.key != MASK or layout.specs._mask is None]
+        leaves = [leaf for leaf in layout.observation if leaf.key != MASK or leaves_of(layout.specs).mask is None]
         values = (to_env(leaf, arrays[leaf.key])[index] for leaf in leaves)
         return join_leaves(layout.specs.observation_space, leaves, values)
 

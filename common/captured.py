@@ -8,7 +8,7 @@ import sys
 import threading
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -25,9 +25,19 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
-class Captured(_Pickler):
+class Captured(NamedTuple):
     """The tensors that pickling a value would copy, and whether it uses TorchRL."""
 
+    tensors: list[Any]
+    uses_torchrl: bool
+
+
+def find_captured(value: Any) -> Captured:
+    finder = _Finder(value)
+    return Captured(finder.tensors, finder.uses_torchrl)
+
+
+class _Finder(_Pickler):
     def __init__(self, value: Any) -> None:
         super().__init__(io.BytesIO())
         self.tensors: list[Any] = []

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, cast
 from ..common.keys import as_key
 from ..common.origins import note_origin
 from ..specs import EnvSpecs
+from ..specs.env_specs import leaves_of
 from ..specs.leaves import PRESENT, Key
 from .fit import Fit
 from .heads import EpsilonGreedy, SquashedGaussian, head_for
@@ -83,7 +84,7 @@ def actor_critic(
             recurrent=recurrent,
             recurrent_size=recurrent_size,
         )
-        shapes = [leaf.shape for leaf in specs._leaves["observation"] if leaf.key in body.keys]
+        shapes = [leaf.shape for leaf in leaves_of(specs).observation if leaf.key in body.keys]
         if score_rows and not (head.maskable and shapes == [(head.size, body.size / head.size)]):
             raise ValueError(
                 f"score_rows needs discrete actions, neither recurrent nor previous_action, and one observation of "
@@ -98,7 +99,7 @@ def actor_critic(
     if not getattr(specs, "groups", None):
         if central_critic or not share_weights:
             raise ValueError("share_weights and central_critic are for an env with several agents")
-        return ActorCritic(own := network(specs), value(own.body, specs._paid[0].size))
+        return ActorCritic(own := network(specs), value(own.body, leaves_of(specs).returned_rewards[0].size))
     groups, critics = [], []
     for name, agents in specs.groups.items():
         members = [network(specs.of_agent(name)) for _ in agents[: 1 if share_weights else None]]
@@ -108,12 +109,16 @@ def actor_critic(
     reads = {key for critic in critics for key in map(as_key, critic.in_keys)} | {
         k for g in groups for k in g.keys.masks
     }
-    fit = Fit(specs, [leaf.key for leaf in specs._leaves["observation"] if leaf.key in reads], masked=False)
+    fit = Fit(specs, [leaf.key for leaf in leaves_of(specs).observation if leaf.key in reads], masked=False)
     return TeamActorCritic(TeamNetwork(groups, fit), critics)
 
 
 def _global_keys(specs: EnvSpecs) -> list[Key]:
-    leaves = [leaf for leaf in specs._leaves["observation"] if leaf.kind != "text" and leaf.key not in specs._counters]
+    leaves = [
+        leaf
+        for leaf in leaves_of(specs).observation
+        if leaf.kind != "text" and leaf.key not in leaves_of(specs).counters
+    ]
     keys = [leaf.key for leaf in leaves if not {"action_mask", "info"} & {*leaf.key} and leaf.key[1:] != PRESENT]
     return [key for key in keys if key[0] == "state"] or keys
 

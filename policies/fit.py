@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..specs import EnvSpecs, SpecMismatchError
+from ..specs.env_specs import leaves_of
 from ..specs.leaves import MASK, Key, Leaf
 
 
@@ -13,7 +14,7 @@ class Fit:
 
     def __init__(self, specs: EnvSpecs, read: Iterable[Key], masked: bool) -> None:
         found = _forms(specs)
-        keys = [*read, *(leaf.key for leaf in specs._leaves["action"]), *([MASK] if masked else [])]
+        keys = [*read, *(leaf.key for leaf in leaves_of(specs).action), *([MASK] if masked else [])]
         self._forms = {key: found.get(key, "absent") for key in keys}
 
     def check(self, specs: EnvSpecs) -> None:
@@ -30,7 +31,7 @@ class Fit:
 
 
 def _forms(specs: EnvSpecs) -> dict[Key, str]:
-    return {leaf.key: _form(leaf) for role in ("observation", "action") for leaf in specs._leaves[role]}
+    return {leaf.key: _form(leaf) for role in ("observation", "action") for leaf in leaves_of(specs).by_role[role]}
 
 
 def _form(leaf: Leaf) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..common.keys import as_key
 from ..specs import EnvSpecs
+from ..specs.env_specs import leaves_of
 from ..specs.leaves import MASK, Key, Leaf
 from .arrays import NOISE_STEPS, act_function, layers_function
 from .encoders import Image, Vector, encoder_for, initialized
@@ -155,9 +156,9 @@ class Body(nn.Module):
 
 
 def _leaves_to_read(specs: EnvSpecs, in_keys: Sequence[str | Sequence[str]] | None) -> list[Leaf]:
-    leaves = [leaf for leaf in specs._leaves["observation"] if leaf.kind != "text" and leaf.key != MASK]
+    leaves = [leaf for leaf in leaves_of(specs).observation if leaf.kind != "text" and leaf.key != MASK]
     if in_keys is None:
-        return [leaf for leaf in leaves if leaf.key not in specs._counters]
+        return [leaf for leaf in leaves if leaf.key not in leaves_of(specs).counters]
     named = []
     for name in (".".join(as_key(key)) for key in ([in_keys] if isinstance(in_keys, str) else in_keys)):
         if not (found := [leaf for leaf in leaves if f"{leaf.name}.".startswith(f"{name}.")]):
@@ -269,7 +270,7 @@ def only_action(specs: EnvSpecs) -> Leaf:
         )
     if specs.groups:
         raise ValueError("this env has several agents, and of the built-in policies only actor_critic is for those")
-    leaves = specs._leaves["action"]
+    leaves = leaves_of(specs).action
     if len(leaves) != 1:
         raise ValueError(
             f"the action has several parts ({', '.join(leaf.name for leaf in leaves)}), and the built-in policies "
@@ -279,7 +280,7 @@ def only_action(specs: EnvSpecs) -> Leaf:
 
 
 def _obeys_mask(specs: EnvSpecs, head: Head, masked: bool) -> bool:
-    mask = next((leaf for leaf in specs._leaves["observation"] if leaf.key == MASK), None)
+    mask = next((leaf for leaf in leaves_of(specs).observation if leaf.key == MASK), None)
     if not masked or mask is None:
         return False
     if not head.maskable or mask.shape != (head.size,):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..specs import EnvSpecs
+from ..specs.env_specs import leaves_of
 from ..specs.leaves import PRESENT, Key
 from .fit import Fit
 from .heads import Head
@@ -25,7 +26,7 @@ class Agents:
     def __init__(self, specs: EnvSpecs, group: str, member: Network, parts: int) -> None:
         self.group, self.count, self._parts = group, len(specs.groups[group]), parts
         self.reads = [*member.keys.reads, *member.keys.masks]
-        self._dims = next(len(x.shape) for x in specs._leaves["observation"] if x.key == (group, *self.reads[0]))
+        self._dims = next(len(x.shape) for x in leaves_of(specs).observation if x.key == (group, *self.reads[0]))
 
     def outer(self, key: Key) -> Key:
         return key if key == _IS_INIT else ("next", self.group, *key[1:]) if key[0] == "next" else (self.group, *key)

@@ -15,6 +15,7 @@ from gymnasium import Space, spaces
 from ..common.text import table
 from .leaves import MASK, PRESENT, Array, Key, Leaf, binary_leaf, space_leaves
 from .spaces import MAX_ELEMENTS, decode_space, encode_space
+from .spec_leaves import ActionMask, SpecLeaves
 
 if TYPE_CHECKING:
     from torchrl.data import Composite, TensorSpec
@@ -54,20 +55,11 @@ class EnvSpecs:
 
         own = {
             role: tuple(one(x) for x in leaves if x.key[0] == group and x.shape)
-            for role, leaves in self._leaves.items()
+            for role, leaves in self._leaves.by_role.items()
         }
         ignored = [key[1:] for key in self._counters if key[0] == group]
         ignored += [leaf.key for leaf in own["observation"] if leaf.key[:1] in (PRESENT, ("info",))]
         return EnvSpecs(None, None, _torchrl=own, _counters=tuple(ignored))
-
-    def _group_returns(self, returns: Array) -> dict[str, Any]:
-        """The sum over each group's agents, along the last axis. A reward that all share is each group's."""
-        returns, owners = np.asarray(returns), np.array([x.key[0] for x in self._paid for _ in range(x.size)])
-        parts = returns if len(owners) > 1 else returns[..., None]
-        return {
-            g: parts[..., owners == g if g in owners else ~np.isin(owners, [*self._groups])].sum(-1)
-            for g in self._groups
-        }
 
     @property
     def observation_spec(self) -> Composite:
@@ -97,7 +89,7 @@ class EnvSpecs:
     @property
     def reward_key(self) -> Key:
         """Where the reward is in the batch's `next`. Raises `ValueError` if there are several, and none is `reward`."""
-        if len(paid := self._paid) > 1:
+        if len(paid := self._leaves.returned_rewards) > 1:
             raise ValueError(
                 f"this env has the rewards {', '.join(leaf.name for leaf in paid)}. Which is to be learned from? Name "
                 "it 'reward', as with TorchRL's RenameTransform, or join them with LineariseRewards."
@@ -109,48 +101,39 @@ class EnvSpecs:
 
         With no key, text, action masks and a TorchRL env's counters are left out.
         """
-        leaves = [leaf for leaf in self._leaves["observation"] if leaf.kind != "text"]
+        leaves = [leaf for leaf in self._leaves.observation if leaf.kind != "text"]
         return _size([x for x in leaves if key or not (MASK[0] in x.key or x.key in self._counters)], key)
 
     def action_size(self, key: str | None = None) -> int:
         """The outputs that a network needs: one for each option of a discrete action, or for each number of another."""
-        return _size([leaf for leaf in self._leaves["action"] if leaf.kind != "text"], key)
-
-    @cached_property
-    def _paid(self) -> tuple[Leaf, ...]:
-        """The rewards that make up a return."""
-        leaves = self._leaves["reward"]
-        of_groups = tuple(leaf for leaf in leaves if leaf.key[0] in self._groups and leaf.key[1:] == ("reward",))
-        if of_groups and len(of_groups) == len(self._groups):
-            return of_groups
-        return of_groups + tuple(leaf for leaf in leaves if leaf.key == ("reward",)) or leaves
+        return _size([leaf for leaf in self._leaves.action if leaf.kind != "text"], key)
 
     def _composite(self, role: str) -> Composite:
         from .torch_specs import to_composite
 
-        return to_composite(self._leaves[role], self._groups)
+        return to_composite(self._leaves.by_role[role], self._groups)
 
     def _spec_under(self, role: str) -> TensorSpec:
-        leaves, composite = self._leaves[role], self._composite(role)
+        leaves, composite = self._leaves.by_role[role], self._composite(role)
         if self._torchrl is None:
             return composite[role]
         return composite[leaves[0].key] if len(leaves) == 1 else composite
 
     @cached_property
-    def _leaves(self) -> Mapping[str, tuple[Leaf, ...]]:
+    def _leaves(self) -> SpecLeaves:
         if self._torchrl is not None:
-            return self._torchrl
+            observation, action, reward = (self._torchrl[role] for role in _ROLES)
+            return SpecLeaves(observation, action, reward, None, self._groups, self._counters)
         assert self.observation_space is not None and self.action_space is not None
         observation = tuple(space_leaves(self.observation_space, ("observation",)))
-        if self._mask is not None:
-            observation += (binary_leaf(MASK, (self._mask[1],), bool),)
-        (reward,) = space_leaves(self.reward_space or spaces.Box(-np.inf, np.inf, (1,)), ("reward",))
-        low, high = (bound.astype(np.float32).ravel() for bound in (reward.low, reward.high))
-        return {
-            "observation": observation,
-            "action": tuple(space_leaves(self.action_space, ("action",))),
-            "reward": (replace(reward, kind="box", shape=low.shape, dtype=low.dtype, low=low, high=high),),
-        }
+        mask = None if self._mask is None else ActionMask(*self._mask)
+        if mask is not None:
+            observation += (binary_leaf(MASK, (mask.size,), bool),)
+        action = tuple(space_leaves(self.action_space, ("action",)))
+        (leaf,) = space_leaves(self.reward_space or spaces.Box(-np.inf, np.inf, (1,)), ("reward",))
+        low, high = (bound.astype(np.float32).ravel() for bound in (leaf.low, leaf.high))
+        reward = (replace(leaf, kind="box", shape=low.shape, dtype=low.dtype, low=low, high=high),)
+        return SpecLeaves(observation, action, reward, mask, self._groups, self._counters)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the specs as JSON data."""
@@ -195,13 +178,10 @@ class EnvSpecs:
         except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"these are not valid specs: {type(error).__name__}: {error}") from None
 
-    def _differences(self, other: EnvSpecs) -> str:
-        return "\n".join(f"  {line}" for line in _differences(self._compared(), other._compared(), ""))
-
     def __str__(self) -> str:
         """A table of the batch's keys."""
         rows: list[Sequence[Any]] = [("key", "kind", "shape", "dtype", "low", "high")]
-        for leaf in (leaf for leaves in self._leaves.values() for leaf in leaves):
+        for leaf in (leaf for leaves in self._leaves.by_role.values() for leaf in leaves):
             numbers = ("", "", "") if leaf.kind == "text" else (leaf.dtype, _bound(leaf.low), _bound(leaf.high))
             kind = f"{leaf.kind} of {leaf.choices[0]}" if len(set(leaf.choices)) == 1 else leaf.kind
             rows.append((leaf.name, kind, leaf.shape, *numbers))
@@ -215,6 +195,20 @@ class EnvSpecs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EnvSpecs.from_dict, (self.to_dict(),)
+
+
+def leaves_of(specs: EnvSpecs) -> SpecLeaves:
+    """The flat view of the specs, for the rest of rollspec. A member of `EnvSpecs` would be promised to users."""
+    return specs._leaves
+
+
+def describe_differences(one: EnvSpecs, other: EnvSpecs) -> str:
+    """An indented line for each field in which they differ."""
+    fields = [specs.to_dict() for specs in (one, other)]
+    for data in fields:
+        data.pop("counters", None)
+        data.pop("groups", None)
+    return "\n".join(f"  {line}" for line in _differences(fields[0], fields[1], ""))
 
 
 def _size(leaves: Sequence[Leaf], key: str | None) -> int:

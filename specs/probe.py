@@ -20,7 +20,7 @@ from ..common.machine import describe_exit, end_children
 from .describe import check_kind, check_reset, describe, is_torchrl, modules_of
 from .env_specs import EnvSpecs
 from .errors import EnvError, env_error
-from .source import EnvSource
+from .source import EnvSource, environ_of, pack_source, unpack_source
 
 TIMEOUT = 600.0
 
@@ -28,13 +28,13 @@ TIMEOUT = 600.0
 def probe(source: EnvSource) -> tuple[EnvSpecs, set[str]]:
     """Return the env's specs and the modules that it comes from. Raises `EnvError`."""
     with tempfile.TemporaryDirectory(prefix="rollspec-") as folder:
-        Path(folder, "source").write_bytes(source._pack())
+        Path(folder, "source").write_bytes(pack_source(source))
         # What the env prints goes to stderr (2), to keep `rollspec specs --json` parseable.
         process = psutil.Popen(
             python_command(f"from {__name__} import main; main(argument)", folder),
             stdin=subprocess.DEVNULL,
             stdout=2,
-            env={**os.environ, **source._environ},
+            env={**os.environ, **environ_of(source)},
         )
         try:
             code = process.wait(TIMEOUT)
@@ -65,7 +65,7 @@ def main(folder: str) -> None:
     env, label, call = None, "unknown", "constructor"
     result: Any
     try:
-        source = EnvSource._unpack(Path(folder, "source").read_bytes())
+        source = unpack_source(Path(folder, "source").read_bytes())
         label = source.label
         env = source.build()
         check_kind(env, source.recipe.batched)

@@ -15,7 +15,7 @@ from ..common.files import RefusedFileError, write_json
 from .describe import versions_of
 from .env_specs import EnvSpecs
 from .recipe import EnvRecipe, stored_recipe, thaw
-from .source import EnvSource, name_key
+from .source import EnvSource, cache_key, name_key
 from .store import MALFORMED, Entry, Store, read_entries, version_for
 
 EnvLike = str | EnvRecipe | EnvSource | Callable[[], Any]
@@ -59,7 +59,7 @@ class SpecRegistry:
 
         source = self.resolve(env)
         specs, modules = probe(source)
-        self._record(source, specs, modules)
+        record_specs(self, source, specs, modules)
         return specs
 
     def register(self, name: str, env: EnvLike, *, replace: bool = False) -> None:
@@ -88,7 +88,7 @@ class SpecRegistry:
             if replace:
                 self._store.remove_entry(name_key(name))
                 self._store.remove_name(name)
-            if isinstance(target, EnvRecipe) and EnvSource(target)._key is not None:
+            if isinstance(target, EnvRecipe) and cache_key(EnvSource(target)) is not None:
                 self._store.write_name(name, target)
                 del _process_names[self.folder, name]
         except OSError as error:
@@ -96,7 +96,7 @@ class SpecRegistry:
 
     def forget(self, env: EnvLike) -> bool:
         """Remove the env's entry and, if it is given by a name, that name. Return whether any existed."""
-        key = self.resolve(env)._key
+        key = cache_key(self.resolve(env))
         removed = [key is not None and self._store.remove_entry(key)]
         if isinstance(env, str):
             removed += [self._store.remove_entry(name_key(env)), self._store.remove_name(env)]
@@ -201,20 +201,21 @@ class SpecRegistry:
 
     def _entry(self, env: EnvLike) -> Entry | None:
         source = self.resolve(env)
-        entry = None if source._key is None else self._store.entry(source._key)
+        key = cache_key(source)
+        entry = None if key is None else self._store.entry(key)
         if entry is None and isinstance(env, str) and source.name is None and env not in gym.registry:
             return self._store.entry(name_key(env))  # of a callable that another process named
         return entry
 
-    def _cached(self, source: EnvSource) -> EnvSpecs | None:
-        entry = None if source._key is None else self._store.entry(source._key)
-        return None if entry is None or entry.outdated else entry.specs
 
-    def _record(self, source: EnvSource, specs: EnvSpecs, modules: Iterable[str]) -> None:
-        if source._key is None:
-            return
-        env = source.name if source.name and source._key == name_key(source.name) else source.recipe
-        try:
-            self._store.write_entry(Entry(env, specs, versions_of(modules)))
-        except (OSError, RefusedFileError) as error:
-            self._store.warn_unwritable(error)
+def record_specs(registry: SpecRegistry, source: EnvSource, specs: EnvSpecs, modules: Iterable[str]) -> None:
+    """Cache the specs of a live env, which comes from these modules."""
+    key = cache_key(source)
+    if key is None:
+        return
+    env = source.name if source.name and key == name_key(source.name) else source.recipe
+    store = Store(registry.folder)
+    try:
+        store.write_entry(Entry(env, specs, versions_of(modules)))
+    except (OSError, RefusedFileError) as error:
+        store.warn_unwritable(error)

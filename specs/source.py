@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-from ..common.captured import Captured, dumps, number
+from ..common.captured import Captured, dumps, find_captured, number
 from ..common.serializable import from_serializable
 from ..common.transform_statistics import note_start
 from .errors import BadDataError
@@ -52,131 +52,141 @@ class EnvSource:
     def label(self) -> str:
         return self.name or self.recipe.id
 
-    @property
-    def _key(self) -> str | None:
-        """What its specs are cached under. Code that no import path reaches needs a name."""
-        if self.factory is not None or self._main_paths():
-            return self.name and name_key(self.name)
-        data = self.recipe._fields()
-        if re.fullmatch(_IMPORT_PATH, data["id"]):
-            data["id"] = data["id"].replace(":", ".")
-        del data["isolated"], data["seed_each_episode"]  # neither changes the env
-        return json.dumps(data, sort_keys=True)
-
-    @property
-    def _environ(self) -> dict[str, str]:
-        return dict(from_serializable(thaw(self.recipe.environ)))
-
     @functools.cached_property
-    def _captured(self) -> tuple[list[Any], bool]:
-        """The factory's tensors, which stay in step with it when it is pickled; and whether it uses TorchRL."""
-        found = Captured(self.factory)
-        return found.tensors, found.uses_torchrl
-
-    def _main_paths(self) -> list[str]:
-        paths = [self.recipe.id, *(wrapper["id"] for wrapper in self.recipe.wrappers)]
-        return [path for path in paths if re.match(r"__main__[.:]", path)]
-
-    def _modules(self) -> list[str]:
-        """The modules that are imported to register the id."""
-        family = [module for pattern, module, _ in _FAMILIES if re.fullmatch(pattern, self.recipe.id)]
-        return [*self.recipe.imports, *family]
-
-    def _check_id(self) -> None:
-        """Raise `BadDataError` for an unknown id, where that shows without importing anything."""
-        if self.factory is None and not self._modules() and not re.search("[.:]", self.recipe.id):
-            self._find()
-
-    def _find(self) -> Callable[..., Any] | None:
-        """Return the callable that the id names, or None for a gymnasium id."""
-        id = self.recipe.id
-        if id not in gym.registry and re.fullmatch(_IMPORT_PATH, id):
-            maker: Callable[..., Any] = _resolve(id)
-            return maker
-        module, _, name = id.rpartition(":")
-        if module:
-            _resolve(module)
-        if name not in gym.registry and name not in {spec.id.rsplit("-v")[0] for spec in gym.registry.values()}:
-            try:
-                gym.spec(name)
-            except gym.error.Error as error:
-                raise BadDataError(
-                    f"unknown env id. {error} (Name whatever registers it in the recipe's imports.)"
-                ) from None
-        return None
-
-    def _import_code(self) -> None:
-        """Import what `build` will, leaving any error for that to report."""
-        with contextlib.suppress(Exception):
-            for path in [*self._modules(), *(wrapper["id"] for wrapper in self.recipe.wrappers)]:
-                _resolve(path)
-            if self.factory is None and self._find() is None:
-                _resolve(str(gym.spec(self.recipe.id).entry_point))
+    def _captured(self) -> Captured:
+        return find_captured(self.factory)
 
     def build(self, num_envs: int = 1, seed: int | list[int] = 0) -> Any:
         """Build one env, or a vector env of `num_envs` for a batched recipe."""
         try:
-            env = self._from_recipe(num_envs, seed) if self.factory is None else self.factory()
+            env = _from_recipe(self, num_envs, seed) if self.factory is None else self.factory()
         except gym.error.DependencyNotInstalled as error:
             raise BadDataError(str(error)) from None
         note_start(env)
         return with_mask_in_info(env)
 
-    def _from_recipe(self, num_envs: int, seed: int | list[int]) -> Any:
-        recipe = self.recipe
-        for path in self._modules():
-            _register(path)
-        if (maker := self._find()) is not None:
-            given = {"num_envs": num_envs, **({"seed": seed} if _takes_seed(maker) else {})} if recipe.batched else {}
-            env = _call(lambda **kwargs: maker(**kwargs | given), recipe.kwargs, maker)
-        elif recipe.batched:
-            env = _call(functools.partial(gym.make_vec, recipe.id, num_envs), recipe.kwargs, recipe.id)
-        else:
-            # The collector checks every step itself, and always resets first.
-            env = _call(functools.partial(gym.make, recipe.id, disable_env_checker=True), recipe.kwargs, recipe.id)
-        for wrapper in recipe.wrappers:
-            kind = _resolve(wrapper["id"])
-            env = _call(functools.partial(kind, env), wrapper["kwargs"], kind)
-        return env
 
-    def _pack(self) -> bytes:
-        """Pickle this source with what only this process knows: `__main__`, and run-time registrations."""
-        known = self.factory is None and self.recipe.id in gym.registry
-        registrations = []
-        for spec in gym.registry.values():
-            # Unpickling another env's class could import anything, torch included.
-            if not known or isinstance(spec.entry_point, str):
-                with contextlib.suppress(Exception):  # an unrelated env may be unpicklable
-                    registrations.append(cloudpickle.dumps(spec))
-        own = gym.registry.get(self.recipe.id)
-        paths = self._main_paths()
-        paths += [p for s in gym.registry.values() if (p := str(s.entry_point)).startswith("__main__:")]
-        main = {name: getattr(sys.modules["__main__"], name, None) for name in map(_top_name, paths)}
-        tensors = self._captured[0]
+def cache_key(source: EnvSource) -> str | None:
+    """What its specs are cached under. Code that no import path reaches needs a name."""
+    if source.factory is not None or _main_paths(source):
+        return source.name and name_key(source.name)
+    data = source.recipe._fields()
+    if re.fullmatch(_IMPORT_PATH, data["id"]):
+        data["id"] = data["id"].replace(":", ".")
+    del data["isolated"], data["seed_each_episode"]  # neither changes the env
+    return json.dumps(data, sort_keys=True)
+
+
+def environ_of(source: EnvSource) -> dict[str, str]:
+    return dict(from_serializable(thaw(source.recipe.environ)))
+
+
+def _main_paths(source: EnvSource) -> list[str]:
+    paths = [source.recipe.id, *(wrapper["id"] for wrapper in source.recipe.wrappers)]
+    return [path for path in paths if re.match(r"__main__[.:]", path)]
+
+
+def registering_modules(source: EnvSource) -> list[str]:
+    """The modules that are imported to register the id."""
+    family = [module for pattern, module, _ in _FAMILIES if re.fullmatch(pattern, source.recipe.id)]
+    return [*source.recipe.imports, *family]
+
+
+def check_id(source: EnvSource) -> None:
+    """Raise `BadDataError` for an unknown id, where that shows without importing anything."""
+    if source.factory is None and not registering_modules(source) and not re.search("[.:]", source.recipe.id):
+        _find(source)
+
+
+def _find(source: EnvSource) -> Callable[..., Any] | None:
+    """Return the callable that the id names, or None for a gymnasium id."""
+    id = source.recipe.id
+    if id not in gym.registry and re.fullmatch(_IMPORT_PATH, id):
+        maker: Callable[..., Any] = _resolve(id)
+        return maker
+    module, _, name = id.rpartition(":")
+    if module:
+        _resolve(module)
+    if name not in gym.registry and name not in {spec.id.rsplit("-v")[0] for spec in gym.registry.values()}:
         try:
-            return dumps((self, tensors, own, main, registrations))
-        except Exception as error:
-            raise TypeError(
-                f"{self.label} cannot be sent to another process: {error}. Create such objects inside the "
-                "function that builds the env."
-            ) from error
+            gym.spec(name)
+        except gym.error.Error as error:
+            raise BadDataError(
+                f"unknown env id. {error} (Name whatever registers it in the recipe's imports.)"
+            ) from None
+    return None
 
-    @staticmethod
-    def _unpack(packed: bytes) -> EnvSource:
-        """Undo `_pack`, in a process of our own."""
-        source, tensors, own, main, registrations = pickle.loads(packed)
-        number(tensors)
-        vars(sys.modules["__main__"]).update(main)
-        for registration in registrations:
-            with contextlib.suppress(Exception):
-                spec = pickle.loads(registration)
-                gym.registry[spec.id] = spec
-        if own is not None:
-            gym.registry[own.id] = own
-        # A module that registers its ids on import will find them there already.
-        warnings.filterwarnings("ignore", ".*Overriding environment")
-        assert isinstance(source, EnvSource)
-        return source
+
+def import_code(source: EnvSource) -> None:
+    """Import what `build` will, leaving any error for that to report."""
+    with contextlib.suppress(Exception):
+        for path in [*registering_modules(source), *(wrapper["id"] for wrapper in source.recipe.wrappers)]:
+            _resolve(path)
+        if source.factory is None and _find(source) is None:
+            _resolve(str(gym.spec(source.recipe.id).entry_point))
+
+
+def _from_recipe(source: EnvSource, num_envs: int, seed: int | list[int]) -> Any:
+    recipe = source.recipe
+    for path in registering_modules(source):
+        _register(path)
+    if (maker := _find(source)) is not None:
+        given = {"num_envs": num_envs, **({"seed": seed} if _takes_seed(maker) else {})} if recipe.batched else {}
+        env = _call(lambda **kwargs: maker(**kwargs | given), recipe.kwargs, maker)
+    elif recipe.batched:
+        env = _call(functools.partial(gym.make_vec, recipe.id, num_envs), recipe.kwargs, recipe.id)
+    else:
+        # The collector checks every step itself, and always resets first.
+        env = _call(functools.partial(gym.make, recipe.id, disable_env_checker=True), recipe.kwargs, recipe.id)
+    for wrapper in recipe.wrappers:
+        kind = _resolve(wrapper["id"])
+        env = _call(functools.partial(kind, env), wrapper["kwargs"], kind)
+    return env
+
+
+def pack_source(source: EnvSource) -> bytes:
+    """Pickle this source with what only this process knows: `__main__`, and run-time registrations."""
+    known = source.factory is None and source.recipe.id in gym.registry
+    registrations = []
+    for spec in gym.registry.values():
+        # Unpickling another env's class could import anything, torch included.
+        if not known or isinstance(spec.entry_point, str):
+            with contextlib.suppress(Exception):  # an unrelated env may be unpicklable
+                registrations.append(cloudpickle.dumps(spec))
+    own = gym.registry.get(source.recipe.id)
+    paths = _main_paths(source)
+    paths += [p for s in gym.registry.values() if (p := str(s.entry_point)).startswith("__main__:")]
+    main = {name: getattr(sys.modules["__main__"], name, None) for name in map(_top_name, paths)}
+    tensors = captured_by(source).tensors
+    try:
+        return dumps((source, tensors, own, main, registrations))
+    except Exception as error:
+        raise TypeError(
+            f"{source.label} cannot be sent to another process: {error}. Create such objects inside the "
+            "function that builds the env."
+        ) from error
+
+
+def unpack_source(packed: bytes) -> EnvSource:
+    """Undo `pack_source`, in a process of our own."""
+    source, tensors, own, main, registrations = pickle.loads(packed)
+    number(tensors)
+    vars(sys.modules["__main__"]).update(main)
+    for registration in registrations:
+        with contextlib.suppress(Exception):
+            spec = pickle.loads(registration)
+            gym.registry[spec.id] = spec
+    if own is not None:
+        gym.registry[own.id] = own
+    # A module that registers its ids on import will find them there already.
+    warnings.filterwarnings("ignore", ".*Overriding environment")
+    assert isinstance(source, EnvSource)
+    return source
+
+
+def captured_by(source: EnvSource) -> Captured:
+    """What the source's function has captured. Its tensors stay the function's own when the source is pickled."""
+    return source._captured
 
 
 def name_key(name: str) -> str:

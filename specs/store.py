@@ -14,7 +14,7 @@ from ..common.files import RefusedFileError, check_format, read_json, write_json
 from .describe import installed_version
 from .env_specs import EnvSpecs
 from .recipe import EnvRecipe, stored_recipe
-from .source import EnvSource, name_key
+from .source import EnvSource, cache_key, name_key
 
 VERSION = 2
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Entry:
 
     @property
     def key(self) -> str:
-        key = name_key(self.env) if isinstance(self.env, str) else EnvSource(self.env)._key
+        key = name_key(self.env) if isinstance(self.env, str) else cache_key(EnvSource(self.env))
         if key is None:
             raise ValueError(f"{self.env} names code in __main__, so it cannot be cached")
         return key

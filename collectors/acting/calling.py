@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from ...common.keys import Values, as_key
+from ...specs.env_specs import leaves_of
 from ..batches.assembly import from_tensordict, to_tensordict
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
 
@@ -106,7 +107,7 @@ def _reseed(generator: np.random.BitGenerator | random.Random | torch.Generator,
 
 class _TensorDictCall:
     def __init__(self, policy: Any, layout: Layout) -> None:
-        self._policy, self._groups = policy, layout.specs._groups
+        self._policy, self._groups = policy, leaves_of(layout.specs).groups
         self._ours = {*layout.before, *ROOT_FLAGS}  # the batch keeps the env's values of these
         in_keys = getattr(policy, "in_keys", None)
         self._flags = [flag for flag in ROOT_FLAGS if in_keys is None or flag[0] in in_keys]

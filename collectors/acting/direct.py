@@ -14,6 +14,7 @@ from torchrl import modules
 
 from ...common.internals import has_hidden_options, is_hooked
 from ...common.keys import Values, as_key
+from ...specs.env_specs import leaves_of
 from ..batches.layout import Layout
 from .calling import Call
 
@@ -45,7 +46,10 @@ def _network_call(network: Any, layout: Layout) -> Call | None:
     if (
         (network.inplace, network.method, network.out_keys) != (True, None, network.out_keys_source)
         or not all(key in before and before[key].dtype != object for key in reads)
-        or any(key in layout.row or len(key) > 1 + (key[0] in layout.specs._groups) or key == ("_",) for key in writes)
+        or any(
+            key in layout.row or len(key) > 1 + (key[0] in leaves_of(layout.specs).groups) or key == ("_",)
+            for key in writes
+        )
     ):
         return None
     function = network.module

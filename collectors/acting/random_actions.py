@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...specs.env_specs import leaves_of
 from ...specs.leaves import MASK, Array, Key, Leaf
 from ..batches.layout import Arrays, Layout
 
@@ -24,9 +25,9 @@ class Masked(NamedTuple):
 def masks_of(layout: Layout) -> list[Masked]:
     masks, specs = [], layout.specs
     for prefix, own in [((), specs), *(((group,), specs.of_agent(group)) for group in specs.groups)]:
-        actions = [leaf for leaf in own._leaves["action"] if leaf.choices]
+        actions = [leaf for leaf in leaves_of(own).action if leaf.choices]
         starts = np.cumsum([0, *(size for leaf in actions for size in leaf.choices)]).tolist()
-        if actions and any(leaf.key == MASK and leaf.shape == (starts[-1],) for leaf in own._leaves["observation"]):
+        if actions and any(leaf.key == MASK and leaf.shape == (starts[-1],) for leaf in leaves_of(own).observation):
             edges = itertools.pairwise(np.cumsum([0, *(sum(leaf.choices) for leaf in actions)]).tolist())
             columns = {prefix + leaf.key: slice(*edge) for leaf, edge in zip(actions, edges, strict=True)}
             masks.append(Masked(prefix + MASK, columns, starts[:-1]))

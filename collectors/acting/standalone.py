@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from ...common.keys import Values
+from ...specs.env_specs import leaves_of
 from ...specs.leaves import MASK, Array, Leaf
 from ..batches.assembly import to_tensordict
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
@@ -31,7 +32,7 @@ class Standalone(torch.nn.Module):
             raise ValueError(f"{texts[0]} is text, and a torch module gives only tensors")
         self._plain = plain_module(policy) is not None
         self.policy, self._layout, self._state = plain_module(policy) or policy, layout, state
-        self._source = layout.specs._mask and layout.specs._mask[0]
+        self._source = layout.mask and layout.mask.source
         self._leaves = [x for x in layout.observation if x.kind != "text" and not (self._source and x.key == MASK)]
         states = [".".join(key) for key in state]
         self.input_names = [leaf.name for leaf in self._leaves] + [*MASK] * (self._source == "info") + states
@@ -57,7 +58,7 @@ class Standalone(torch.nn.Module):
         from torchrl.modules import set_recurrent_mode
 
         own = {key: value.clone() for key, value in inputs.items()}
-        data = to_tensordict(own, inputs[IS_INIT].shape[:1], groups=self._layout.specs._groups)
+        data = to_tensordict(own, inputs[IS_INIT].shape[:1], groups=leaves_of(self._layout.specs).groups)
         with set_exploration_type(ExplorationType.DETERMINISTIC), set_recurrent_mode(False):
             return data if (result := self.policy(data)) is None else result
 
@@ -100,7 +101,7 @@ def _to_env(leaf: Leaf, value: Tensor) -> Tensor:
 
 def sample(layout: Layout, size: int, rng: np.random.Generator) -> tuple[Any, Array | None]:
     """Observations as a vector env gives them, and the mask if that is in its infos. Every mask allows something."""
-    source, values, mask = layout.specs._mask and layout.specs._mask[0], {}, None
+    source, values, mask = layout.mask and layout.mask.source, {}, None
     for leaf in layout.observation:
         values[leaf.key] = _sample_leaf(leaf, size, rng)
         if MASK[0] in leaf.key:

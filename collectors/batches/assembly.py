@@ -13,6 +13,7 @@ from ...common.internals import unchecked_tensordict
 from ...common.keys import Key, Values, nest
 from ...common.serializable import to_serializable
 from ...specs import EnvSpecs
+from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
 from .layout import DONE, IS_INIT, ROOT_FLAGS, TERMINATED, TRAJ_IDS, TRUNCATED
 
@@ -73,8 +74,10 @@ def plain_segment(segment: Segment) -> list[Any]:
 def episodes_of(segment: Segment, specs: EnvSpecs) -> list[Episode]:
     ordered = segment.episodes and sorted(segment.episodes, key=lambda item: (item[0] < 0, item[0], item[1][2]))
     episodes = [Episode(*fields) for _, fields in ordered]
-    for episode in episodes if specs._groups else ():
-        episode.group_returns = {g: float(total) for g, total in specs._group_returns(episode.return_).items()}
+    for episode in episodes if leaves_of(specs).groups else ():
+        episode.group_returns = {
+            g: float(total) for g, total in leaves_of(specs).group_returns(episode.return_).items()
+        }
     return episodes
 
 

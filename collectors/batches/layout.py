@@ -9,6 +9,7 @@ import numpy as np
 
 from ...common.keys import Key
 from ...specs import EnvSpecs
+from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
 from ..processes.memory import Field
 
@@ -33,7 +34,10 @@ _FLAG = Field((1,), np.dtype(bool))
 class Layout:
     def __init__(self, specs: EnvSpecs) -> None:
         self.specs = specs
-        self.observation, self.action, self.reward = (specs._leaves[r] for r in ("observation", "action", "reward"))
+        self.mask = leaves_of(specs).mask
+        self.observation, self.action, self.reward = (
+            leaves_of(specs).by_role[r] for r in ("observation", "action", "reward")
+        )
 
     @cached_property
     def before(self) -> Fields:

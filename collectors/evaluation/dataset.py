@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from ...common.imports import require
+from ...specs.env_specs import leaves_of
 from ...specs.leaves import MASK
 from ..batches.layout import REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
 from ..stepping.convert import join_leaves, spaces_of, to_env
@@ -71,7 +72,7 @@ class DatasetWriter:
             return np.concatenate([arrays[key], arrays["next", *key][-1:]])
 
         specs, rewards = layout.specs, arrays[REWARDS]
-        leaves = [leaf for leaf in layout.observation if leaf.key != MASK or specs._mask is None]
+        leaves = [leaf for leaf in layout.observation if leaf.key != MASK or leaves_of(specs).mask is None]
         observed = (
             list(map(str, seen(leaf.key))) if leaf.kind == "text" else to_env(leaf, seen(leaf.key)) for leaf in leaves
         )
@@ -86,7 +87,7 @@ class DatasetWriter:
             rewards=rewards if rewards.shape[1] > 1 else rewards[:, 0],
             terminations=arrays[TERMINATED][:, 0],
             truncations=arrays[TRUNCATED][:, 0],
-            infos={MASK[0]: seen(MASK)} if specs._mask and specs._mask[0] == "info" else {},
+            infos={MASK[0]: seen(MASK)} if layout.mask and layout.mask.source == "info" else {},
         )
         self._storage.update_episodes([episode])
         self._written += 1

@@ -15,6 +15,7 @@ from ...common.keys import Values
 from ...common.seeds import distinct_seeds
 from ...common.transform_statistics import STATISTICS
 from ...specs import EnvSpecs, SpecRegistry
+from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
 from ..acting.calling import Call, in_eval_mode
 from ..acting.random_actions import RandomActions
@@ -104,7 +105,7 @@ def _play(envs: ArrayEnvs, runner: PolicyRunner, plan: EpisodePlan, steps: Steps
     staging, writers = staging_for(envs.layout, arrays, runner._device), runner._writers(arrays)
     seeds, random = plan.seeds, RandomActions(envs.layout, runner._rng, slice(0, size), size)
     overruled = [
-        (group, *leaf.key) for group in plan.random_groups for leaf in envs.specs.of_agent(group)._leaves["action"]
+        (group, *leaf.key) for group in plan.random_groups for leaf in leaves_of(envs.specs.of_agent(group)).action
     ]
     current = np.arange(size)  # each env's episode
     rows = _FixedRows(current)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...common.keys import info_scalar
 from ...specs import SpecRegistry
+from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
 from ...specs.registry import EnvLike
 from .episodes import plan_episodes, play_episodes
@@ -112,5 +113,9 @@ def evaluate(
     _, returns, lengths, infos, _ = zip(*played, strict=True)
     warn_of_capped(infos, max_steps)
     return Evaluation(
-        np.array(returns), np.array(lengths), list(plan.seeds), list(infos), specs._group_returns(np.array(returns))
+        np.array(returns),
+        np.array(lengths),
+        list(plan.seeds),
+        list(infos),
+        leaves_of(specs).group_returns(np.array(returns)),
     )

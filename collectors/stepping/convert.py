@@ -12,6 +12,7 @@ from gymnasium import Space, spaces
 from ...common.keys import nest
 from ...specs import EnvSpecs
 from ...specs.describe import unbatch
+from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Array, Leaf, flatten_mask
 from ..batches.layout import Arrays, Layout
@@ -111,8 +112,8 @@ def _leaf_writer(leaf: Leaf, target: Array) -> Writer:
 def read_mask(layout: Layout, observation: Any, info: Mapping[str, Any], final: bool) -> Any:
     """Nothing is chosen after an episode's last step, so the mask may be absent or empty there."""
     specs = layout.specs
-    assert specs._mask is not None and specs.action_space is not None
-    source, size = specs._mask
+    assert layout.mask is not None and specs.action_space is not None
+    source, size = layout.mask
     given = (observation if source == "observation" else info).get(MASK[0])
     if given is None:
         if final:
@@ -147,7 +148,9 @@ def spaces_of(specs: EnvSpecs) -> tuple[Space[Any], Space[Any]]:
     """The observation and action spaces. An env with keys of its own has them in a `Dict`."""
     if specs.observation_space is not None and specs.action_space is not None:
         return specs.observation_space, specs.action_space
-    observation, action = (nest({leaf.key: leaf for leaf in specs._leaves[r]}) for r in ("observation", "action"))
+    observation, action = (
+        nest({leaf.key: leaf for leaf in leaves_of(specs).by_role[r]}) for r in ("observation", "action")
+    )
     return _space(observation), _space(action)
 
 
@@ -161,7 +164,7 @@ def _space(leaf: Leaf | dict[str, Any]) -> Space[Any]:
 
 def observation_arrays(layout: Layout, observations: Any, masks: Any) -> Arrays:
     """Check a vector env's observations, and copy them in the batch's terms."""
-    source, arrays = layout.specs._mask and layout.specs._mask[0], Arrays()
+    source, arrays = layout.mask and layout.mask.source, Arrays()
     for leaf in (leaf for leaf in layout.observation if not (source and leaf.key == MASK)):
         value = pick(observations, leaf)
         shape = np.shape(value)

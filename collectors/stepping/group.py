@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from ...specs import EnvSpecs
+from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError, EnvError, env_error
 from ...specs.leaves import MASK, Array, Leaf
 from ..batches.layout import IS_INIT, OVER, RETURNS, REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
@@ -110,7 +111,7 @@ class Group(ABC):
     def bind(self, layout: Layout, arrays: Arrays) -> None:
         """Take the arrays to write to. Subclasses write the first observations."""
         self.layout, self.arrays, self.bound = layout, arrays, True
-        self.has_mask = layout.specs._mask is not None
+        self.has_mask = leaves_of(layout.specs).mask is not None
         self.watch([leaf for leaf in layout.observation if not (self.has_mask and leaf.key == MASK)])
         self.terminated, self.truncated = arrays[TERMINATED][:, 0], arrays[TRUNCATED][:, 0]
         self.is_init, self.over = arrays[IS_INIT][:, 0], arrays[OVER]
@@ -120,7 +121,7 @@ class Group(ABC):
             (arrays["next", *leaf.key].reshape(self.size, -1), part)
             for leaf, part in zip(layout.reward, parts, strict=True)
         ]
-        paid = {leaf.key for leaf in layout.specs._paid}
+        paid = {leaf.key for leaf in leaves_of(layout.specs).returned_rewards}
         self._paid = np.flatnonzero([leaf.key in paid for leaf in layout.reward for _ in range(leaf.size)])
         self.clock = 0  # steps taken
         self.began = [0] * self.size  # the clock at each episode's start

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...common.keys import Key
 from ...common.seeds import get_globals, set_globals
+from ...specs.source import import_code
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
 from ..processes.backend import Context
 from ..processes.memory import Region, as_bytes, carve
@@ -34,7 +35,7 @@ class GroupHost:
     def start(self, seeding: Seeding, reset: bool) -> list[Description]:
         """Build the envs. No env is reset before all are built, since constructors can disturb shared state too."""
         for source in self._share.distinct:
-            source._import_code()  # first: torch's generator can be seeded only once torch is there
+            import_code(source)  # first: torch's generator can be seeded only once torch is there
         had_torch, seeds = "torch" in sys.modules, seeding.seeds(self._share)
         seeding.seed_globals(self._share)
         with self.group.blaming():

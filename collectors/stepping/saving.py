@@ -8,6 +8,7 @@ from typing import Any
 
 from ...common.serializable import from_serializable, to_serializable
 from ...specs import EnvSpecs, SpecMismatchError
+from ...specs.env_specs import describe_differences
 from .shards import Shards, warn_of_lost
 from .share import Seeding
 
@@ -40,7 +41,9 @@ def check_state(envs: Shards, state: Mapping[str, Any]) -> None:
     if len(state["envs"]) != len(envs.share):
         raise ValueError(f"the state is of {len(state['envs'])} envs, but num_envs is {len(envs.share)}")
     if (saved := EnvSpecs.from_dict(state["specs"])) != envs.specs:
-        raise SpecMismatchError(f"the state is of another env. Saved against live:\n{saved._differences(envs.specs)}")
+        raise SpecMismatchError(
+            f"the state is of another env. Saved against live:\n{describe_differences(saved, envs.specs)}"
+        )
 
 
 def load_envs(envs: Shards, state: Mapping[str, Any], frames: int = 0) -> tuple[list[int], list[Any]]:

@@ -15,6 +15,7 @@ from ...common.machine import usable_cores
 from ...common.transform_statistics import STATISTICS, merge_statistics
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.errors import EnvError, env_error
+from ...specs.source import captured_by
 from ..batches.layout import Layout
 from ..processes.backend import Backend, Builder, Failure, InProcess, Lost, Message
 from ..processes.forked import Forked
@@ -47,13 +48,17 @@ class Shards(ABC):
         self.driver: object = ANYONE if reset else None  # who knows the envs' episodes so far
         self.descriptions: list[Description] = []
         self.bound = self._interrupted = False
-        self._watchers = {id(s): Watcher(s._captured[0]) for s in share.distinct if workers.number and s._captured[0]}
+        self._watchers = {
+            id(s): Watcher(captured_by(s).tensors) for s in share.distinct if workers.number and captured_by(s).tensors
+        }
         self._open(1, seeding.epoch)
 
     def _backend(self) -> Backend:
         if not self.workers.number:
             return InProcess(self.workers.progress)
-        preload = TORCHRL if any(source._captured[1] for source in self.share.distinct) else self.workers.preload
+        preload = (
+            TORCHRL if any(captured_by(source).uses_torchrl for source in self.share.distinct) else self.workers.preload
+        )
         return Forked(len(self.shares), self.workers.timeouts, preload, self.share.environ)
 
     @abstractmethod
@@ -321,7 +326,7 @@ class Shards(ABC):
         if not self.descriptions[0].has_statistics:
             return None
         readings = self.operate(dict.fromkeys(self.share.indices, Operation(STATISTICS)), verify=False)
-        merged = merge_statistics(readings, self.share.sources[0]._captured[0] if self.workers.number else ())
+        merged = merge_statistics(readings, captured_by(self.share.sources[0]).tensors if self.workers.number else ())
         self.operate(dict.fromkeys(self.share.indices, Operation(STATISTICS, (merged,))), verify=False)
         return merged
 

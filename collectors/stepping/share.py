@@ -13,6 +13,7 @@ from ...common.machine import usable_cores
 from ...common.seeds import SeedPurpose, derive, seed_globals
 from ...specs import EnvSource, SpecRegistry
 from ...specs.errors import BadDataError, env_error
+from ...specs.source import captured_by, check_id, environ_of, pack_source, unpack_source
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class Share:
     @property
     def environ(self) -> dict[str, str]:
         return {
-            name: value for source in self.sources if source.recipe.environ for name, value in source._environ.items()
+            name: value
+            for source in self.sources
+            if source.recipe.environ
+            for name, value in environ_of(source).items()
         }
 
     @property
@@ -57,7 +61,7 @@ class Share:
             if index in changes
         }
         for source, changed in own.values():
-            follow(source._captured[0], changed)
+            follow(captured_by(source).tensors, changed)
 
     def rows(self, part: Share) -> slice:
         return slice(part.first - self.first, part.first - self.first + len(part))
@@ -77,7 +81,7 @@ class Share:
     def __reduce__(self) -> tuple[Any, ...]:
         for source in self.sources:
             if id(source) not in self._packed:
-                self._packed[id(source)] = source._pack()
+                self._packed[id(source)] = pack_source(source)
         packed = [(source.label, self._packed[id(source)]) for source in self.sources]
         return _unpack, (packed, self.total, self.first, self.info_keys, self.reset_options)
 
@@ -86,7 +90,7 @@ def _unpack(packed: Sequence[tuple[str, bytes]], total: int, first: int, *rest: 
     sources: dict[bytes, EnvSource] = {}
     for index, (label, data) in enumerate(packed, first):
         try:
-            sources[data] = sources.get(data) or EnvSource._unpack(data)
+            sources[data] = sources.get(data) or unpack_source(data)
         except Exception as error:
             raise env_error(index, label, "constructor", error) from None
     return Share(tuple(sources[data] for _, data in packed), total, first, *rest)
@@ -160,6 +164,6 @@ def _check_together(sources: Sequence[EnvSource]) -> None:
             if environ.setdefault(name, value) != value:
                 raise ValueError(f"the recipes set {name} to both {environ[name]!r} and {value!r}")
         try:
-            source._check_id()
+            check_id(source)
         except BadDataError as error:
             raise env_error(index, source.label, "constructor", error) from None

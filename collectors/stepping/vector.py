@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from ...common.transform_statistics import normalizers
 from ...specs.describe import describe, is_torchrl, modules_of, unbatch
+from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Key
 from ..batches.layout import Arrays, Layout
@@ -158,7 +159,7 @@ class VectorGroup(Group):
         self, prefix: Key, rows: Mapping[int, int], observation: Any, info: Any, done: Sequence[int] = ()
     ) -> None:
         if self.has_mask:
-            source = observation if self.layout.specs._mask[0] == "observation" else info  # type: ignore[index]
+            source = observation if leaves_of(self.layout.specs).mask[0] == "observation" else info  # type: ignore[index]
             masks = {key: source[key] for key in (MASK[0], f"_{MASK[0]}") if key in source}
             for index, row in rows.items():
                 self.progress.slots[ITEM] = index

@@ -17,6 +17,7 @@ from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.policies.encoders import image_axes
 from rollspec.policies.memory import Memory
 from rollspec.specs import EnvSpecs, SpecRegistry
+from rollspec.specs.env_specs import leaves_of
 
 FLAT = [name for name, space in LISTED.items() if not isinstance(space, spaces.Dict | spaces.Tuple)]
 
@@ -59,7 +60,7 @@ def test_samples_follow_the_distribution_that_losses_use(factory, space):
 @given(nested_spaces)
 def test_any_observation_with_numbers_has_an_encoder(space):
     specs = EnvSpecs(space, spaces.Discrete(3))
-    assume(any(leaf.kind != "text" for leaf in specs._leaves["observation"]))
+    assume(any(leaf.kind != "text" for leaf in leaves_of(specs).observation))
     policy, data = actor_critic(specs), specs.observation_spec.expand(2, 5).rand()
     assert policy(data)["action"].shape == (2, 5) and policy.critic(data)["state_value"].shape == (2, 5, 1)
 
@@ -77,7 +78,7 @@ def test_any_observation_with_numbers_has_an_encoder(space):
 )
 def test_which_axes_are_an_images(shape, axes):
     assert (
-        image_axes(EnvSpecs(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))._leaves["observation"][0]) == axes
+        image_axes(leaves_of(EnvSpecs(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))).observation[0]) == axes
     )
 
 
