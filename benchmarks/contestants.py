@@ -130,7 +130,7 @@ def _bare(workload, num_envs, pipe, with_network):
     drawn = itertools.cycle([np.array([env.action_space.sample() for env in envs]) for _ in range(STEPS)])
     while pipe.recv():
         with torch.inference_mode():
-            act = network.frozen(greedy=False)
+            act = network.inference_fn(greedy=False)
             for _ in range(STEPS):
                 actions = np.asarray(act(inputs)["action",]) if with_network else next(drawn)
                 actions = actions.clip(-1, 1) if workload.continuous else actions

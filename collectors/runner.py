@@ -15,6 +15,7 @@ from ..common.arguments import whole_number
 from ..common.graphs import GraphedModule
 from ..common.keys import Key, Values
 from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed, sequence
+from ..policies.interface import BuiltInPolicy
 from ..specs import EnvSpecs
 from ..specs.leaves import Array
 from .acting.calling import Call, CopySettings, calling, check_policy, exploration_name, overrule, plain_module
@@ -78,8 +79,8 @@ class PolicyRunner:
     def policy(self, policy: Any) -> None:
         if policy is not None:
             check_policy(policy)
-            if hasattr(type(policy), "_check_fit"):  # only a built-in policy knows the specs that it was built for
-                policy._check_fit(self._layout.specs)
+            if isinstance(policy, BuiltInPolicy):  # only a built-in policy knows the specs that it was built for
+                policy.check_specs(self._layout.specs)
             if self._device.type != "cpu" and isinstance(policy, torch.nn.Module):
                 policy.to(self._device)
             with contextlib.nullcontext() if self._seed is None else RngScope(derive(self._seed, SeedPurpose.FACTORY)):

@@ -66,7 +66,7 @@ def _reader(key: Key) -> Callable[[Any], Array]:
 def _features_function(body: Any) -> Callable[[Any], Array]:
     encoder, read = body.encoders[0], _reader(body.keys[0])
     if len(body.keys) > 1 or type(encoder) is not Vector or encoder.dims != 1 or encoder.scale != 1:
-        encode = body.frozen()
+        encode = body.inference_fn()
         return lambda inputs: encode(inputs)[0].numpy()
     if (normalizer := encoder.normalizer) is None:
         return lambda inputs: read(inputs).astype(np.float32, copy=False)

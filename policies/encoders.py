@@ -181,7 +181,7 @@ class Image(nn.Module):
         if self.pixel_normalizer is not None:
             self.pixel_normalizer.update(value)
 
-    def frozen(self) -> Callable[[Tensor], Tensor]:
+    def inference_fn(self) -> Callable[[Tensor], Tensor]:
         """`forward` for today's weights and a row of images, with no gradients."""
         *convolutions, output = (fused_relu(layer) for layer in (*self.convolutions, self.output))  # type: ignore[arg-type]
 

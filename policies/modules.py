@@ -24,6 +24,7 @@ from ..common.internals import is_hooked
 from ..specs import EnvSpecs
 from ..specs.leaves import Key, Leaf
 from .heads import LOG_PROB, Head, Units
+from .interface import ActingNetwork, BuiltInPolicy
 from .network import MLP, Body, Keys, Network
 from .teams import GroupNetwork, TeamNetwork
 
@@ -55,7 +56,7 @@ def _as_built(module: nn.Module) -> bool:
     return type(module) is nn.ModuleList or type(module).__module__.startswith(f"{__package__}.")
 
 
-class Policy(TensorDictModuleBase):
+class Policy(TensorDictModuleBase, BuiltInPolicy):
     """Writes an action: a sample, or the likeliest under any exploration type but RANDOM."""
 
     def __init__(self, network: Any, parts: Sequence[Keys] = ()) -> None:
@@ -76,7 +77,7 @@ class Policy(TensorDictModuleBase):
     def make_tensordict_primer(self) -> TensorDictPrimer:
         return _primer(self._state)
 
-    def _plain_module(self) -> Any:
+    def acting_network(self) -> ActingNetwork | None:
         """What a collector may run in our place, unless that would skip some of the user's code."""
         hooked = any(map(is_hooked, self.modules()))
         return None if hooked or self._overridden() or not all(map(_as_built, self.network.modules())) else self.network
@@ -84,7 +85,7 @@ class Policy(TensorDictModuleBase):
     def _overridden(self) -> bool:
         return type(self).forward is not Policy.forward
 
-    def _check_fit(self, specs: EnvSpecs) -> None:
+    def check_specs(self, specs: EnvSpecs) -> None:
         """Unless the user's code runs first, and may adapt the env to the network."""
         if not self._overridden() and not is_hooked(self, before_only=True):
             self.network.fit.check(specs)
@@ -170,7 +171,7 @@ class _Distribution:
         return self._head.distribution(*(arguments[key] for key in self._head.keys))
 
 
-class Actor(ProbabilisticTensorDictSequential):
+class Actor(ProbabilisticTensorDictSequential, BuiltInPolicy):
     """A probabilistic actor as losses expect, with shorter ways to its distribution and to a sample."""
 
     def __init__(self, network: Any) -> None:
@@ -200,7 +201,10 @@ class Actor(ProbabilisticTensorDictSequential):
     def make_tensordict_primer(self) -> TensorDictPrimer:
         return _primer(self._network.keys.state)
 
-    def _check_fit(self, specs: EnvSpecs) -> None:
+    def acting_network(self) -> None:
+        """An actor is called as TensorDict calls it."""
+
+    def check_specs(self, specs: EnvSpecs) -> None:
         if not is_hooked(self, before_only=True):
             self._network.fit.check(specs)
 

@@ -19,6 +19,7 @@ from .arrays import NOISE_STEPS, act_function, layers_function
 from .encoders import Image, Vector, encoder_for, initialized
 from .fit import Fit
 from .heads import LOG_PROB, Head
+from .interface import ActingNetwork
 from .memory import Memory
 
 Values = dict[Key, Tensor]
@@ -126,8 +127,8 @@ class Body(nn.Module):
             known[key] = *run(inputs), tensors  # held, so that no id is used again
         return known[key][0], dict(known[key][1])
 
-    def frozen(self) -> Callable[[Any], tuple[Tensor, Values]]:
-        return self._function([e.frozen() if isinstance(e, Image) else e.forward for e in self.encoders], False)
+    def inference_fn(self) -> Callable[[Any], tuple[Tensor, Values]]:
+        return self._function([e.inference_fn() if isinstance(e, Image) else e.forward for e in self.encoders], False)
 
     def _function(self, encode: Iterable[Any], sequences: bool) -> Callable[[Any], tuple[Tensor, Values]]:
         encoders = list(zip(self.keys, encode, strict=True))
@@ -167,7 +168,7 @@ def _leaves_to_read(specs: EnvSpecs, in_keys: Sequence[str | Sequence[str]] | No
     return [leaf for leaf in leaves if leaf in named]
 
 
-class Network(nn.Module):
+class Network(nn.Module, ActingNetwork):
     """A body, an MLP and a head. This is what a collector's workers get of a built-in policy."""
 
     def __init__(self, body: Body, mlp: MLP, head: Head, specs: EnvSpecs, masked: bool) -> None:
@@ -200,18 +201,15 @@ class Network(nn.Module):
         """With no log-probability, for an exporter."""
         return self._function(self.body, self.mlp, True, 1)(inputs)
 
-    def _plain_module(self) -> Network:
-        return self
-
-    def frozen(self, greedy: bool) -> Callable[[Any], Values]:
+    def inference_fn(self, greedy: bool) -> Callable[[Any], Values]:
         """For a collector: a function that acts with today's weights, on a fixed number of rows.
 
         It may give arrays in place of tensors, and leaves the rest to `finish`.
         """
         if type(self.mlp) is not MLP or (layers := layers_function(self.mlp)) is None:
-            return self._function(self.body.frozen(), self.mlp.forward, greedy, NOISE_STEPS)
+            return self._function(self.body.inference_fn(), self.mlp.forward, greedy, NOISE_STEPS)
         return act_function(self, layers, greedy) or self._function(
-            self.body.frozen(), lambda features: torch.from_numpy(layers(features.numpy())), greedy, NOISE_STEPS
+            self.body.inference_fn(), lambda features: torch.from_numpy(layers(features.numpy())), greedy, NOISE_STEPS
         )
 
     def _function(self, body: Any, mlp: Any, greedy: bool, noise_steps: int) -> Callable[[Any], Values]:
@@ -243,7 +241,7 @@ class Network(nn.Module):
             distribution = self.head.distribution(*(outputs[key,] for key in self.head.keys))
             outputs[LOG_PROB] = distribution.log_prob(outputs[self.head.key].detach())
 
-    def overruled(self, outputs: Values, log_prob: Tensor) -> None:
+    def on_random_action(self, outputs: Values, log_prob: Tensor) -> None:
         """A collector has replaced the action with a random one, of this log-probability."""
         if self.head.has_log_prob:
             outputs[LOG_PROB] = log_prob

@@ -15,6 +15,7 @@ from ..specs.env_specs import leaves_of
 from ..specs.leaves import PRESENT, Key
 from .fit import Fit
 from .heads import Head
+from .interface import ActingNetwork
 from .network import Keys, Network, Values
 
 _IS_INIT: Key = ("is_init",)
@@ -83,9 +84,9 @@ class GroupNetwork(nn.Module):
     def greedy(self, inputs: Any) -> Values:
         return self._each(lambda member, part, _: member.greedy(part), inputs)
 
-    def frozen(self, greedy: bool) -> Callable[[Any], Values]:
+    def inference_fn(self, greedy: bool) -> Callable[[Any], Values]:
         """As a member's, to which each agent of each env is a row."""
-        calls, count = [member.frozen(greedy) for member in self.members], self.agents.count
+        calls, count = [member.inference_fn(greedy) for member in self.members], self.agents.count
         reads = [(key, self.agents.outer(key)) for key in self.agents.reads if key != _IS_INIT]
 
         def act(inputs: Any) -> Values:
@@ -104,10 +105,10 @@ class GroupNetwork(nn.Module):
         call(own := {key: outputs[outer] for key in keys if (outer := self.agents.outer(key)) in outputs})
         outputs.update({self.agents.outer(key): value for key, value in own.items()})
 
-    def overruled(self, outputs: Values, log_prob: Tensor) -> None:
+    def on_random_action(self, outputs: Values, log_prob: Tensor) -> None:
         """The log-probability of all agents' actions together says nothing of any one's, which the caller adds."""
         unknown = log_prob.new_full((len(log_prob), self.agents.count), math.nan)
-        self._as_one(lambda own: self.members[0].overruled(own, unknown), outputs)
+        self._as_one(lambda own: self.members[0].on_random_action(own, unknown), outputs)
 
     def finish(self, outputs: Values) -> None:
         self._as_one(self.members[0].finish, outputs)
@@ -127,7 +128,7 @@ def _stack(parts: list[Any]) -> Any:
     return np.stack(parts, 1) if isinstance(parts[0], np.ndarray) else torch.stack(parts, 1)
 
 
-class TeamNetwork(nn.Module):
+class TeamNetwork(nn.Module, ActingNetwork):
     """Every group's network. This is what a collector's workers get."""
 
     def __init__(self, groups: Sequence[GroupNetwork], fit: Fit) -> None:
@@ -141,16 +142,13 @@ class TeamNetwork(nn.Module):
     def greedy(self, inputs: Any) -> Values:
         return {key: value for group in self.groups for key, value in group.greedy(inputs).items()}
 
-    def _plain_module(self) -> TeamNetwork:
-        return self
-
-    def frozen(self, greedy: bool) -> Callable[[Any], Values]:
-        calls = [group.frozen(greedy) for group in self.groups]
+    def inference_fn(self, greedy: bool) -> Callable[[Any], Values]:
+        calls = [group.inference_fn(greedy) for group in self.groups]
         return lambda inputs: {key: value for call in calls for key, value in call(inputs).items()}
 
-    def overruled(self, outputs: Values, log_prob: Tensor) -> None:
+    def on_random_action(self, outputs: Values, log_prob: Tensor) -> None:
         for group in self.groups:
-            group.overruled(outputs, log_prob)
+            group.on_random_action(outputs, log_prob)
 
     def finish(self, outputs: Values) -> None:
         for group in self.groups:

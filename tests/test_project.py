@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "specs": set(),
     "conf": set(),
     "compat": {"specs", "collectors"},
-    "collectors": {"specs"},
+    "collectors": {"specs", "policies"},
     "policies": {"specs"},
     "envs": {"specs"},
     "training": {"specs", "collectors", "policies", "envs"},

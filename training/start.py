@@ -14,6 +14,7 @@ from ..common.origins import origin_of
 from ..common.secrets import conceal
 from ..common.transform_statistics import STATISTICS
 from ..common.weights import weights_of
+from ..policies.interface import BuiltInPolicy
 from ..specs import EnvSpecs, SpecMismatchError
 from .checkpoints import read_checkpoint
 from .run import (
@@ -131,11 +132,11 @@ def _check_fit(policy: Any, built_for: EnvSpecs, specs: EnvSpecs) -> None:
         live = specs.observation_spec.get(key, None)
         if live is not None and (live.dtype is torch.uint8) != (spec.dtype is torch.uint8):
             raise SpecMismatchError(f"{key} was {spec.dtype}, but here it is {live.dtype}, which is on another scale.")
-    if hasattr(policy, "_check_fit") and built_for.full_action_spec != specs.full_action_spec:
+    if isinstance(policy, BuiltInPolicy) and built_for.full_action_spec != specs.full_action_spec:
         warnings.warn(
             "the actions' bounds differ from the other run's, and the policy goes on aiming at those", stacklevel=4
         )
-    for role in () if hasattr(policy, "_check_fit") else ("observation_spec", "full_action_spec"):
+    for role in () if isinstance(policy, BuiltInPolicy) else ("observation_spec", "full_action_spec"):
         for key, spec in getattr(built_for, role).items(True, True):
             live = getattr(specs, role).get(key, None)
             if live is None or (live.shape, getattr(live, "n", None)) != (spec.shape, getattr(spec, "n", None)):

@@ -1,6 +1,6 @@
 """Calling a policy on flat dicts of tensors, whatever kind it is.
 
-A built-in policy hands over a plain `nn.Module` through `_plain_module()`, which takes such a dict
+A built-in policy hands over a plain `nn.Module` through `acting_network()`, which takes such a dict
 itself: that is several times quicker than TensorDict modules are, and a worker needs only torch.
 """
 
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from ...common.keys import Values, as_key
+from ...policies.interface import ActingNetwork, BuiltInPolicy
 from ...specs.env_specs import leaves_of
 from ..batches.assembly import from_tensordict, to_tensordict
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
@@ -41,7 +42,9 @@ class CopySettings(NamedTuple):
 
 
 def plain_module(policy: Any) -> Any:
-    return policy._plain_module() if hasattr(type(policy), "_plain_module") else None
+    if isinstance(policy, ActingNetwork):
+        return policy
+    return policy.acting_network() if isinstance(policy, BuiltInPolicy) else None
 
 
 def check_policy(policy: Any) -> None:
@@ -67,7 +70,7 @@ def calling(
     """Give a function from inputs to outputs, for the policy as it is now and one number of rows."""
     if plain is not None:
         with torch.inference_mode():
-            yield plain.frozen(greedy=exploration not in ("RANDOM", None))
+            yield plain.inference_fn(greedy=exploration not in ("RANDOM", None))
         return
     from .direct import direct_call
 
@@ -149,7 +152,7 @@ def _copy(value: Any) -> Any:
 def overrule(policy: Any, plain: Any, values: Values, log_prob: torch.Tensor) -> None:
     """A random action, of this log-probability, has replaced the policy's. Mend the outputs that described that."""
     if plain is not None:
-        plain.overruled(values, log_prob.float())
+        plain.on_random_action(values, log_prob.float())
         return
     parts: list[Any] = list(policy.modules()) if isinstance(policy, torch.nn.Module) else []
     samplers = [part for part in parts if getattr(part, "return_log_prob", False) and hasattr(part, "log_prob_keys")]
@@ -159,8 +162,8 @@ def overrule(policy: Any, plain: Any, values: Values, log_prob: torch.Tensor) ->
         joint = len(keys) == 1 and values[key].numel() == len(log_prob)
         values[key] = log_prob.to(values[key]).view_as(values[key]) if joint else torch.full_like(values[key], np.nan)
     for part in parts if ("next", "previous_action") in values else ():
-        if hasattr(type(part), "overruled"):  # a built-in network, inside some other module
-            part.overruled(values, log_prob.float())
+        if isinstance(part, ActingNetwork):  # a built-in network, inside some other module
+            part.on_random_action(values, log_prob.float())
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ def test_acting_in_numpy_equals_acting_in_torch(shape, action, options):
     policy = scrambled(EnvSpecs(spaces.Box(-np.inf, np.inf, shape), action), **options)
     policy.update_normalization(TensorDict({"observation": torch.randn(50, *shape) * 0.2 + 1}, [50]))
     observation = torch.empty(8, *shape)
-    act = policy.network.frozen(greedy=True)
+    act = policy.network.inference_fn(greedy=True)
     for fresh in (False, False, True):  # written in place, as by a rollout, and then another tensor
         observation = (torch.empty_like(observation) if fresh else observation).normal_(0, 2)
         with torch.inference_mode():
@@ -46,7 +46,7 @@ def test_acting_in_numpy_equals_acting_in_torch(shape, action, options):
 def test_samples_drawn_in_numpy_follow_the_actors_distribution(action):
     policy = scrambled(EnvSpecs(box(2), action), hidden_sizes=[4])
     data = TensorDict({"observation": torch.ones(500, 2)}, [500])
-    act = policy.network.frozen(greedy=False)
+    act = policy.network.inference_fn(greedy=False)
     drawn = np.stack([act({("observation",): data["observation"]})["action",] for _ in range(70)])
     assert len(np.unique(drawn, axis=0)) == 70
     ours, theirs = torch.from_numpy(drawn).float(), policy.actor.get_dist(data).sample([70]).float()
@@ -79,7 +79,7 @@ class Doubled(nn.Linear):
 )
 def test_a_layer_that_the_user_swaps_in_is_called(layer):
     with make("CartPole-v1", policy_factory=scrambled, num_workers=0) as collector:
-        assert collector.policy._plain_module() is not None
+        assert collector.policy.acting_network() is not None
         collector.policy.network.mlp.layers[-1] = layer()
         batch, actor = take(collector), collector.policy.actor
     torch.testing.assert_close(batch["action_log_prob"], actor.get_dist(batch.copy()).log_prob(batch["action"]))
