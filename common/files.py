@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
 import os
@@ -17,7 +16,6 @@ MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 100
 MAX_YAML_BYTES = 64 * 1024
 MAX_YAML_DEPTH = 32
-COPIES = "ROLLSPEC_COPIES"  # the variable that names the folder of `copy_of`
 
 
 class RefusedFileError(ValueError):
@@ -53,11 +51,6 @@ def new_output(path: Path) -> Iterator[Path]:
         yield (partial := Path(scratch, target.name))
         check_free()
         partial.replace(target)
-
-
-def copy_of(name: str) -> Path:
-    """Where a Ray actor keeps the driver's checkpoint of this path, inside a run folder of its own."""
-    return Path(os.environ.get(COPIES, os.devnull), hashlib.sha256(name.encode()).hexdigest(), "checkpoints", "copy.pt")
 
 
 def write_json(path: Path, kind: str, version: int, body: dict[str, Any], indent: int | None = 1) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..common.files import copy_of
 from ..common.imports import require
+from ..common.opponents import copy_of
 from ..specs.leaves import flatten_mask
 
 Player = Callable[[Any, Any, np.random.Generator], Any]

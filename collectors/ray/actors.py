@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from ...common.files import COPIES, copy_of
+from ...common.opponents import COPIES_VARIABLE, copy_of
 from ..processes.backend import Builder, Context, Lost, Message, portable
 from ..processes.pool import ABORT_TIME
 from ..processes.progress import Progress
@@ -28,7 +28,7 @@ class Remote:
         os.environ.update(environ)
         self._builder, self._hosted = builder, None
         self._copies = tempfile.TemporaryDirectory(prefix="rollspec-")
-        os.environ[COPIES] = self._copies.name
+        os.environ[COPIES_VARIABLE] = self._copies.name
 
     def keep(self, name: str, checkpoint: bytes, description: bytes) -> None:
         (path := copy_of(name)).parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ from support import SAMPLES, acts, assert_counts, assert_same, collect, counting
 
 from rollspec.collectors import EnvError, RayCollector
 from rollspec.collectors.ray.cluster import keeping_to_this_machine
-from rollspec.common.files import copy_of
+from rollspec.common.opponents import copy_of
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
 from rollspec.training import PPO, SelfPlay, train
