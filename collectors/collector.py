@@ -16,6 +16,7 @@ from torchrl.envs import ExplorationType
 
 from ..common.arguments import whole_number
 from ..common.machine import usable_memory
+from ..common.migrations.collector_state import may_read_counters, upgrade_collector_state
 from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSource, EnvSpecs, SpecRegistry
@@ -315,12 +316,12 @@ class MultiSyncCollector(BaseCollector):
 
         An env that does not arrive where it was begins a new episode, with a warning.
         """
-        in_workers = any(streams.get("in_workers") for streams in state_dict.get("streams", ()))
-        in_workers |= state_dict.get("inference") == "workers"
+        state_dict = upgrade_collector_state(state_dict)
+        in_workers = state_dict.get("inference") == "workers"
         if in_workers and self._auto and not self._plan.in_workers and self._plan.workers.number:
             self._envs.close()  # even at one step a batch, a run goes on exactly as it began
             self._start(self._envs.share, self._plan.acts_in_workers("auto", self._envs.share, steps=2))
-        if leaves_of(self.specs).counters and state_dict.get("format") and "counters" not in state_dict["specs"]:
+        if leaves_of(self.specs).counters and state_dict.get("format") and may_read_counters(state_dict):
             self._read_counters_if_saved_so(state_dict)
         (sampler := self._ready()).load_state_dict(state_dict)
         self.seed = sampler.seed

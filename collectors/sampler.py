@@ -13,6 +13,7 @@ import torch
 
 from ..common.arguments import suggestion, whole_number
 from ..common.files import check_format
+from ..common.migrations.collector_state import upgrade_collector_state
 from ..common.serializable import from_serializable, to_serializable
 from ..common.transform_statistics import STATISTICS
 from ..common.weights import load_weights, weights_of
@@ -194,6 +195,7 @@ class Sampler(ABC):
         An env that does not arrive where it was begins a new episode, with a warning.
         """
         state = check_format(dict(state_dict), "this state", "rollspec-collector", STATE_VERSION)
+        state = upgrade_collector_state(state)
         self._await_ahead()
         check_state(self._envs, state)
         if state["policy"] and self.policy is None:

@@ -49,13 +49,6 @@ def check_state(envs: Shards, state: Mapping[str, Any]) -> None:
 def load_envs(envs: Shards, state: Mapping[str, Any], frames: int = 0) -> tuple[list[int], list[Any]]:
     """Return the envs that began new episodes, on seeds that differ from all so far, and the rollouts' extra states."""
     saved = {name: from_serializable(state.get(name, [])) for name in ("envs", "streams", "extra_states")}
-    # The first release had one entry for all the workers that ran a policy.
-    saved["streams"] = [
-        {"first": streams["first"] + sum(streams["sizes"][:n]), "sizes": [size], "here": own, "workers": []}
-        for streams in saved["streams"]
-        if streams.get("in_workers")
-        for n, (size, own) in enumerate(zip(streams["sizes"], streams["workers"], strict=True))
-    ] or saved["streams"]
     epoch = max(entry["epoch"] for entry in saved["envs"]) + frames + 1
     lost, fitted = envs.restore(saved, Seeding(state["seed"], epoch))
     warn_of_lost(lost)
