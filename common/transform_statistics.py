@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import re
@@ -14,8 +15,35 @@ import numpy as np
 
 # They are read and set as an env's attribute of this name, so they are saved and carried wherever those are.
 STATISTICS = "rollspec.statistics"
+POLICY_ATTRIBUTE = "env_statistics"
 _BASE = "rollspec_base"  # on a transform: its statistics when they were last set
 Arrays = dict[str, Any]  # "loc", "var" and "count" of each key, as `get_extra_state` names them
+
+
+def statistics_of(policy: Any) -> dict[str, Any] | None:
+    """Those of the envs that the policy last collected on, if they have any."""
+    return getattr(policy, POLICY_ATTRIBUTE, None)
+
+
+def attach_statistics(policy: Any, env_attrs: Mapping[str, Any]) -> None:
+    """Keep the statistics among these attributes, if any, on the policy, which is of no use without them."""
+    if STATISTICS in env_attrs:
+        with contextlib.suppress(AttributeError):  # A method, or None, takes no attributes.
+            setattr(policy, POLICY_ATTRIBUTE, env_attrs[STATISTICS])
+
+
+def with_frozen_statistics(env_attrs: Mapping[str, Any], policy: Any) -> dict[str, Any]:
+    """The attributes for an evaluation. Statistics that are among them go before the policy's."""
+    statistics = env_attrs.get(STATISTICS)
+    if not statistics:
+        statistics = statistics_of(policy)
+    if not statistics:
+        return dict(env_attrs)
+    return {**env_attrs, STATISTICS: statistics | {"frozen": True}}
+
+
+def without_statistics(env_attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in env_attrs.items() if name != STATISTICS}
 
 
 def normalizers(env: Any) -> list[Any]:

@@ -13,7 +13,7 @@ import torch
 from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...common.seeds import distinct_seeds
-from ...common.transform_statistics import STATISTICS
+from ...common.transform_statistics import with_frozen_statistics
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
@@ -71,9 +71,7 @@ def plan_episodes(
     share = replace(share, sources=share.sources[:episodes], total=min(episodes, len(share)))
     workers = min(workers, len(share)) if num_workers is not None or share.isolated else 0
     limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
-    attrs = dict(env_attrs or {})
-    if statistics := attrs.get(STATISTICS) or getattr(policy, "env_statistics", None):
-        attrs[STATISTICS] = statistics | {"frozen": True}
+    attrs = with_frozen_statistics(env_attrs or {}, policy)
     groups = [random_groups] if isinstance(random_groups, str) else random_groups
     return EpisodePlan(share, Workers(workers), seed, distinct_seeds(seed, episodes), limit, attrs, False, groups)
 
