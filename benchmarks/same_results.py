@@ -34,7 +34,7 @@ TRAININGS = {
     "ppo, recurrent": ["experiment=ppo_cartpole_memory", "total_frames=2048"],
     "ppo, continuous": ["experiment=ppo_halfcheetah", "total_frames=4096"],
     "ppo, pictures": ["experiment=ppo_pong", "total_frames=128", "collector.frames_per_batch=64"],
-    "ppo, several agents": ["experiment=ppo_simple_spread", "total_frames=512", "collector.frames_per_batch=256"],
+    "ppo, several agents": ["experiment=ppo_simple_spread", "total_frames=480", "collector.frames_per_batch=240"],
     "ppo, self-play": ["experiment=ppo_connect_four", "total_frames=1024", "collector.frames_per_batch=512"],
     "ppo, not traced": ["experiment=ppo_cartpole", "total_frames=512", "algo.compile=false"],
     "dqn": ["experiment=dqn_cartpole", "total_frames=2048"],
