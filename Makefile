@@ -1,15 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
 PACKAGES := cli collectors common compat conf envs policies specs training
 
-.PHONY: train test lint bench gpu
+# The tests start many interpreters, and each would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: train test test-all lint bench gpu
 
 train: .venv/.core
 	$(BIN)/rollspec train $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
 
 # mypy cannot follow an editable install's mapping of folders, so it is shown the checkout as `rollspec`.
 lint: .venv/.test

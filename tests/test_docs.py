@@ -36,6 +36,7 @@ def command(line):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_a_pages_examples_run(page, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -64,28 +65,33 @@ def example(name, monkeypatch, *arguments):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
+@pytest.mark.slow
 def test_the_spec_query_example(monkeypatch, capsys):
     example("spec_query.py", monkeypatch)
     assert "(4, 4)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_pipeline_example_learns(monkeypatch, capsys):
     example("custom_pipeline.py", monkeypatch)
     assert float(capsys.readouterr().out.split()[-1]) > 60
 
 
+@pytest.mark.slow
 def test_the_cloning_example_learns_from_a_dataset(monkeypatch, capsys):
     collect_dataset("CartPole-v1", acts(lambda x: (x[:, 2] + x[:, 3] > 0).long()), "expert", episodes=4)
     example("behaviour_cloning.py", monkeypatch, "expert")
     assert float(capsys.readouterr().out.split()[-1]) > 300
 
 
+@pytest.mark.slow
 def test_the_hydra_example(monkeypatch):
     example("hydra_launch.py", monkeypatch, "hydra.run.dir=run", "replays.count=0")
     assert float(rows("run/metrics.csv")[-1]["effort"]) > 0
 
 
 @pytest.mark.parametrize(("name", "least"), [("ppo.py", 25), ("dqn.py", 2), ("dqn.py --recurrent", 2), ("sac.py", 1)])
+@pytest.mark.slow
 def test_the_torchrl_scripts_make_progress(name, least, monkeypatch, capsys):
     example(f"torchrl/{name.split()[0]}", monkeypatch, *name.split()[1:])
     assert float(capsys.readouterr().out.split()[-1]) >= least

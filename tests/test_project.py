@@ -92,6 +92,7 @@ def test_a_large_import_leaves_the_garbage_collector_as_it_was_even_if_it_fails(
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_every_source_file_and_trains_beside_the_users_own_modules():
     source = Path("source")
     for folder in MAY_IMPORT:

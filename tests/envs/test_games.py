@@ -47,6 +47,7 @@ def test_tetris_foresees_what_the_game_then_does():
 
 
 @needs("tetris_gymnasium")
+@pytest.mark.slow
 def test_tetris_learns_to_clear_lines():
     summary = train(
         "ppo_tetris", 12_288, "algo.schedules.lr=constant", "eval.final_episodes=8", "env.kwargs.max_pieces=100"
@@ -55,6 +56,7 @@ def test_tetris_learns_to_clear_lines():
 
 
 @needs("pettingzoo")
+@pytest.mark.slow
 def test_connect_four_trains_against_itself():
     summary = train("ppo_connect_four", 6144, "callbacks.self_play.every=4096", "eval.final_episodes=100")
     assert summary["eval_win_mean"] > 0.65 and len(list(Path("run/opponents").iterdir())) == 1

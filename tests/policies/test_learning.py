@@ -13,6 +13,7 @@ from rollspec.collectors import evaluate
 from rollspec.policies import actor_critic
 from rollspec.training import PPO
 
+pytestmark = pytest.mark.slow
 SIGNS = np.float32([[-1], [1]])
 
 

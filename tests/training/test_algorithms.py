@@ -22,6 +22,7 @@ def trained(env, factory, algorithm, batches, steps=16):
     return collector.policy, metrics, batch
 
 
+@pytest.mark.slow
 def test_ppo_learns_cartpole():
     policy, metrics, _ = trained(
         "CartPole-v1",
@@ -65,12 +66,14 @@ class Patience(toy_envs.Counter):
         ),
     ],
 )
+@pytest.mark.slow
 def test_dqn_and_sac_learn_to_wait_for_the_larger_reward(env, factory, algorithm):
     policy, _, _ = trained(env, partial(factory, hidden_sizes=[32]), algorithm, 12)
     assert evaluate(env, policy, episodes=2).returns.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(("weights", "action"), [((1, 0), 0), ((1, 1), 1), ((4, 1), 0)])
+@pytest.mark.slow
 def test_each_head_learns_its_component_and_the_weights_drive_the_policy(weights, action):
     policy, _, batch = trained(
         toy_envs.TwoGoals, actor_critic, partial(PPO, lr=3e-3, epochs=4, reward_weights=weights), 20

@@ -78,6 +78,7 @@ def test_each_agent_bootstraps_by_its_own_flags():
     assert targets[2, 2:5].tolist() == [1.75, 1.5, 1]
 
 
+@pytest.mark.slow
 def test_a_team_learns_resumes_exactly_and_reports_each_groups_return(capsys, monkeypatch):
     options = {"env": SHIFTS, "factory": partial(actor_critic, central_critic=True), "checkpoint_every": 160}
     options["algorithm"] = partial(PPO, lr=0.01, epochs=4, gamma=0.5, normalize_rewards=True)

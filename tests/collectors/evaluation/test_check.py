@@ -41,6 +41,7 @@ def test_shared_sprites_are_caught_and_isolation_cures_them(monkeypatch):
     assert verdicts(EnvRecipe("sprite_env:SpriteEnv", isolated=True))[0].ok
 
 
+@pytest.mark.slow
 def test_64_isolated_envs_see_only_their_own_sprites_in_little_memory():
     shared, isolated = python(ROOT / "examples" / "sprite_env.py").stdout.splitlines()
     assert not shared.startswith("isolated=False: 0 wrong")

@@ -24,7 +24,7 @@ from rollspec.specs import EnvRecipe, SpecRegistry
 from rollspec.training import PPO, SelfPlay, train
 
 ray = pytest.importorskip("ray")
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 def on_ray(env, policy=None, *, steps=12, num_envs=3, **options):
