@@ -19,8 +19,8 @@ def seconds(function, *args):
 def evaluation():
     """It must come first, since the command's imports are part of its time."""
     from rollspec.cli import main
-    from rollspec.training.evaluator import Evaluator
-    from rollspec.training.replays import Replays
+    from rollspec.training.callbacks.episode_replays import Replays
+    from rollspec.training.callbacks.evaluation import Evaluator
 
     spent = {}
 

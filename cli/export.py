@@ -19,8 +19,8 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     from ..specs import EnvSpecs
     from ..training import export_policy
-    from ..training.checkpoints import read_checkpoint
-    from ..training.run import locate
+    from ..training.runs.checkpoints import read_checkpoint
+    from ..training.runs.folder import locate
 
     folder, path = locate(args.run, args.checkpoint)
     policy = stored_policy(description := folder.description(), read_checkpoint(path))

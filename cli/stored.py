@@ -82,7 +82,7 @@ class Stored:
 
 
 def stored_policy(description: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
-    from ..training.run import policy_from
+    from ..training.runs.folder import policy_from
     from .configs import target
 
     config = description["config"] if isinstance(description["config"], dict) else {}
@@ -93,9 +93,9 @@ def stored_policy(description: Mapping[str, Any], state: Mapping[str, Any]) -> A
 
 def open_run(args: argparse.Namespace) -> Stored:
     from ..common.serializable import from_serializable
-    from ..training.checkpoints import read_checkpoint
-    from ..training.replays import SELF
-    from ..training.run import locate
+    from ..training.callbacks.episode_replays import SELF
+    from ..training.runs.checkpoints import read_checkpoint
+    from ..training.runs.folder import locate
 
     folder, path = locate(args.run, args.checkpoint)
     description, state = folder.description(), read_checkpoint(path)

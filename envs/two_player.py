@@ -18,7 +18,7 @@ from ..specs.leaves import flatten_mask
 
 Player = Callable[[Any, Any, np.random.Generator], Any]
 # Named and not imported: it brings torch, and only a checkpoint needs it.
-_CHECKPOINT_PLAYER = "rollspec.training.self_play:checkpoint_player"
+_CHECKPOINT_PLAYER = "rollspec.training.callbacks.self_play:checkpoint_player"
 
 
 class TwoPlayer(gym.Env[Any, Any]):

@@ -1,13 +1,13 @@
 """Algorithms on TorchRL's losses, the loop that they share, and the run folder."""
 
-from .dqn import DQN
+from .algorithms.dqn import DQN
+from .algorithms.ppo import PPO
+from .algorithms.sac import SAC
+from .callbacks.self_play import SelfPlay
 from .export import export_policy
 from .loop import train
 from .loss_step import LossStep
-from .ppo import PPO
-from .run import load_policy
-from .sac import SAC
-from .self_play import SelfPlay
-from .session import Progress
+from .runs.folder import load_policy
+from .trainer import Progress
 
 __all__ = ["DQN", "PPO", "SAC", "LossStep", "Progress", "SelfPlay", "export_policy", "load_policy", "train"]

@@ -9,15 +9,15 @@ from ..collectors import MultiSyncCollector, keeping_workers
 from ..common.arguments import whole_number
 from ..common.runs import check_unused
 from ..common.seeds import RngScope, SeedPurpose, derive
-from .algorithm import Algorithm
-from .display import progress_bar
-from .evaluator import EvalOptions, Evaluator, options_from
-from .replays import ReplayOptions, Replays
-from .run import Folder, RunFolder, describe_factory
-from .session import Progress, Session
-from .start import own_origin, pass_on_statistics, resumed_origin, start_from
-from .stopping import deferred_signals, sole_writer
-from .trackers import Trackers
+from .algorithms.base import Algorithm
+from .callbacks.episode_replays import ReplayOptions, Replays
+from .callbacks.evaluation import EvalOptions, Evaluator, options_from
+from .runs.folder import Folder, RunFolder, describe_factory
+from .runs.warm_start import own_origin, pass_on_statistics, resumed_origin, start_from
+from .signals import deferred_signals, sole_writer
+from .tracking.progress_bar import progress_bar
+from .tracking.trackers import Trackers
+from .trainer import Progress, Session
 
 
 def train(

@@ -10,7 +10,7 @@ from torchrl.objectives import A2CLoss, ClipPPOLoss
 from rollspec.collectors import evaluate
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.training import DQN, PPO, SAC
-from rollspec.training.ppo import RewardScaler
+from rollspec.training.algorithms.ppo import RewardScaler
 
 
 def trained(env, factory, algorithm, batches, steps=16):
@@ -132,7 +132,7 @@ def test_values_taken_from_following_rows_are_those_of_the_critic(env, recurrent
     for own in ppo._advantages:
         expected = own._values(batch["next"])
         with monkeypatch.context() as patch:
-            patch.setattr("rollspec.training.advantages._FEW_BYTES", 0)
+            patch.setattr("rollspec.training.algorithms.advantages._FEW_BYTES", 0)
             torch.testing.assert_close(own._next_values(batch, own._values(batch)), expected)
 
 

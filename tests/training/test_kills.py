@@ -15,7 +15,7 @@ from support import rows, run
 
 from rollspec.policies import q_network
 from rollspec.training import DQN, load_policy
-from rollspec.training.tables import Table
+from rollspec.training.runs.tables import Table
 
 OPTIONS = {
     "factory": partial(q_network, hidden_sizes=[4]),

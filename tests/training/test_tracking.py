@@ -7,7 +7,7 @@ from support import At, rows, run, wait_until
 from torchrl.record.loggers import CSVLogger, MLFlowLogger, TensorboardLogger
 
 from rollspec.training import PPO
-from rollspec.training.trackers import Tracker
+from rollspec.training.tracking.trackers import Tracker
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from support import SAMPLES, make, run, take
 
 from rollspec.policies import q_network
-from rollspec.training import DQN, transitions
-from rollspec.training.transitions import Transitions
+from rollspec.training import DQN
+from rollspec.training.algorithms import transition_storage
+from rollspec.training.algorithms.transition_storage import Transitions
 
 OBSERVATION, FOLLOWING = ("observation",), ("next", "observation")
 
@@ -27,7 +28,7 @@ OBSERVATION, FOLLOWING = ("observation",), ("next", "observation")
 def test_any_batches_come_back_as_they_went_in_also_through_a_state(capacity, batches, dtype):
     rng, buffer, rows, last = np.random.default_rng(0), Transitions([OBSERVATION], capacity), [], {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transitions, "_BLOCK_BYTES", 16)
+        patch.setattr(transition_storage, "_BLOCK_BYTES", 16)
         for envs, steps, resize in batches:
             seen = rng.integers(0, 9, (envs, steps + 1, 2)).astype(dtype)
             seen[:, 0] = last.get(envs, seen[:, 0])

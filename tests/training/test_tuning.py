@@ -8,7 +8,7 @@ from support import At, rows, run
 from torchrl.objectives import ClipPPOLoss
 
 from rollspec.training import PPO, load_policy
-from rollspec.training.tuning import _like
+from rollspec.training.callbacks.tuning import _like
 
 
 def edit(frames, text, encoding="utf-8"):

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from ..common.keys import Values
-from ..common.weights import load_weights, weights_of
-from .loss_step import LossStep
+from ...common.keys import Values
+from ...common.weights import load_weights, weights_of
+from ..loss_step import LossStep
 
 _SHAPES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,

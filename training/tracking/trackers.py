@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..collectors import Episode
-from ..common.arguments import whole_number
-from ..common.keys import info_scalar
+from ...collectors import Episode
+from ...common.arguments import whole_number
+from ...common.keys import info_scalar
 
 DEFAULT_TRACKERS = {"return_mean": {"key": "return"}, "length_mean": {"key": "length"}}
 _WINDOWED = {"mean": np.mean, "min": np.min, "max": np.max}

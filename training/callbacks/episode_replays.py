@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..collectors import record_replays
-from ..common.arguments import whole_number
-from ..common.imports import python_command
-from .evaluator import Evaluator
-from .run import RunFolder
+from ...collectors import record_replays
+from ...common.arguments import whole_number
+from ...common.imports import python_command
+from ..runs.folder import RunFolder
+from .evaluation import Evaluator
 
 SELF = "self"  # as an opponent: the checkpoint that is playing
 _RENDER_TIMEOUT = 600.0

@@ -12,9 +12,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives.value import GAE
 
-from ..common.keys import Key, Values
-from ..policies.encoders import CLIP, Normalizer
-from ..specs import EnvSpecs
+from ...common.keys import Key, Values
+from ...policies.encoders import CLIP, Normalizer
+from ...specs import EnvSpecs
 
 VALUE_BYTES = 16 * 2**20  # of observations that the critic is given at once
 _FEW_BYTES = 4 * 2**20

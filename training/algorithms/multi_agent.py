@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from ..specs import EnvSpecs
-from .algorithm import part_of
+from ...specs import EnvSpecs
+from .base import part_of
 
 
 def networks_of(policy: Any, specs: EnvSpecs) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.objectives import DQNLoss, HardUpdate
 
-from ..common.arguments import whole_number
-from ..specs import EnvSpecs
-from .algorithm import Algorithm, build_loss, check_setting, part_of
-from .off_policy import Experience
+from ...common.arguments import whole_number
+from ...specs import EnvSpecs
+from .base import Algorithm, build_loss, check_setting, part_of
+from .replay_buffer import Experience
 
 
 class DQN(Algorithm):

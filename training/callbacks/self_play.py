@@ -15,12 +15,12 @@ from gymnasium import ActionWrapper, ObservationWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 from gymnasium.wrappers import FrameStackObservation
 
-from ..collectors import PolicyRunner
-from ..common.arguments import whole_number
-from ..common.weights import weights_of
-from ..specs import EnvSpecs
-from .checkpoints import write_checkpoint
-from .run import RunFolder, load_policy, locate
+from ...collectors import PolicyRunner
+from ...common.arguments import whole_number
+from ...common.weights import weights_of
+from ...specs import EnvSpecs
+from ..runs.checkpoints import write_checkpoint
+from ..runs.folder import RunFolder, load_policy, locate
 
 
 class SelfPlay:

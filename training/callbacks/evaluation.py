@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..collectors import Evaluation, MultiSyncCollector, evaluate
-from ..common.arguments import whole_number
-from ..common.machine import can_fork
-from ..common.secrets import conceal
-from ..common.seeds import SeedPurpose, derive
-from ..common.serializable import jsonable
-from ..common.transform_statistics import STATISTICS
+from ...collectors import Evaluation, MultiSyncCollector, evaluate
+from ...common.arguments import whole_number
+from ...common.machine import can_fork
+from ...common.secrets import conceal
+from ...common.seeds import SeedPurpose, derive
+from ...common.serializable import jsonable
+from ...common.transform_statistics import STATISTICS
 
 
 @dataclass(frozen=True)

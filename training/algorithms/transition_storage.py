@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..common.keys import Key
+from ...common.keys import Key
 
 Array = NDArray[Any]
 FORMAT = "rollspec-transitions"

@@ -15,8 +15,8 @@ from typing import Any
 
 from torchrl.record.loggers import MLFlowLogger
 
-from ..common.secrets import TEMPLATE, conceal, masked
-from .sinks import MLflowSink, Row, Sink, going_on_in
+from ...common.secrets import TEMPLATE, conceal, masked
+from .logger_adapters import MLflowSink, Row, Sink, going_on_in
 
 _PAUSE = 2.0  # seconds that rows gather, since one write to a database costs about as much as fifty
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from ..common.files import atomic_write, check_format
+from ...common.files import atomic_write, check_format
+from ..algorithms.transition_storage import FORMAT
 from .tables import reading
-from .transitions import FORMAT
 
 VERSION = 1
 

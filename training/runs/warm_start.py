@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..collectors import MultiSyncCollector, PolicyRunner
-from ..common.internals import is_hooked
-from ..common.origins import origin_of
-from ..common.secrets import conceal
-from ..common.transform_statistics import STATISTICS
-from ..common.weights import weights_of
-from ..policies.interface import BuiltInPolicy
-from ..specs import EnvSpecs, SpecMismatchError
+from ...collectors import MultiSyncCollector, PolicyRunner
+from ...common.internals import is_hooked
+from ...common.origins import origin_of
+from ...common.secrets import conceal
+from ...common.transform_statistics import STATISTICS
+from ...common.weights import weights_of
+from ...policies.interface import BuiltInPolicy
+from ...specs import EnvSpecs, SpecMismatchError
 from .checkpoints import read_checkpoint
-from .run import (
+from .folder import (
     Folder,
     build_policy,
     describe_factory,

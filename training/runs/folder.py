@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from ..collectors import PolicyRunner
-from ..common.files import write_json
-from ..common.origins import note_origin
-from ..common.runs import VERSION, read_run, run_of
-from ..common.secrets import conceal
-from ..common.serializable import from_serializable
-from ..common.transform_statistics import STATISTICS
-from ..common.weights import load_weights
-from ..specs import EnvRecipe, EnvSpecs
+from ...collectors import PolicyRunner
+from ...common.files import write_json
+from ...common.origins import note_origin
+from ...common.runs import VERSION, read_run, run_of
+from ...common.secrets import conceal
+from ...common.serializable import from_serializable
+from ...common.transform_statistics import STATISTICS
+from ...common.weights import load_weights
+from ...specs import EnvRecipe, EnvSpecs
 from .checkpoints import Checkpoints, read_checkpoint
 
 Folder = str | os.PathLike[str]

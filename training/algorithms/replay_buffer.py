@@ -10,13 +10,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import NonTensor
 
-from ..common.arguments import whole_number
-from ..common.files import check_format
-from ..common.keys import Values, as_key
-from ..common.machine import usable_memory
-from ..specs import EnvSpecs
-from .algorithm import check_setting
-from .transitions import FORMAT, Array, Transitions
+from ...common.arguments import whole_number
+from ...common.files import check_format
+from ...common.keys import Values, as_key
+from ...common.machine import usable_memory
+from ...specs import EnvSpecs
+from .base import check_setting
+from .transition_storage import FORMAT, Array, Transitions
 
 _DRAW_BYTES = 4 * 2**20  # of minibatches that are drawn at once
 

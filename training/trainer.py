@@ -16,14 +16,14 @@ from tensordict import TensorDictBase
 from ..collectors import MultiSyncCollector
 from ..common.seeds import RngScope, SeedPurpose, derive, get_globals, set_globals
 from ..common.serializable import from_serializable, jsonable, to_serializable
-from .checkpoints import read_checkpoint
-from .evaluator import Evaluator
-from .loggers import Loggers
-from .run import RunFolder, restore_policy
-from .start import Origin
-from .tables import Table
-from .trackers import Trackers, episode_row
-from .tuning import Tuning
+from .callbacks.evaluation import Evaluator
+from .callbacks.tuning import Tuning
+from .runs.checkpoints import read_checkpoint
+from .runs.folder import RunFolder, restore_policy
+from .runs.tables import Table
+from .runs.warm_start import Origin
+from .tracking.loggers import Loggers
+from .tracking.trackers import Trackers, episode_row
 
 
 @dataclass

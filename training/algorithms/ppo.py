@@ -15,16 +15,16 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.modules.utils import get_primers_from_module
 from torchrl.objectives import ClipPPOLoss
 
-from ..common.arguments import whole_number
-from ..common.keys import Key, Values, as_key, nest
-from ..policies.encoders import Normalizer
-from ..policies.heads import LOG_PROB
-from ..policies.network import sharing_features
-from ..specs import EnvSpecs
+from ...common.arguments import whole_number
+from ...common.keys import Key, Values, as_key, nest
+from ...policies.encoders import Normalizer
+from ...policies.heads import LOG_PROB
+from ...policies.network import sharing_features
+from ...specs import EnvSpecs
+from ..loss_step import LossStep
 from .advantages import VALUE_BYTES, Advantages, RewardScaler
-from .algorithm import Algorithm, build_loss, part_of
-from .groups import GroupLosses, networks_of
-from .loss_step import LossStep
+from .base import Algorithm, build_loss, part_of
+from .multi_agent import GroupLosses, networks_of
 
 
 class PPO(Algorithm):

@@ -1,0 +1,4 @@
+"""What turns a batch into new weights. Nothing here knows of collectors, callbacks or the run folder.
+
+Start at `base.py`, which has what every algorithm shares. `dqn.py` is the shortest whole algorithm.
+"""

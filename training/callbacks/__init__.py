@@ -1,0 +1,1 @@
+"""What happens around the updates: evaluation, episode replays, live tuning and self-play."""
