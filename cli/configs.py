@@ -98,7 +98,7 @@ def revealed(value: Any) -> Any:
 
 def target(config: Any, where: str) -> Callable[..., Any]:
     """A config with a `_target_` as a partial, its keys checked against the target's arguments."""
-    from ..training.callbacks.evaluation import check_flags
+    from ..training.callbacks.options import check_flags
 
     if not isinstance(config, Mapping) or "_target_" not in config:
         raise ValueError(f"{where} needs a `_target_`")

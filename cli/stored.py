@@ -82,7 +82,7 @@ class Stored:
 
 
 def stored_policy(description: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
-    from ..training.runs.folder import policy_from
+    from ..training.runs.stored_policy import policy_from
     from .configs import target
 
     config = description["config"] if isinstance(description["config"], dict) else {}

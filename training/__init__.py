@@ -7,7 +7,7 @@ from .callbacks.self_play import SelfPlay
 from .export import export_policy
 from .loop import train
 from .loss_step import LossStep
-from .runs.folder import load_policy
+from .runs.stored_policy import load_policy
 from .trainer import Progress
 
 __all__ = ["DQN", "PPO", "SAC", "LossStep", "Progress", "SelfPlay", "export_policy", "load_policy", "train"]

@@ -11,8 +11,10 @@ from ..common.runs import check_unused
 from ..common.seeds import RngScope, SeedPurpose, derive
 from .algorithms.base import Algorithm
 from .callbacks.episode_replays import ReplayOptions, Replays
-from .callbacks.evaluation import EvalOptions, Evaluator, options_from
-from .runs.folder import Folder, RunFolder, describe_factory
+from .callbacks.evaluation import EvalOptions, Evaluator
+from .callbacks.options import options_from
+from .runs.folder import Folder, RunFolder
+from .runs.stored_policy import describe_factory
 from .runs.warm_start import own_origin, pass_on_statistics, resumed_origin, start_from
 from .signals import deferred_signals, sole_writer
 from .tracking.progress_bar import progress_bar

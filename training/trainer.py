@@ -19,7 +19,8 @@ from ..common.serializable import from_serializable, jsonable, to_serializable
 from .callbacks.evaluation import Evaluator
 from .callbacks.tuning import Tuning
 from .runs.checkpoints import read_checkpoint
-from .runs.folder import RunFolder, restore_policy
+from .runs.folder import RunFolder
+from .runs.stored_policy import restore_policy
 from .runs.tables import Table
 from .runs.warm_start import Origin
 from .tracking.loggers import Loggers

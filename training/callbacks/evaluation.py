@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import math
 import warnings
@@ -28,21 +27,6 @@ class EvalOptions:
     num_envs: int = 16
     max_steps: int | None = 30_000
     env_attrs: Mapping[str, Any] | None = None  # over those in force in training
-
-
-def check_flags(function: Any, given: Mapping[str, Any], name: str) -> None:
-    """In a config, `no` and `off` are text, which would count as true."""
-    for key, parameter in inspect.signature(function).parameters.items():
-        if isinstance(parameter.default, bool) and given.get(key, True) not in (True, False):
-            raise ValueError(f"{name}.{key} must be true or false, not {given[key]!r}")
-
-
-def options_from(kind: Any, given: Mapping[str, Any] | None, name: str) -> Any:
-    known = list(inspect.signature(kind).parameters)
-    if unknown := [key for key in given or {} if key not in known]:
-        raise ValueError(f"{name} has no option {unknown[0]!r}; it has {', '.join(known)}")
-    check_flags(kind, given or {}, name)
-    return kind(**(given or {}))
 
 
 class Evaluator:

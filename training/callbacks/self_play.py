@@ -20,7 +20,8 @@ from ...common.arguments import whole_number
 from ...common.weights import weights_of
 from ...specs import EnvSpecs
 from ..runs.checkpoints import write_checkpoint
-from ..runs.folder import RunFolder, load_policy, locate
+from ..runs.folder import RunFolder, locate
+from ..runs.stored_policy import load_policy
 
 
 class SelfPlay:

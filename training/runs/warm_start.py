@@ -17,12 +17,11 @@ from ...common.weights import weights_of
 from ...policies.interface import BuiltInPolicy
 from ...specs import EnvSpecs, SpecMismatchError
 from .checkpoints import read_checkpoint
-from .folder import (
-    Folder,
+from .folder import Folder, locate
+from .stored_policy import (
     build_policy,
     describe_factory,
     import_factory,
-    locate,
     policy_from,
     policy_specs,
     restore_policy,
