@@ -20,7 +20,8 @@ from ..common.machine import describe_exit, end_children
 from .describe import check_kind, check_reset, describe, is_torchrl, modules_of
 from .env_specs import EnvSpecs
 from .errors import EnvError, env_error
-from .source import EnvSource, environ_of, pack_source, unpack_source
+from .source import EnvSource, environ_of
+from .transfer import pack_source, unpack_source
 
 TIMEOUT = 600.0
 

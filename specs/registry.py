@@ -12,10 +12,11 @@ import gymnasium as gym
 import platformdirs
 
 from ..common.files import RefusedFileError, write_json
+from .cache_keys import cache_key, name_key
 from .describe import versions_of
 from .env_specs import EnvSpecs
 from .recipe import EnvRecipe, stored_recipe, thaw
-from .source import EnvSource, cache_key, name_key
+from .source import EnvSource
 from .store import MALFORMED, Entry, Store, read_entries, version_for
 
 EnvLike = str | EnvRecipe | EnvSource | Callable[[], Any]

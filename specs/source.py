@@ -6,20 +6,15 @@ import contextlib
 import functools
 import importlib
 import inspect
-import json
-import pickle
 import pkgutil
 import re
-import sys
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 
-from ..common.captured import Captured, dumps, find_captured, number
+from ..common.captured import Captured, find_captured
 from ..common.serializable import from_serializable
 from ..common.transform_statistics import note_start
 from .errors import BadDataError
@@ -31,7 +26,7 @@ _FAMILIES = [
     (r"ALE/.*|\w+NoFrameskip-v\d", "ale_py", "atari"),
     (r"(MiniGrid|BabyAI)-.*", "minigrid", "minigrid"),
 ]
-_IMPORT_PATH = r"\w+([.:]\w+)+"
+IMPORT_PATH = r"\w+([.:]\w+)+"
 
 
 @dataclass(frozen=True)
@@ -66,22 +61,11 @@ class EnvSource:
         return with_mask_in_info(env)
 
 
-def cache_key(source: EnvSource) -> str | None:
-    """What its specs are cached under. Code that no import path reaches needs a name."""
-    if source.factory is not None or _main_paths(source):
-        return source.name and name_key(source.name)
-    data = source.recipe._fields()
-    if re.fullmatch(_IMPORT_PATH, data["id"]):
-        data["id"] = data["id"].replace(":", ".")
-    del data["isolated"], data["seed_each_episode"]  # neither changes the env
-    return json.dumps(data, sort_keys=True)
-
-
 def environ_of(source: EnvSource) -> dict[str, str]:
     return dict(from_serializable(thaw(source.recipe.environ)))
 
 
-def _main_paths(source: EnvSource) -> list[str]:
+def paths_in_main(source: EnvSource) -> list[str]:
     paths = [source.recipe.id, *(wrapper["id"] for wrapper in source.recipe.wrappers)]
     return [path for path in paths if re.match(r"__main__[.:]", path)]
 
@@ -101,7 +85,7 @@ def check_id(source: EnvSource) -> None:
 def _find(source: EnvSource) -> Callable[..., Any] | None:
     """Return the callable that the id names, or None for a gymnasium id."""
     id = source.recipe.id
-    if id not in gym.registry and re.fullmatch(_IMPORT_PATH, id):
+    if id not in gym.registry and re.fullmatch(IMPORT_PATH, id):
         maker: Callable[..., Any] = _resolve(id)
         return maker
     module, _, name = id.rpartition(":")
@@ -144,57 +128,9 @@ def _from_recipe(source: EnvSource, num_envs: int, seed: int | list[int]) -> Any
     return env
 
 
-def pack_source(source: EnvSource) -> bytes:
-    """Pickle this source with what only this process knows: `__main__`, and run-time registrations."""
-    known = source.factory is None and source.recipe.id in gym.registry
-    registrations = []
-    for spec in gym.registry.values():
-        # Unpickling another env's class could import anything, torch included.
-        if not known or isinstance(spec.entry_point, str):
-            with contextlib.suppress(Exception):  # an unrelated env may be unpicklable
-                registrations.append(cloudpickle.dumps(spec))
-    own = gym.registry.get(source.recipe.id)
-    paths = _main_paths(source)
-    paths += [p for s in gym.registry.values() if (p := str(s.entry_point)).startswith("__main__:")]
-    main = {name: getattr(sys.modules["__main__"], name, None) for name in map(_top_name, paths)}
-    tensors = captured_by(source).tensors
-    try:
-        return dumps((source, tensors, own, main, registrations))
-    except Exception as error:
-        raise TypeError(
-            f"{source.label} cannot be sent to another process: {error}. Create such objects inside the "
-            "function that builds the env."
-        ) from error
-
-
-def unpack_source(packed: bytes) -> EnvSource:
-    """Undo `pack_source`, in a process of our own."""
-    source, tensors, own, main, registrations = pickle.loads(packed)
-    number(tensors)
-    vars(sys.modules["__main__"]).update(main)
-    for registration in registrations:
-        with contextlib.suppress(Exception):
-            spec = pickle.loads(registration)
-            gym.registry[spec.id] = spec
-    if own is not None:
-        gym.registry[own.id] = own
-    # A module that registers its ids on import will find them there already.
-    warnings.filterwarnings("ignore", ".*Overriding environment")
-    assert isinstance(source, EnvSource)
-    return source
-
-
 def captured_by(source: EnvSource) -> Captured:
     """What the source's function has captured. Its tensors stay the function's own when the source is pickled."""
     return source._captured
-
-
-def name_key(name: str) -> str:
-    return json.dumps({"name": name})
-
-
-def _top_name(main_path: Any) -> str:
-    return re.split("[.:]", main_path)[1]
 
 
 @functools.cache

@@ -13,7 +13,8 @@ from ...common.machine import usable_cores
 from ...common.seeds import SeedPurpose, derive, seed_globals
 from ...specs import EnvSource, SpecRegistry
 from ...specs.errors import BadDataError, env_error
-from ...specs.source import captured_by, check_id, environ_of, pack_source, unpack_source
+from ...specs.source import captured_by, check_id, environ_of
+from ...specs.transfer import pack_source, unpack_source
 
 
 @dataclass(frozen=True)
