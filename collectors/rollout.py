@@ -12,8 +12,8 @@ import torch
 from ..common.arguments import whole_number
 from ..common.seeds import SeedPurpose, draw_seed, sequence
 from ..specs import EnvRecipe, EnvSource
-from ..specs.describe import is_torchrl
 from ..specs.env_specs import leaves_of
+from ..specs.live_envs import is_torchrl
 from .acting.random_actions import RandomActions
 from .acting.staging import check_device, device_of
 from .batches.assembly import Segment, complete, to_tensordict

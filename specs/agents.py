@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,10 +17,6 @@ from .spaces import encode_space
 
 STATE = ("state",)
 _TAKEN = {"", "next", "collector", "is_init", "info", *STATE, *AGENT_FLAGS}
-
-
-def is_pettingzoo(env: Any, kind: str = "ParallelEnv") -> bool:
-    return "pettingzoo" in sys.modules and isinstance(env, getattr(sys.modules["pettingzoo"], kind))
 
 
 @dataclass(frozen=True)

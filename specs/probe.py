@@ -17,11 +17,13 @@ import psutil
 
 from ..common.imports import python_command
 from ..common.machine import describe_exit, end_children
-from .describe import check_kind, check_reset, describe, is_torchrl, modules_of
+from .describe import describe
 from .env_specs import EnvSpecs
 from .errors import EnvError, env_error
+from .live_envs import check_kind, check_reset, is_torchrl
 from .source import EnvSource, environ_of
 from .transfer import pack_source, unpack_source
+from .versions import modules_of
 
 TIMEOUT = 600.0
 

@@ -13,11 +13,11 @@ import platformdirs
 
 from ..common.files import RefusedFileError, write_json
 from .cache_keys import cache_key, name_key
-from .describe import versions_of
 from .env_specs import EnvSpecs
 from .recipe import EnvRecipe, stored_recipe, thaw
 from .source import EnvSource
 from .store import MALFORMED, Entry, Store, read_entries, version_for
+from .versions import versions_of
 
 EnvLike = str | EnvRecipe | EnvSource | Callable[[], Any]
 

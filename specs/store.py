@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from ..common.files import RefusedFileError, check_format, read_json, write_json
 from .cache_keys import cache_key, name_key
-from .describe import installed_version
 from .env_specs import EnvSpecs
 from .recipe import EnvRecipe, stored_recipe
 from .source import EnvSource
+from .versions import installed_version
 
 VERSION = 2
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from ...common.transform_statistics import is_blank, normalizers
 from ...specs import EnvSource
-from ...specs.describe import check_kind, is_torchrl, layers, unbatch
 from ...specs.errors import BadDataError
+from ...specs.live_envs import check_kind, is_torchrl, layers, unbatch
 from ..processes.progress import Progress
 from ..stepping.adapters import build_vector, final_of
 from ..stepping.attributes import set_attrs

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ...common.machine import can_fork
-from ...specs.describe import versions_of
 from ...specs.registry import EnvLike
+from ...specs.versions import versions_of
 from ..stepping.share import is_list
 from ..stepping.workers import Workers
 from .episodes import plan_episodes, play_episodes

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...common.serializable import jsonable
-from ...specs.describe import layers
+from ...specs.live_envs import layers
 
 RECORD = "rollspec.record"  # in the final info of a recorded episode
 

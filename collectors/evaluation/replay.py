@@ -16,12 +16,13 @@ from ...common.files import atomic_write, read_json, write_json
 from ...common.frames import as_frame
 from ...common.serializable import from_serializable, jsonable
 from ...specs import EnvRecipe, EnvSource, SpecRegistry
-from ...specs.describe import describe, installed_version
+from ...specs.describe import describe
 from ...specs.errors import BadDataError, env_error
 from ...specs.leaves import Array, Leaf
 from ...specs.recipe import stored_recipe
 from ...specs.registry import EnvLike
 from ...specs.store import MALFORMED
+from ...specs.versions import installed_version
 from ..batches.layout import Layout
 from ..stepping.attributes import set_attrs
 from ..stepping.convert import join_leaves

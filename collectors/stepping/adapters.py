@@ -14,8 +14,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
 
 from ...specs import EnvSource
-from ...specs.describe import check_kind, check_reset, is_torchrl, layers, unbatch
 from ...specs.errors import BadDataError
+from ...specs.live_envs import check_kind, check_reset, is_torchrl, layers, unbatch
 from .attributes import snapshot
 
 # Wrappers that remember nothing between steps, and so do not mind a reset of some envs.

@@ -11,8 +11,8 @@ import numpy as np
 
 from ...common.arguments import suggestion
 from ...common.transform_statistics import STATISTICS, read_statistics, write_statistics
-from ...specs.describe import layers
 from ...specs.errors import BadDataError
+from ...specs.live_envs import layers
 
 
 class Operation(NamedTuple):

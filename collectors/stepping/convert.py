@@ -11,10 +11,10 @@ from gymnasium import Space, spaces
 
 from ...common.keys import nest
 from ...specs import EnvSpecs
-from ...specs.describe import unbatch
 from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Array, Leaf, flatten_mask
+from ...specs.live_envs import unbatch
 from ..batches.layout import Arrays, Layout
 
 Writer = Callable[[int, Any], None]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...specs.describe import layers
+from ...specs.live_envs import layers
 
 
 class Generators:

@@ -15,10 +15,11 @@ from gymnasium.vector import AutoresetMode
 from ...common.seeds import SeedPurpose, derive
 from ...common.transform_statistics import normalizers
 from ...specs import EnvSource
-from ...specs.agents import is_pettingzoo
-from ...specs.describe import check_kind, check_reset, describe, is_torchrl, modules_of
+from ...specs.describe import describe
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK
+from ...specs.live_envs import check_kind, check_reset, is_pettingzoo, is_torchrl
+from ...specs.versions import modules_of
 from ..batches.layout import Arrays, Layout
 from ..processes.progress import ITEM, Progress
 from .actions import split_actions

@@ -9,10 +9,12 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from ...common.transform_statistics import normalizers
-from ...specs.describe import describe, is_torchrl, modules_of, unbatch
+from ...specs.describe import describe
 from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Key
+from ...specs.live_envs import is_torchrl, unbatch
+from ...specs.versions import modules_of
 from ..batches.layout import Arrays, Layout
 from ..processes.progress import ITEM, Progress
 from .adapters import Adapter, build_vector, final_of
