@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,7 +19,7 @@ from .spec_leaves import ActionMask, SpecLeaves
 if TYPE_CHECKING:
     from torchrl.data import Composite, TensorSpec
 
-_ROLES = ("observation", "action", "reward")
+ROLES = ("observation", "action", "reward")
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +121,7 @@ class EnvSpecs:
     @cached_property
     def _leaves(self) -> SpecLeaves:
         if self._torchrl is not None:
-            observation, action, reward = (self._torchrl[role] for role in _ROLES)
+            observation, action, reward = (self._torchrl[role] for role in ROLES)
             return SpecLeaves(observation, action, reward, None, self._groups, self._counters)
         assert self.observation_space is not None and self.action_space is not None
         observation = tuple(space_leaves(self.observation_space, ("observation",)))
@@ -142,9 +141,9 @@ class EnvSpecs:
 
     def _compared(self) -> dict[str, Any]:
         if self._torchrl is not None:
-            return {"torchrl": {role: [leaf.to_dict() for leaf in self._torchrl[role]] for role in _ROLES}}
+            return {"torchrl": {role: [leaf.to_dict() for leaf in self._torchrl[role]] for role in ROLES}}
         data: dict[str, Any] = {}
-        for role in _ROLES:
+        for role in ROLES:
             space = getattr(self, f"{role}_space")
             data[f"{role}_space"] = None if space is None else encode_space(space, role)
         return data | {"action_mask": self._mask and {"source": self._mask[0], "size": self._mask[1]}}
@@ -165,7 +164,7 @@ class EnvSpecs:
             if _elements(data) > MAX_ELEMENTS:
                 raise ValueError(f"they are past the size limit of {MAX_ELEMENTS} elements")
             if "torchrl" in data:
-                leaves = {role: tuple(map(Leaf.from_dict, data["torchrl"][role])) for role in _ROLES}
+                leaves = {role: tuple(map(Leaf.from_dict, data["torchrl"][role])) for role in ROLES}
                 groups = {group: tuple(map(str, agents)) for group, agents in dict(data.get("groups", {})).items()}
                 return cls(None, None, None, None, leaves, tuple(map(tuple, data.get("counters", ()))), groups)
             mask, reward = data["action_mask"], data["reward_space"]
@@ -202,15 +201,6 @@ def leaves_of(specs: EnvSpecs) -> SpecLeaves:
     return specs._leaves
 
 
-def describe_differences(one: EnvSpecs, other: EnvSpecs) -> str:
-    """An indented line for each field in which they differ."""
-    fields = [specs.to_dict() for specs in (one, other)]
-    for data in fields:
-        data.pop("counters", None)
-        data.pop("groups", None)
-    return "\n".join(f"  {line}" for line in _differences(fields[0], fields[1], ""))
-
-
 def _size(leaves: Sequence[Leaf], key: str | None) -> int:
     if not (found := [leaf for leaf in leaves if key is None or f".{key}." in f".{leaf.name}."]):
         raise ValueError(f"these specs have no numbers under {key!r}; they have {[leaf.name for leaf in leaves]}")
@@ -233,22 +223,3 @@ def _elements(data: Any) -> float:
         return 0
     shape = data["n"] if data.get("type") == "MultiBinary" else data.get("shape", data.get("size", 0))
     return abs(float(np.prod(shape, dtype=float))) + sum(map(_elements, data.values()))
-
-
-def _differences(ours: Any, theirs: Any, where: str) -> Iterator[str]:
-    if ours == theirs:
-        return
-    if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
-        for key in ours:
-            if key == "spaces" and len(ours[key]) == len(theirs[key]):
-                names = ours.get("keys", range(len(ours[key])))
-                for name, one, other in zip(names, ours[key], theirs[key], strict=True):
-                    yield from _differences(one, other, f"{where}{name}.")
-            elif key in _ROLES:
-                by_key = [{".".join(leaf["key"]): leaf for leaf in side[key]} for side in (ours, theirs)]
-                yield from _differences(by_key[0], by_key[1], where)
-            else:
-                yield from _differences(ours[key], theirs[key], f"{where}{key}.")
-    else:
-        sides = [side.get("type", list(side)) if isinstance(side, dict) else side for side in (ours, theirs)]
-        yield f"{where[:-1] or 'fields'}: {reprlib.repr(sides[0])} against {reprlib.repr(sides[1])}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...specs import EnvSource, EnvSpecs, SpecMismatchError, SpecRegistry
 from ...specs.cache_keys import cache_key
-from ...specs.env_specs import describe_differences
+from ...specs.differences import describe_differences
 from ...specs.registry import record_specs
 from .group import Description
 

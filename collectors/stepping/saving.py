@@ -8,7 +8,7 @@ from typing import Any
 
 from ...common.serializable import from_serializable, to_serializable
 from ...specs import EnvSpecs, SpecMismatchError
-from ...specs.env_specs import describe_differences
+from ...specs.differences import describe_differences
 from .shards import Shards, warn_of_lost
 from .share import Seeding
 
