@@ -14,7 +14,7 @@ import numpy as np
 
 from ..common.imports import require
 from ..common.opponents import copy_of
-from ..specs.leaves import flatten_mask
+from ..specs.masks import flatten_mask
 
 Player = Callable[[Any, Any, np.random.Generator], Any]
 # Named and not imported: it brings torch, and only a checkpoint needs it.

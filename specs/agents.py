@@ -12,7 +12,8 @@ from gymnasium import Space, spaces
 
 from .env_specs import EnvSpecs
 from .errors import BadDataError
-from .leaves import AGENT_FLAGS, MASK, PRESENT, Leaf, binary_leaf, flatten_mask, space_leaves
+from .leaves import AGENT_FLAGS, MASK, PRESENT, Leaf, binary_leaf, space_leaves
+from .masks import flatten_mask
 from .spaces import encode_space
 
 STATE = ("state",)

@@ -14,8 +14,9 @@ from gymnasium.vector import VectorEnv
 from .agents import agent_specs
 from .env_specs import EnvSpecs
 from .errors import BadDataError
-from .leaves import MASK, flatten_mask, space_leaves
+from .leaves import MASK, space_leaves
 from .live_envs import is_pettingzoo, is_torchrl, layers, unbatch
+from .masks import flatten_mask
 
 
 def describe(env: Any, info: Mapping[str, Any] | None) -> EnvSpecs:

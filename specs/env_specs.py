@@ -13,8 +13,9 @@ from gymnasium import Space, spaces
 
 from ..common.text import table
 from .leaves import MASK, PRESENT, Array, Key, Leaf, binary_leaf, space_leaves
+from .masks import ActionMask
 from .spaces import MAX_ELEMENTS, decode_space, encode_space
-from .spec_leaves import ActionMask, SpecLeaves
+from .spec_leaves import SpecLeaves
 
 if TYPE_CHECKING:
     from torchrl.data import Composite, TensorSpec

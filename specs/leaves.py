@@ -116,16 +116,3 @@ def space_leaves(space: Space[Any], key: Key, path: tuple[Any, ...] = ()) -> Ite
         yield binary_leaf(key, space.shape, np.int8, path)
     else:
         yield text_leaf(key, path, space)
-
-
-def flatten_mask(mask: Any, action_space: Space[Any]) -> Array:
-    """Join a mask that comes in parts, as gymnasium's `sample` takes it, in the action space's order."""
-    if isinstance(mask, Mapping) and isinstance(action_space, spaces.Dict):
-        parts = [flatten_mask(mask[key], item) for key, item in action_space.items() if key in mask]
-    elif isinstance(mask, tuple | list) and isinstance(action_space, spaces.Tuple):
-        parts = [flatten_mask(*pair) for pair in zip(mask, action_space, strict=True) if pair[0] is not None]
-    elif isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
-        parts = [flatten_mask(part, action_space) for part in mask]
-    else:
-        return np.asarray(mask, dtype=bool).ravel()
-    return np.concatenate(parts)

@@ -5,18 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
 
 import numpy as np
 
 from .leaves import MASK, Array, Key, Leaf
-
-
-class ActionMask(NamedTuple):
-    """Where a gymnasium env gives its action mask, and how many entries that has once it is flat."""
-
-    source: Literal["observation", "info"]
-    size: int
+from .masks import ActionMask
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,9 @@ import numpy as np
 from ...common.keys import nest
 from ...specs.agents import AgentGroup, agent_groups, state_leaves
 from ...specs.errors import BadDataError
-from ...specs.leaves import AGENT_FLAGS, MASK, PRESENT, flatten_mask
+from ...specs.leaves import AGENT_FLAGS, MASK, PRESENT
 from ...specs.live_envs import check_reset
+from ...specs.masks import flatten_mask
 from .convert import join_leaves, observation_writer, pick, to_batch
 
 _PARTS = ("observations", "rewards", "terminations", "truncations", "infos")

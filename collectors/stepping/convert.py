@@ -13,8 +13,9 @@ from ...common.keys import nest
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError
-from ...specs.leaves import MASK, Array, Leaf, flatten_mask
+from ...specs.leaves import MASK, Array, Leaf
 from ...specs.live_envs import unbatch
+from ...specs.masks import flatten_mask
 from ..batches.layout import Arrays, Layout
 
 Writer = Callable[[int, Any], None]
