@@ -11,11 +11,11 @@ from ..common.origins import note_origin
 from ..specs import EnvSpecs
 from ..specs.env_specs import leaves_of
 from ..specs.leaves import PRESENT, Key
-from .fit import Fit
-from .heads import EpsilonGreedy, SquashedGaussian, head_for
-from .modules import ActionCritic, ActorCritic, GroupCritic, QPolicy, SoftActorCritic, TeamActorCritic
-from .network import MLP, Body, Network, RowScorer, only_action
-from .teams import GroupNetwork, TeamNetwork
+from .networks.heads import EpsilonGreedy, SquashedGaussian, head_for
+from .networks.multi_agent import GroupNetwork, TeamNetwork
+from .networks.network import MLP, Body, Network, RowScorer, only_action
+from .networks.spec_signature import Fit
+from .policy import ActionCritic, ActorCritic, GroupCritic, QPolicy, SoftActorCritic, TeamActorCritic
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 

@@ -14,8 +14,8 @@ from toy_envs import Echo, Masked, Pictures, box
 from toy_spaces import LISTED, nested_spaces
 
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
-from rollspec.policies.encoders import image_axes
-from rollspec.policies.memory import Memory
+from rollspec.policies.networks.encoders import image_axes
+from rollspec.policies.networks.recurrent import Memory
 from rollspec.specs import EnvSpecs, SpecRegistry
 from rollspec.specs.env_specs import leaves_of
 

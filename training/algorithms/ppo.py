@@ -17,9 +17,9 @@ from torchrl.objectives import ClipPPOLoss
 
 from ...common.arguments import whole_number
 from ...common.keys import Key, Values, as_key, nest
-from ...policies.encoders import Normalizer
-from ...policies.heads import LOG_PROB
-from ...policies.network import sharing_features
+from ...policies.networks.encoders import Normalizer
+from ...policies.networks.heads import LOG_PROB
+from ...policies.networks.network import sharing_features
 from ...specs import EnvSpecs
 from ..loss_step import LossStep
 from .advantages import VALUE_BYTES, Advantages, RewardScaler

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..common.keys import as_key
-from ..specs import EnvSpecs
-from ..specs.env_specs import leaves_of
-from ..specs.leaves import MASK, Key, Leaf
-from .arrays import NOISE_STEPS, act_function, layers_function
+from ...common.keys import as_key
+from ...specs import EnvSpecs
+from ...specs.env_specs import leaves_of
+from ...specs.leaves import MASK, Key, Leaf
+from ..interface import ActingNetwork
 from .encoders import Image, Vector, encoder_for, initialized
-from .fit import Fit
 from .heads import LOG_PROB, Head
-from .interface import ActingNetwork
-from .memory import Memory
+from .numpy_acting import NOISE_STEPS, act_function, layers_function
+from .recurrent import Memory
+from .spec_signature import Fit
 
 Values = dict[Key, Tensor]
 PREVIOUS_ACTION: Key = ("previous_action",)

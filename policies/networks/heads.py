@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch import distributions as dist
 
-from ..common.weights import upgrade_on_loading
-from ..specs.leaves import Key, Leaf
+from ...common.weights import upgrade_on_loading
+from ...specs.leaves import Key, Leaf
 from .encoders import flat, one_hot
 
 # Finite, so that a final observation with no legal action still gives numbers.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..specs import EnvSpecs, SpecMismatchError
-from ..specs.env_specs import leaves_of
-from ..specs.leaves import MASK, Key, Leaf
+from ...specs import EnvSpecs, SpecMismatchError
+from ...specs.env_specs import leaves_of
+from ...specs.leaves import MASK, Key, Leaf
 
 
 class Fit:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..specs.leaves import MASK, Array, Key
+from ...specs.leaves import MASK, Array, Key
 from .encoders import CLIP, Vector
 from .heads import ILLEGAL, Categorical, Gaussian
 

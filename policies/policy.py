@@ -23,10 +23,10 @@ from torchrl.modules import QValueModule, recurrent_mode
 from ..common.internals import is_hooked
 from ..specs import EnvSpecs
 from ..specs.leaves import Key, Leaf
-from .heads import LOG_PROB, Head, Units
 from .interface import ActingNetwork, BuiltInPolicy
-from .network import MLP, Body, Keys, Network
-from .teams import GroupNetwork, TeamNetwork
+from .networks.heads import LOG_PROB, Head, Units
+from .networks.multi_agent import GroupNetwork, TeamNetwork
+from .networks.network import MLP, Body, Keys, Network
 
 
 def _keys(*keys: Key) -> list[Any]:

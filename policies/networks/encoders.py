@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..common.internals import fused_relu
-from ..common.weights import upgrade_on_loading
-from ..specs.leaves import Leaf
+from ...common.internals import fused_relu
+from ...common.weights import upgrade_on_loading
+from ...specs.leaves import Leaf
 
 CLIP = 10.0
 

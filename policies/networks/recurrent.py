@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..specs.leaves import Key
+from ...specs.leaves import Key
 from .encoders import initialized
 
 _KEYS: dict[str, tuple[Key, ...]] = {

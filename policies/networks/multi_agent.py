@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..specs import EnvSpecs
-from ..specs.env_specs import leaves_of
-from ..specs.leaves import PRESENT, Key
-from .fit import Fit
+from ...specs import EnvSpecs
+from ...specs.env_specs import leaves_of
+from ...specs.leaves import PRESENT, Key
+from ..interface import ActingNetwork
 from .heads import Head
-from .interface import ActingNetwork
 from .network import Keys, Network, Values
+from .spec_signature import Fit
 
 _IS_INIT: Key = ("is_init",)
 

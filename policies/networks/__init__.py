@@ -1,0 +1,1 @@
+"""The parts of a built-in policy that need only torch."""
