@@ -4,9 +4,9 @@ from .algorithms.dqn import DQN
 from .algorithms.ppo import PPO
 from .algorithms.sac import SAC
 from .callbacks.self_play import SelfPlay
+from .compiled.loss_step import LossStep
 from .export import export_policy
 from .loop import train
-from .loss_step import LossStep
 from .runs.stored_policy import load_policy
 from .trainer import Progress
 

@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 
 from ...common.keys import Values
 from ...common.weights import load_weights, weights_of
-from ..loss_step import LossStep
+from ..compiled.loss_step import LossStep
 
 _SHAPES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,

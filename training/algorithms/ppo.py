@@ -21,7 +21,7 @@ from ...policies.networks.encoders import Normalizer
 from ...policies.networks.heads import LOG_PROB
 from ...policies.networks.network import sharing_features
 from ...specs import EnvSpecs
-from ..loss_step import LossStep
+from ..compiled.loss_step import LossStep
 from .advantages import VALUE_BYTES, Advantages, RewardScaler
 from .base import Algorithm, build_loss, part_of
 from .multi_agent import GroupLosses, networks_of

@@ -14,12 +14,12 @@ from tensordict.nn import interaction_type
 from torch import Tensor
 from torchrl.modules import recurrent_mode
 
-from ..common.graphs import SCALARS, outside_streams
-from ..common.keys import Values, as_key, nest
-from ..common.operations import divide_gradients, fused_step
-from ..common.seeds import get_globals, set_globals
-from ..common.weights import weights_of
-from .record import Record, UnrecordableError
+from ...common.graphs import SCALARS, outside_streams
+from ...common.keys import Values, as_key, nest
+from ...common.operations import divide_gradients, fused_step
+from ...common.seeds import get_globals, set_globals
+from ...common.weights import weights_of
+from .tracer import Record, UnrecordableError
 
 _MAX_RECORDS, _MAX_MISSES = 16, 8
 _FIRST_CHECKS, _CHECK_EVERY = 3, 1000

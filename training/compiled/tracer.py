@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..common.graphs import Graphed
-from ..common.operations import TO_NUMBER, OperationMode, is_view, tree_leaves, written_arguments
+from ...common.graphs import Graphed
+from ...common.operations import TO_NUMBER, OperationMode, is_view, tree_leaves, written_arguments
 
 _aten = torch.ops.aten
 _BY_SHAPE_ALONE = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros, _aten.new_ones, _aten.new_full}
