@@ -19,7 +19,7 @@ from ...common.keys import Values, as_key, nest
 from ...common.operations import divide_gradients, fused_step
 from ...common.seeds import get_globals, set_globals
 from ...common.weights import weights_of
-from .tracer import Record, UnrecordableError
+from .tracer import TracedFunction, TracingError
 
 _MAX_RECORDS, _MAX_MISSES = 16, 8
 _FIRST_CHECKS, _CHECK_EVERY = 3, 1000
@@ -77,7 +77,7 @@ class LossStep:
             raise ValueError("compile=graph needs the loss on a GPU, and its parameters are on the CPU")
         self.loss, self.optimizer, self.max_grad_norm, self.traced = loss, optimizer, max_grad_norm, False
         self._recording, self._misses = compile, 0
-        self._records: dict[Any, tuple[Record, _Outcome, Iterator[int]]] = {}
+        self._records: dict[Any, tuple[TracedFunction, _Outcome, Iterator[int]]] = {}
         self._scalars: list[tuple[Any, str]] | None = None
         self._objects: list[tuple[Any, str]] = []
         self._held: list[Any] = []  # so that no id in a record's key is used again
@@ -106,7 +106,7 @@ class LossStep:
         if self._recording:
             try:
                 outcome = self._replayed({key: value.contiguous() for key, value in values.items()}, shape)
-            except UnrecordableError as error:
+            except TracingError as error:
                 self._recording, self._records = False, {}
                 warnings.warn(
                     f"{type(self.loss).__name__} runs plainly, and so more slowly, since {error}", stacklevel=3
@@ -193,7 +193,7 @@ class LossStep:
             tensors = record(list(values.values()))
         self._misses = max(0, self._misses - 1) if tensors else self._misses + 2
         if self._misses > _MAX_MISSES:
-            raise UnrecordableError("it branches on its data")
+            raise TracingError("it branches on its data")
         return form.holding(tensors) if tensors else None
 
     def _watch(self) -> None:
@@ -221,9 +221,9 @@ class LossStep:
             ),
         )
 
-    def _record(self, values: Values, shape: Sequence[int]) -> tuple[Record, _Outcome, Iterator[int]]:
+    def _record(self, values: Values, shape: Sequence[int]) -> tuple[TracedFunction, _Outcome, Iterator[int]]:
         if len(self._records) >= _MAX_RECORDS:
-            raise UnrecordableError("its attributes or its minibatch's shape keep changing. Keep numbers in tensors.")
+            raise TracingError("its attributes or its minibatch's shape keep changing. Keep numbers in tensors.")
         forms, key = [], self._key(values, shape)
 
         def function(*tensors: Tensor) -> list[Tensor]:
@@ -234,15 +234,15 @@ class LossStep:
             with self._without_effect():
                 before = outside_streams()
                 graph = type(self.loss).__name__ if self._recording == "graph" else ""
-                record = Record(function, list(values.values()), graph)
+                record = TracedFunction(function, list(values.values()), graph)
                 if before != outside_streams():
-                    raise UnrecordableError("it draws random numbers outside torch")
+                    raise TracingError("it draws random numbers outside torch")
                 if key != self._key(values, shape):
-                    raise UnrecordableError("it changes its own attributes")
-        except UnrecordableError:
+                    raise TracingError("it changes its own attributes")
+        except TracingError:
             raise
         except Exception as error:
-            raise UnrecordableError(f"recording it raised {error!r}") from error
+            raise TracingError(f"recording it raised {error!r}") from error
         self._held += [own.get(name) for own, name in self._objects]
         return record, forms[0].holding([None] * len(forms[0].tensors())), itertools.count()
 
@@ -278,4 +278,4 @@ def _close(found: Tensor, expected: Tensor) -> bool:
 
 def _compare(found: Sequence[Tensor] | None, expected: Sequence[Tensor]) -> None:
     if found is not None and not (len(found) == len(expected) and all(map(_close, found, expected))):
-        raise UnrecordableError("a replay differed from it, so it depends on something that is not a tensor")
+        raise TracingError("a replay differed from it, so it depends on something that is not a tensor")

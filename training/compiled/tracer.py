@@ -29,7 +29,7 @@ _IN_PLACE = {
 _OUT_OF_TORCH = {"numpy", "tolist", "__array__", "__repr__", "__format__", "backward"}
 
 
-class UnrecordableError(Exception):
+class TracingError(Exception):
     """Its message completes "it cannot be recorded, since"."""
 
 
@@ -66,7 +66,7 @@ def _mapped(function: Callable[[Any], Any], value: Any, kind: type) -> Any:
 class _StayInTorch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(function, "__name__", "")) in _OUT_OF_TORCH:
-            raise UnrecordableError(f"it calls {name}() on a tensor")
+            raise TracingError(f"it calls {name}() on a tensor")
         return function(*args, **kwargs or {})
 
 
@@ -85,7 +85,7 @@ class _Recorder(OperationMode):
 
     def _new(self, tensor: Tensor) -> _Value:
         if tensor.layout is not torch.strided:
-            raise UnrecordableError("it uses a sparse tensor")
+            raise TracingError("it uses a sparse tensor")
         value = self._values[id(tensor)] = _Value(tensor, tensor.untyped_storage().data_ptr() or object())
         return value
 
@@ -101,12 +101,10 @@ class _Recorder(OperationMode):
         result = function(*args, **kwargs)
         if function is TO_NUMBER:
             if isinstance(result, float) and not reads[0].fixed:
-                raise UnrecordableError("it turns a tensor into a Python number")
+                raise TracingError("it turns a tensor into a Python number")
             self.checks.append((reads[0], result))
         elif torch.Tag.data_dependent_output in function.tags or _has_varying_shape(function, reads):
-            raise UnrecordableError(
-                f"the result of its {function} depends on the data in a way that cannot be replayed"
-            )
+            raise TracingError(f"the result of its {function} depends on the data in a way that cannot be replayed")
         elif isinstance(result, Tensor | tuple | list) or written_arguments(function, *own):
             if torch.Tag.inplace_view in function.tags:  # as `squeeze_`, which must leave other views as they are
                 packet, _, overload = function.__name__.partition(".")
@@ -217,13 +215,13 @@ def _takes_flags(operation: _Operation) -> bool:
     return any(isinstance(item, list) and item and isinstance(item[0], bool) for item in operation.args)
 
 
-class Record:
+class TracedFunction:
     """`function` takes tensors of these shapes and returns tensors. It is run twice here, with any side effects.
 
     `graph` is the function's name, if its replays are to be a CUDA graph.
 
     Raises:
-        UnrecordableError: What it does would not follow from its tensor operations alone.
+        TracingError: What it does would not follow from its tensor operations alone.
     """
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], graph: str = "") -> None:
