@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .internals import intercept_operators, tensors_in, tree_leaves
 from .keys import Values
-from .operations import OperationMode, tensors_in, tree_leaves
 
 SCALARS = (bool, int, float, str, np.generic, type(None))
 _WARM_UPS = 3  # plain calls, in which libraries choose their kernels and take their memory
@@ -25,17 +25,16 @@ def outside_streams() -> Any:
     return random.getstate(), pickle.dumps(np.random.get_state())
 
 
-class _Watch(OperationMode):
+class _Watch:
     """Notes an operation on the CPU's tensors, which a graph would refuse or, worse, freeze at today's value."""
 
     obstacle = ""
 
     def __init__(self, constants: Sequence[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self._known = {id(tensor): tensor for tensor in constants}
         self.outside: list[Tensor] = []  # what was read, and made elsewhere
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __call__(self, function: Any, args: Any, kwargs: Any) -> Any:
         result, reads = function(*args, **kwargs or {}), tensors_in([args, kwargs])
         self.outside += [tensor for tensor in reads if id(tensor) not in self._known]
         made = tensors_in(result)
@@ -88,7 +87,8 @@ class Graphed:
         if self._calls == 1:  # which may fill caches
             return self.function(*inputs)
         before, streams, level = self._frozen(), outside_streams(), card.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True, action="always") as caught, _Watch(self._constants) as watch:
+        watch = _Watch(self._constants)
+        with warnings.catch_warnings(record=True, action="always") as caught, intercept_operators(watch):
             card.set_sync_debug_mode("warn")
             try:
                 outputs = self.function(*inputs)

@@ -1,18 +1,39 @@
-"""Every private detail of torch, TensorDict and NumPy that rollspec relies on. A test fails if any changes."""
+"""Every private name of another library that rollspec relies on, each behind a function with an ordinary name.
+
+When an upgrade of NumPy, torch, TensorDict or TorchRL breaks rollspec, look here first: the tests of this module fail
+if one of these details changes. Many workers import this module and never need torch, so it is imported only inside
+the functions.
+"""
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-if TYPE_CHECKING:  # many workers import this module and never torch
+if TYPE_CHECKING:
     import torch
+    from tensordict import TensorDict
+    from tensordict.nn import TensorDictModuleBase
     from torch import Tensor, nn
+    from torch._ops import OpOverload
+    from torchrl.envs import EnvBase
+
+# Python
+
+
+def run_exit_handlers() -> None:
+    """Run what was registered with `atexit`, in a forked process that will end with `os._exit`."""
+    atexit._run_exitfuncs()
+
+
+# NumPy
 
 _MT19937_BYTES = 4 * 625  # its words, and its place among them
 _global_generator = vars(np.random)["get_bit_generator"]  # which its type stubs leave out
@@ -46,48 +67,264 @@ def numpy_restore(snapshot: Any) -> None:
         np.random.set_state(np.random.get_state(legacy=False) | {"has_gauss": 1, "gauss": normal})
 
 
-def unchecked_tensordict(nested: dict[str, Any], size: torch.Size, names: Any = None, device: Any = None) -> Any:
-    """A TensorDict made out of `nested`, whose values are known to fit, in a fifth of the constructor's time."""
+# TensorDict and TorchRL
+
+
+def unchecked_tensordict(
+    nested: dict[str, Any],
+    size: torch.Size,
+    names: Sequence[str | None] | None = None,
+    device: torch.device | None = None,
+) -> TensorDict:
+    """Make a TensorDict of values that are known to fit `size` and `device`, in a fifth of the constructor's time.
+
+    The TensorDict takes `nested` over, so the caller must not use that dict again.
+    """
     for key, value in nested.items():
         if type(value) is dict:
             nested[key] = unchecked_tensordict(value, size, names, device)
-    return sys.modules["tensordict"].TensorDict._new_unsafe(nested, size, device, names and list(names), nested=False)
+    if names:
+        names = list(names)  # Each level needs a list of its own.
+    # An import statement here would add a tenth to the time.
+    return sys.modules["tensordict"].TensorDict._new_unsafe(nested, size, device, names, nested=False)
+
+
+def has_hidden_options(module: TensorDictModuleBase) -> bool:
+    """Whether a TensorDict module selects its outputs, passes keywords, or samples from a generator of its own."""
+    attributes = vars(module)
+    return any(attributes.get(name) for name in ("_select_before_return", "_kwargs", "_generator"))
+
+
+def env_inside_torchrl_wrapper(wrapper: EnvBase) -> Any:
+    """Return the other library's env that a wrapper such as `GymWrapper` holds, or None if it holds none."""
+    return vars(wrapper).get("_env")
+
+
+# torch: modules
 
 
 def is_hooked(module: nn.Module, before_only: bool = False) -> bool:
-    """Whether calling the module runs anything besides its class's `forward`."""
-    return bool(module._forward_pre_hooks or "forward" in vars(module) or (module._forward_hooks and not before_only))
+    """Whether calling the module runs anything besides its class's `forward`.
+
+    With `before_only`, hooks that run after `forward` do not count.
+    """
+    if module._forward_pre_hooks or "forward" in vars(module):
+        return True
+    return not before_only and bool(module._forward_hooks)
 
 
-def has_hidden_options(module: Any) -> bool:
-    """Whether a TensorDict module selects its outputs, passes keywords, or samples from a generator of its own."""
-    return any(vars(module).get(name) for name in ("_select_before_return", "_kwargs", "_generator"))
+def member_dicts(module: nn.Module) -> list[dict[str, Any]]:
+    """Return the dicts in which a module keeps its own parameters, buffers and children. They are not copies."""
+    return [module._parameters, module._buffers, module._modules]
 
 
 def fused_relu(layer: nn.Conv2d | nn.Linear) -> Callable[[Tensor], Tensor]:
-    """The layer and a ReLU, for today's weights and one shape of input, with no gradients.
+    """Return a function that applies the layer and then a ReLU, with no gradients.
 
-    On x86 it calls the oneDNN kernel that `torch.compile` would, on weights that are laid out for it once.
+    It holds only for the layer's present weights, and for one shape of input. On x86 it calls the oneDNN kernel that
+    `torch.compile` would, on weights that are laid out for that kernel at the first call.
     """
     import torch
 
-    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-    if not (on_x86 and layer.weight.is_cpu and layer.weight.dtype is torch.float32):
-        return lambda values: layer(values).relu_()
-    ops: Any = torch.ops.mkldnn
-    packed = None
+    has_onednn = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+    if not (has_onednn and layer.weight.is_cpu and layer.weight.dtype is torch.float32):
+        return lambda inputs: layer(inputs).relu_()
+    if isinstance(layer, torch.nn.Conv2d):
+        return _onednn_convolution_relu(layer)
+    return _onednn_linear_relu(layer)
 
-    def convolve(values: Tensor) -> Any:
-        nonlocal packed
-        geometry = (layer.padding, layer.stride, (1, 1), 1)
-        if packed is None:
-            packed = ops._reorder_convolution_weight(layer.weight, *geometry, values.shape)
-        return ops._convolution_pointwise(values, packed, layer.bias, *geometry, "relu", [], "")
 
-    def multiply(values: Tensor) -> Any:
-        nonlocal packed
-        if packed is None:
-            packed = ops._reorder_linear_weight(layer.weight, len(values))
-        return ops._linear_pointwise(values, packed, layer.bias, "relu", [], "")
+def _onednn_convolution_relu(layer: nn.Conv2d) -> Callable[[Tensor], Tensor]:
+    import torch
 
-    return convolve if isinstance(layer, torch.nn.Conv2d) else multiply
+    onednn = torch.ops.mkldnn
+    dilation = (1, 1)
+    groups = 1
+    geometry = (layer.padding, layer.stride, dilation, groups)
+    packed_weight = None
+
+    def convolve(inputs: Tensor) -> Tensor:
+        nonlocal packed_weight
+        if packed_weight is None:
+            packed_weight = onednn._reorder_convolution_weight(layer.weight, *geometry, inputs.shape)
+        outputs: Tensor = onednn._convolution_pointwise(inputs, packed_weight, layer.bias, *geometry, "relu", [], "")
+        return outputs
+
+    return convolve
+
+
+def _onednn_linear_relu(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    import torch
+
+    onednn = torch.ops.mkldnn
+    packed_weight = None
+
+    def multiply(inputs: Tensor) -> Tensor:
+        nonlocal packed_weight
+        if packed_weight is None:
+            packed_weight = onednn._reorder_linear_weight(layer.weight, len(inputs))
+        outputs: Tensor = onednn._linear_pointwise(inputs, packed_weight, layer.bias, "relu", [], "")
+        return outputs
+
+    return multiply
+
+
+# torch: nested values
+
+
+def tree_leaves(value: Any) -> list[Any]:
+    """Return all that is inside nested lists, tuples and dicts, in order."""
+    from torch.utils import _pytree
+
+    return _pytree.tree_leaves(value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors inside nested lists, tuples and dicts, in order."""
+    import torch
+
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+# torch: operators
+
+# One of the functions that all work on tensors comes down to, such as `torch.ops.aten.add.Tensor`.
+Operator: TypeAlias = "OpOverload[..., Any]"
+OperatorHandler: TypeAlias = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
+
+
+def intercept_operators(handler: OperatorHandler) -> AbstractContextManager[object]:
+    """Inside `with`, call `handler(operator, args, kwargs)` in place of each operator, and use what it returns.
+
+    The handler sees the operators below autograd, autocast and vmap. Those that it calls itself are not intercepted.
+    """
+    return _interceptor_class()(handler)
+
+
+@functools.cache
+def _interceptor_class() -> Callable[[OperatorHandler], AbstractContextManager[object]]:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Interceptor(TorchDispatchMode):
+        def __init__(self, handler: OperatorHandler) -> None:
+            super().__init__()  # type: ignore[no-untyped-call]
+            self._handler = handler
+
+        def __torch_dispatch__(
+            self, func: Operator, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        ) -> Any:
+            if kwargs is None:
+                kwargs = {}
+            return self._handler(func, args, kwargs)
+
+    return Interceptor
+
+
+def is_view(operator: Operator) -> bool:
+    """Whether the operator's result shares the memory of its argument."""
+    import torch
+
+    return bool(operator.is_view) or operator is torch.ops.aten._unsafe_view.default
+
+
+def is_conversion_to_number(operator: Operator) -> bool:
+    """Whether this is the operator behind `tensor.item()` and `bool(tensor)`."""
+    import torch
+
+    return operator is torch.ops.aten._local_scalar_dense.default
+
+
+def written_arguments(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return those of the arguments that the operator changes in place."""
+    import torch
+
+    declared = operator._schema.arguments
+    names = [argument.name for argument in declared]
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+
+    # A batch norm updates its running statistics, though its schema does not say so.
+    if operator in (torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default):
+        return [given["running_mean"], given["running_var"]] if given["training"] else []
+    return [given.get(argument.name) for argument in declared if argument.alias_info and argument.alias_info.is_write]
+
+
+# torch: optimisers
+
+# It takes the gradients, and a number to divide them all by or None.
+AdamStep: TypeAlias = "Callable[[Sequence[Tensor], Tensor | None], None]"
+
+
+def move_towards(tensors: list[Tensor], ends: list[Tensor], fraction: float) -> None:
+    """Move each tensor, in place, this fraction of the way to its end. All are moved in one call."""
+    import torch
+
+    torch._foreach_lerp_(tensors, ends, fraction)
+
+
+def divide_gradients(optimizer: torch.optim.Optimizer, gradients: Sequence[Tensor], divisor: Tensor | None) -> None:
+    """Make the optimiser's next step use these gradients divided by `divisor`, or as they are if that is None."""
+    import torch
+
+    if all(group.get("fused") for group in optimizer.param_groups):
+        # A fused optimiser divides them as it reads them, as it does for a `GradScaler`.
+        vars(optimizer)["grad_scale"] = divisor
+    elif divisor is not None:
+        torch._foreach_div_(list(gradients), divisor)
+
+
+def direct_adam_step(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) -> AdamStep | None:
+    """Return a function that steps these parameters as `optimizer.step` would, by calling Adam's kernel directly.
+
+    That skips the Python which takes most of a small step's time. The result is None unless the optimiser is an
+    unmodified fused Adam or AdamW that has already stepped each of the parameters.
+    """
+    import torch
+
+    if not _is_unmodified_fused_adam(optimizer):
+        return None
+    if not all(optimizer.state.get(parameter) for parameter in parameters):
+        return None
+
+    (group,) = optimizer.param_groups
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    weights = [parameter.detach() for parameter in parameters]
+    first_moments = [optimizer.state[parameter]["exp_avg"] for parameter in parameters]
+    second_moments = [optimizer.state[parameter]["exp_avg_sq"] for parameter in parameters]
+    step_counts = [optimizer.state[parameter]["step"] for parameter in parameters]
+    one = torch.ones((), device=step_counts[0].device)
+
+    def step(gradients: Sequence[Tensor], divisor: Tensor | None) -> None:
+        beta1, beta2 = group["betas"]
+        with torch.inference_mode():
+            torch._foreach_add_(step_counts, one, alpha=1.0)
+            kernel(
+                weights,
+                list(gradients),
+                first_moments,
+                second_moments,
+                [],  # Only amsgrad keeps the largest second moments.
+                step_counts,
+                lr=group["lr"],
+                beta1=beta1,
+                beta2=beta2,
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=group["maximize"],
+                grad_scale=divisor,
+            )
+
+    return step
+
+
+def _is_unmodified_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
+    import torch
+
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or len(optimizer.param_groups) != 1:
+        return False
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    if "step" in vars(optimizer):  # A learning-rate scheduler wraps it, for one.
+        return False
+    (group,) = optimizer.param_groups
+    return bool(group["fused"]) and not group["amsgrad"]

@@ -17,6 +17,7 @@ from tensordict import TensorDict, is_leaf_nontensor
 from torchrl.data import Composite, NonTensor, OneHot
 from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
+from ..common.internals import env_inside_torchrl_wrapper
 from ..common.keys import Key, as_key
 from ..common.transform_statistics import read_statistics, write_statistics
 
@@ -124,7 +125,7 @@ def is_bare(env: Any) -> bool:
     """Whether TorchRL's wrapper does nothing but encode arrays, which the caller can do once for all envs."""
     if type(env) not in (GymEnv, GymWrapper) or env.batch_size or env.info_dict_reader or env.wrapper_frame_skip != 1:
         return False
-    if not isinstance(inner := env._env, gym.Env) or env.reward_spec.shape != (1,):
+    if not isinstance(inner := env_inside_torchrl_wrapper(env), gym.Env) or env.reward_spec.shape != (1,):
         return False
     seen, action = inner.observation_space, inner.action_space
     boxes = seen.spaces if isinstance(seen, spaces.Dict) else dict.fromkeys(env.observation_keys[:1], seen)
@@ -154,7 +155,7 @@ class GymMember(Member):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self.observation_space[FLAGS] = spaces.Box(0, 1, (3,), np.bool_)  # type: ignore[index, arg-type]
-        self._inner, self._one_hot = env._env, isinstance(env.action_spec, OneHot)
+        self._inner, self._one_hot = env_inside_torchrl_wrapper(env), isinstance(env.action_spec, OneHot)
         self.shares_nothing = all(
             type(layer).__module__.startswith(("gymnasium.", "torchrl.")) for layer in _layers(self._inner)
         )

@@ -62,9 +62,7 @@ def test_these_use_only_the_public_names_of_collectors_and_specs(folder):
             assert len(name) == 2 or name[:2] not in (["rollspec", "collectors"], ["rollspec", "specs"]), path
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                assert ast.unparse(node.value) in ("self", "super()") or node.attr == "_env", (
-                    f"{path}: {ast.unparse(node)}"
-                )
+                assert ast.unparse(node.value) in ("self", "super()"), f"{path}: {ast.unparse(node)}"
 
 
 def test_these_import_no_torch():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import importlib
@@ -14,6 +13,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from ...common.internals import run_exit_handlers
 from .backend import Context, portable
 from .channel import Channel
 from .memory import Region
@@ -66,7 +66,7 @@ def serve(connection: socket.socket, arena: int, where: Region) -> None:
         hosted.close()
     del hosted
     gc.collect()  # so that files which the user's code left open are flushed
-    atexit._run_exitfuncs()
+    run_exit_handlers()
 
 
 def _leave_signals_to_the_caller(progress: Progress) -> None:

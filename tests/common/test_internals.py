@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
-from rollspec.common import internals, operations
+from rollspec.common import internals
 from rollspec.common.seeds import RngScope
 
 
@@ -69,9 +69,9 @@ def test_the_bare_fused_step_and_its_division_are_the_optimisers_own(kind):
         for step, gradient in enumerate([torch.tensor([1.0, 2, 3]), torch.tensor([8.0, -4, 0])]):
             weight.grad, divisor = gradient, torch.tensor(1.0 + 3 * step)
             if way == "bare" and step:
-                operations.fused_step(optimizer, [weight])([gradient], divisor)
+                internals.direct_adam_step(optimizer, [weight])([gradient], divisor)
                 continue
-            gradient.div_(divisor) if way == "plain" else operations.divide_gradients(optimizer, [gradient], divisor)
+            gradient.div_(divisor) if way == "plain" else internals.divide_gradients(optimizer, [gradient], divisor)
             optimizer.step()
         found.append(weight.detach())
     torch.testing.assert_close(found[1:], found[:1] * 2)
@@ -79,5 +79,5 @@ def test_the_bare_fused_step_and_its_division_are_the_optimisers_own(kind):
 
 def test_an_operation_says_what_it_writes():
     aten = torch.ops.aten
-    assert operations.written_arguments(aten.add_.Tensor, ["a", "b"], {}) == ["a"]
-    assert operations.is_view(aten.t.default) and not operations.is_view(aten.clone.default)
+    assert internals.written_arguments(aten.add_.Tensor, ["a", "b"], {}) == ["a"]
+    assert internals.is_view(aten.t.default) and not internals.is_view(aten.clone.default)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.data import Bounded
 from torchrl.objectives import SACLoss, SoftUpdate
 
-from ...common.operations import move_towards
+from ...common.internals import move_towards
 from ...common.weights import load_weights, upgraded, weights_of
 from ...specs import EnvSpecs
 from .base import Algorithm, build_loss, check_setting, part_of

@@ -15,8 +15,8 @@ from torch import Tensor
 from torchrl.modules import recurrent_mode
 
 from ...common.graphs import SCALARS, outside_streams
+from ...common.internals import direct_adam_step, divide_gradients, member_dicts
 from ...common.keys import Values, as_key, nest
-from ...common.operations import divide_gradients, fused_step
 from ...common.seeds import get_globals, set_globals
 from ...common.weights import weights_of
 from .tracer import TracedFunction, TracingError
@@ -162,7 +162,7 @@ class LossStep:
         # Loading a state replaces the optimiser's own.
         key = [id(optimizer.state), len(optimizer.state), len(vars(optimizer)), *(p.data_ptr() for p in parameters)]
         if key != self._fused[0]:
-            self._fused, self._state = (key, fused_step(optimizer, parameters)), optimizer.state
+            self._fused, self._state = (key, direct_adam_step(optimizer, parameters)), optimizer.state
         if self.traced and self._fused[1] is not None:
             self._fused[1](gradients.values(), divisor)
             return
@@ -200,7 +200,7 @@ class LossStep:
         modules = list(self.loss.modules()) if isinstance(self.loss, torch.nn.Module) else []
         owners, self._held, self._records = [vars(module) for module in modules], [self.loss], {}
         owners += [item for own in owners for name, item in own.items() if type(item) is dict and name[0] != "_"]
-        owners += [vars(module)[name] for module in modules for name in ("_parameters", "_buffers", "_modules")]
+        owners += [members for module in modules for members in member_dicts(module)]
         places = [(own, name, item) for own in owners for name, item in own.items()]
         self._scalars = [(own, name) for own, name, item in places if isinstance(item, SCALARS)]
         self._objects = [(own, name) for own, name, item in places if isinstance(item, Tensor | torch.nn.Module)]

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...common.graphs import Graphed
-from ...common.operations import TO_NUMBER, OperationMode, is_view, tree_leaves, written_arguments
+from ...common.internals import intercept_operators, is_conversion_to_number, is_view, tree_leaves, written_arguments
 
 _aten = torch.ops.aten
 _BY_SHAPE_ALONE = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros, _aten.new_ones, _aten.new_full}
@@ -70,9 +70,8 @@ class _StayInTorch(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class _Recorder(OperationMode):
+class _Recorder:
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[_Operation] = []
         self.outside: list[_Value] = []
         self.checks: list[tuple[_Value, Any]] = []
@@ -89,7 +88,7 @@ class _Recorder(OperationMode):
         value = self._values[id(tensor)] = _Value(tensor, tensor.untyped_storage().data_ptr() or object())
         return value
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __call__(self, function: Any, args: Any, kwargs: Any) -> Any:
         kwargs = kwargs or {}
         if function is _aten.lift_fresh.default:  # a tensor that was made from Python's numbers
             self.value(args[0]).fixed, function = True, _aten.clone.default
@@ -99,7 +98,7 @@ class _Recorder(OperationMode):
         reads: list[_Value] = []
         own = _mapped(lambda tensor: reads.append(self.value(tensor)) or reads[-1], [args, kwargs], Tensor)  # type: ignore[func-returns-value]
         result = function(*args, **kwargs)
-        if function is TO_NUMBER:
+        if is_conversion_to_number(function):
             if isinstance(result, float) and not reads[0].fixed:
                 raise TracingError("it turns a tensor into a Python number")
             self.checks.append((reads[0], result))
@@ -227,7 +226,7 @@ class TracedFunction:
     def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], graph: str = "") -> None:
         recorder, inputs = _Recorder(), [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
         given = list(map(recorder.value, inputs))
-        with _StayInTorch(), recorder:
+        with _StayInTorch(), intercept_operators(recorder):
             outputs = function(*inputs)
         wanted = [*map(recorder.value, outputs), *(value for value, _ in recorder.checks)]
         operations = _without_repeats(recorder.operations, recorder.outside)
