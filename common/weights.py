@@ -1,42 +1,52 @@
-"""A module's parameters and buffers, by name."""
+"""Reading and loading a module's weights, by name. Its weights are its parameters and its buffers."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-# Buffers that the first release's policies lack, by the ends of their names, and the values that keep their meaning.
-_ADDED = {"units.center": 0, "units.size": 1, "normalizer.floor": 1e-8}
-_ADDED |= {f"pixel_normalizer.{name}": value for name, value in {"mean": 0, "variance": 1, "count": -1}.items()}
+from .migrations.weights import upgrade_weights
 
-
-def upgraded(weights: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights, with any of the `own` ones that an earlier release did not have."""
-    missing = [(name, end) for name in own.keys() - weights.keys() for end in _ADDED if name.endswith(end)]
-    return {**weights, **{name: torch.full_like(own[name], _ADDED[end]) for name, end in missing}}
+_MAX_NAMES_IN_ERROR = 5
 
 
-def upgrade_on_loading(module: torch.nn.Module, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """A hook for `load_state_dict`."""
-    weights |= upgraded(weights, dict(module.named_buffers(prefix[:-1])))
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    """Return the tensors themselves, not copies. A tensor that has several names is listed under each."""
+    # These are nn.Module's own methods, since TorchRL's losses override them to hide their target networks.
+    weights: dict[str, Tensor] = dict(nn.Module.named_parameters(module, remove_duplicate=False))
+    weights.update(nn.Module.named_buffers(module, remove_duplicate=False))
+    return weights
 
 
-def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    # Module's own methods: TorchRL's losses override them, to hide their target networks.
-    kinds = (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers)
-    return {name: tensor for kind in kinds for name, tensor in kind(module, remove_duplicate=False)}
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Copy weights, which an earlier release may have stored, into the module's own tensors.
 
-
-def load_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
-    weights = upgraded(weights, own := weights_of(module))
-    if odd := [
-        name
-        for name in own | dict(weights)
-        if name not in own or name not in weights or own[name].shape != weights[name].shape
-    ]:
-        raise ValueError(f"these weights do not fit the policy: they differ in {', '.join(odd[:5])}")
+    Raises:
+        ValueError: A name or a shape differs. The module is then left as it was.
+    """
+    current = weights_of(module)
+    given = upgrade_weights(weights, current)
+    mismatches = _mismatched_names(current, given)
+    if mismatches:
+        names = ", ".join(mismatches[:_MAX_NAMES_IN_ERROR])
+        raise ValueError(f"these weights do not fit the policy: they differ in {names}")
     with torch.no_grad():
-        for name, tensor in own.items():
-            tensor.copy_(weights[name])
+        for name, tensor in current.items():
+            tensor.copy_(given[name])
+
+
+def _mismatched_names(current: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
+    missing_or_reshaped = [name for name in current if name not in given or given[name].shape != current[name].shape]
+    unexpected = [name for name in given if name not in current]
+    return missing_or_reshaped + unexpected
+
+
+def upgrade_on_loading(module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Upgrade a `state_dict` in place. A module with a buffer that an earlier release lacked has this as a pre-hook.
+
+    A pickled policy refers to this function by its module and name, so neither may change.
+    """
+    buffers = dict(module.named_buffers(prefix.removesuffix(".")))
+    state_dict.update(upgrade_weights(state_dict, buffers))

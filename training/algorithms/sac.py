@@ -11,7 +11,8 @@ from torchrl.data import Bounded
 from torchrl.objectives import SACLoss, SoftUpdate
 
 from ...common.internals import move_towards
-from ...common.weights import load_weights, upgraded, weights_of
+from ...common.migrations.weights import upgrade_weights
+from ...common.weights import load_weights, weights_of
 from ...specs import EnvSpecs
 from .base import Algorithm, build_loss, check_setting, part_of
 from .replay_buffer import Experience
@@ -93,7 +94,7 @@ class SAC(Algorithm):
         """The critics and the entropy's weight live in the loss, and new ones would undo the actor."""
         own, stored = weights_of(self.loss), state.get("loss", {})
         if "log_alpha" in stored:
-            kept = {name: tensor for name, tensor in upgraded(stored, own).items() if name in own}
+            kept = {name: tensor for name, tensor in upgrade_weights(stored, own).items() if name in own}
             load_weights(
                 self.loss, own | {n: tensor for n, tensor in kept.items() if "qvalue" in n or n == "log_alpha"}
             )
