@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..common.arguments import whole_number
-from ..common.frames import as_frame
 from ..common.imports import require
+from ..common.rendering import as_frame
 from ..common.seeds import distinct_seeds
 from ..specs import EnvSource, SpecRegistry
 from .stored import add_run_arguments, open_run

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..common.arguments import whole_number
-from ..common.graphs import GraphedModule
+from ..common.cuda_graphs import GraphedModule
 from ..common.keys import Key, Values
 from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed, sequence
 from ..policies.interface import BuiltInPolicy

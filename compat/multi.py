@@ -16,7 +16,7 @@ from torchrl.envs.transforms import PolicyVersion
 
 from ..collectors import WorkerPool
 from ..common.arguments import whole_number
-from ..common.captured import Watcher, find_captured
+from ..common.captured_tensors import Watcher, find_captured
 from ..common.transform_statistics import merge_statistics
 from .arguments import bind, each, signature_of
 from .base import SUPPORTED, TRUE, Base

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..common.captured import follow, number
+from ..common.captured_tensors import follow, number
 from ..common.transform_statistics import read_statistics, write_statistics
 from ..specs import EnvSpecs
 from .loop import Loop

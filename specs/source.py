@@ -14,7 +14,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from ..common.captured import Captured, find_captured
+from ..common.captured_tensors import Captured, find_captured
 from ..common.serializable import from_serializable
 from ..common.transform_statistics import note_start
 from .errors import BadDataError

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-from ..common.captured import dumps, number
+from ..common.captured_tensors import dumps, number
 from .source import EnvSource, captured_by, paths_in_main
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...common.graphs import GraphedModule
+from ...common.cuda_graphs import GraphedModule
 from ...specs import SpecRegistry
 from ..processes.progress import Timeouts
 from ..rollout import Rollout

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...common.files import atomic_write, read_json, write_json
-from ...common.frames import as_frame
+from ...common.rendering import as_frame
 from ...common.serializable import from_serializable, jsonable
 from ...specs import EnvRecipe, EnvSource, SpecRegistry
 from ...specs.describe import describe

@@ -13,7 +13,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ...common.captured import dumps
+from ...common.captured_tensors import dumps
 from ...common.machine import can_fork, describe_exit, usable_cores
 from .backend import Builder, Lost, Message
 from .channel import SPIN, Channel

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...common.captured import Watcher
+from ...common.captured_tensors import Watcher
 from ...common.machine import usable_cores
 from ...common.transform_statistics import STATISTICS, merge_statistics
 from ...specs import EnvSpecs, SpecRegistry

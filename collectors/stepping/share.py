@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ...common.arguments import whole_number
-from ...common.captured import follow
+from ...common.captured_tensors import follow
 from ...common.keys import Key, as_key
 from ...common.machine import usable_cores
 from ...common.seeds import SeedPurpose, derive, seed_globals

@@ -14,7 +14,7 @@ from tensordict.nn import interaction_type
 from torch import Tensor
 from torchrl.modules import recurrent_mode
 
-from ...common.graphs import SCALARS, outside_streams
+from ...common.cuda_graphs import SCALARS, outside_streams
 from ...common.internals import direct_adam_step, divide_gradients, member_dicts
 from ...common.keys import Values, as_key, nest
 from ...common.seeds import get_globals, set_globals

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...common.graphs import Graphed
+from ...common.cuda_graphs import Graphed
 from ...common.internals import intercept_operators, is_conversion_to_number, is_view, tree_leaves, written_arguments
 
 _aten = torch.ops.aten
