@@ -21,10 +21,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..collectors import keeping_workers
 from ..common.arguments import whole_number
+from ..common.global_rng import RngScope
 from ..common.imports import import_large
 from ..common.runs import check_unused, read_run, run_of
 from ..common.secrets import conceal
-from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed
+from ..common.seeds import SeedPurpose, derive, draw_seed
 from ..common.text import table
 from . import register_resolvers
 from .configs import check_nothing_is_dropped, literal, reading_files_as_saved, revealed, secret_variables, target

@@ -15,9 +15,10 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import ExplorationType
 
 from ..common.arguments import whole_number
+from ..common.global_rng import RngScope
 from ..common.machine import usable_memory
 from ..common.migrations.collector_state import may_read_counters, upgrade_collector_state
-from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed
+from ..common.seeds import SeedPurpose, derive, draw_seed
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSource, EnvSpecs, SpecRegistry
 from ..specs.env_specs import leaves_of

@@ -13,8 +13,9 @@ import torch
 
 from ..common.arguments import whole_number
 from ..common.cuda_graphs import GraphedModule
+from ..common.global_rng import RngScope
 from ..common.keys import Key, Values
-from ..common.seeds import RngScope, SeedPurpose, derive, draw_seed, sequence
+from ..common.seeds import SeedPurpose, derive, draw_seed, sequence
 from ..policies.interface import BuiltInPolicy
 from ..specs import EnvSpecs
 from ..specs.leaves import Array

@@ -5,24 +5,11 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
-import threading
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
-
-
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, item: Any) -> Any:
-        if type(item).__module__ == "multiprocessing.synchronize" and type(item).__name__ in ("Lock", "RLock"):
-            return threading.RLock, ()  # as in an `EnvCreator`: what it guards is copied too
-        return super().reducer_override(item)
-
-
-def dumps(value: Any) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
+from .pickling import WorkerPickler
 
 
 class Captured(NamedTuple):
@@ -37,7 +24,7 @@ def find_captured(value: Any) -> Captured:
     return Captured(finder.tensors, finder.uses_torchrl)
 
 
-class _Finder(_Pickler):
+class _Finder(WorkerPickler):
     def __init__(self, value: Any) -> None:
         super().__init__(io.BytesIO())
         self.tensors: list[Any] = []

@@ -12,7 +12,8 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-from ..common.captured_tensors import dumps, number
+from ..common.captured_tensors import number
+from ..common.pickling import dumps
 from .source import EnvSource, captured_by, paths_in_main
 
 

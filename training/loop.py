@@ -7,8 +7,9 @@ from typing import Any
 
 from ..collectors import MultiSyncCollector, keeping_workers
 from ..common.arguments import whole_number
+from ..common.global_rng import RngScope
 from ..common.runs import check_unused
-from ..common.seeds import RngScope, SeedPurpose, derive
+from ..common.seeds import SeedPurpose, derive
 from .algorithms.base import Algorithm
 from .callbacks.episode_replays import ReplayOptions, Replays
 from .callbacks.evaluation import EvalOptions, Evaluator

@@ -14,7 +14,8 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from ..collectors import MultiSyncCollector
-from ..common.seeds import RngScope, SeedPurpose, derive, get_globals, set_globals
+from ..common.global_rng import RngScope, get_globals, set_globals
+from ..common.seeds import SeedPurpose, derive
 from ..common.serializable import from_serializable, jsonable, to_serializable
 from .callbacks.evaluation import Evaluator
 from .callbacks.tuning import Tuning

@@ -13,8 +13,8 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ...common.captured_tensors import dumps
 from ...common.machine import can_fork, describe_exit, usable_cores
+from ...common.pickling import dumps
 from .backend import Builder, Lost, Message
 from .channel import SPIN, Channel
 from .memory import Arena, Region

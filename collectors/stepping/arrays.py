@@ -9,7 +9,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from ...common.seeds import RngScope
+from ...common.global_rng import RngScope
 from ...specs import SpecRegistry
 from ..batches.joining import join
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric

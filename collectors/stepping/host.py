@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...common.global_rng import get_globals, set_globals
 from ...common.keys import Key
-from ...common.seeds import get_globals, set_globals
 from ...specs.source import import_code
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
 from ..processes.backend import Context

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from ...common.arguments import whole_number
 from ...common.captured_tensors import follow
+from ...common.global_rng import seed_globals
 from ...common.keys import Key, as_key
 from ...common.machine import usable_cores
-from ...common.seeds import SeedPurpose, derive, seed_globals
+from ...common.seeds import SeedPurpose, derive
 from ...specs import EnvSource, SpecRegistry
 from ...specs.errors import BadDataError, env_error
 from ...specs.source import captured_by, check_id, environ_of

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from rollspec.common import internals
-from rollspec.common.seeds import RngScope
+from rollspec.common.global_rng import RngScope
 
 
 @given(st.lists(st.sampled_from(["normal", "uniform", "streams"]), max_size=12))

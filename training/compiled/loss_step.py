@@ -15,9 +15,9 @@ from torch import Tensor
 from torchrl.modules import recurrent_mode
 
 from ...common.cuda_graphs import SCALARS, outside_streams
+from ...common.global_rng import get_globals, set_globals
 from ...common.internals import direct_adam_step, divide_gradients, member_dicts
 from ...common.keys import Values, as_key, nest
-from ...common.seeds import get_globals, set_globals
 from ...common.weights import weights_of
 from .tracer import TracedFunction, TracingError
 
