@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common.files import read_json
-from ..common.text import table
+from ..common.text import format_table
 
 _SCORE = "eval_return_mean"
 _RESAMPLES = 10_000
@@ -67,7 +67,7 @@ def as_text(groups: Sequence[Mapping[str, Any]]) -> str:
         costs = ("-" if group[name] is None else f"{group[name]:,.0f}" for name in ("frames", "seconds"))
         cells = (_cell(group[name], group["seeds"]) for name in _HEADINGS)
         rows.append((group["env"], group["label"], group["seeds"], *cells, *costs))
-    return table(rows)
+    return format_table(rows)
 
 
 def _cell(found: Mapping[str, Any] | None, seeds: int) -> str:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..common.text import table
+from ..common.text import format_table
 from .stored import add_episode_arguments, add_run_arguments, open_run
 
 
@@ -72,4 +72,4 @@ def main(argv: Sequence[str]) -> None:
         return print(json.dumps({"frames": stored.frames, "statistics": finite, **episodes}))
     names = next(iter(summaries.values()))
     rows = [(name, *(f"{summary[name]:,.6g}" for summary in summaries.values())) for name in names]
-    print(table([(f"at {stored.frames:,} frames", *summaries), *rows]))
+    print(format_table([(f"at {stored.frames:,} frames", *summaries), *rows]))

@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from ..common.secrets import masked
+from ..common.secrets import mask_uri_passwords
 
 
 class SweepCheck(Callback):
@@ -44,7 +44,7 @@ def record_overrides(config: DictConfig, folder: Path) -> None:
         (folder / ".hydra").mkdir(exist_ok=True)
         for name, part in {"config": config, "hydra": {"hydra": own}, "overrides": own.overrides.task}.items():
             lines = OmegaConf.to_yaml(part).splitlines(keepends=True)
-            (folder / ".hydra" / f"{name}.yaml").write_text("".join(map(masked, lines)), encoding="utf-8")
+            (folder / ".hydra" / f"{name}.yaml").write_text("".join(map(mask_uri_passwords, lines)), encoding="utf-8")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ..common.text import table
+from ..common.text import format_table
 from ..specs import EnvRecipe, EnvSpecs, SpecRegistry
 from .env_argument import ENV_HELP, env_from
 
@@ -73,7 +73,7 @@ def _list(registry: SpecRegistry, as_json: bool) -> None:
     rows += [(_label(recipe), name, "not built yet", "") for name, recipe in names.items() if recipe not in cached]
     print(f"{registry.folder}: {len(entries)} entries")
     if len(rows) > 1:
-        print(table(rows))
+        print(format_table(rows))
 
 
 def _label(env: dict[str, Any] | str) -> str:

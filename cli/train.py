@@ -25,8 +25,8 @@ from ..common.global_rng import RngScope
 from ..common.imports import import_large
 from ..common.runs import check_unused, read_run, run_of
 from ..common.secrets import conceal
-from ..common.seeds import SeedPurpose, derive, draw_seed
-from ..common.text import table
+from ..common.seeds import SeedPurpose, derive_seed, draw_seed
+from ..common.text import format_table
 from . import register_resolvers
 from .configs import check_nothing_is_dropped, literal, reading_files_as_saved, revealed, secret_variables, target
 from .env_argument import recipe_from_config
@@ -158,7 +158,7 @@ def _run(composed: DictConfig, config: dict[str, Any], folder: Path) -> Any:
     from ..training import train
 
     with RngScope(
-        derive(
+        derive_seed(
             draw_seed() if config["seed"] is None else whole_number("seed", config["seed"], 0), SeedPurpose.FACTORY, 1
         )
     ):
@@ -195,7 +195,11 @@ def _run(composed: DictConfig, config: dict[str, Any], folder: Path) -> Any:
         except (KeyboardInterrupt, SystemExit):
             print(f"Stopped. To go on: rollspec train {shlex.quote(f'resume={folder}')}", file=sys.stderr)
             raise
-    print(table([(name, f"{value:,.6g}" if isinstance(value, float) else value) for name, value in summary.items()]))
+    print(
+        format_table(
+            [(name, f"{value:,.6g}" if isinstance(value, float) else value) for name, value in summary.items()]
+        )
+    )
     if isinstance(objective, list):
         return [summary.get(name, math.nan) for name in objective]
     return summary.get(objective, math.nan)

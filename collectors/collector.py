@@ -18,7 +18,7 @@ from ..common.arguments import whole_number
 from ..common.global_rng import RngScope
 from ..common.machine import usable_memory
 from ..common.migrations.collector_state import may_read_counters, upgrade_collector_state
-from ..common.seeds import SeedPurpose, derive, draw_seed
+from ..common.seeds import SeedPurpose, derive_seed, draw_seed
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSource, EnvSpecs, SpecRegistry
 from ..specs.env_specs import leaves_of
@@ -204,7 +204,7 @@ class MultiSyncCollector(BaseCollector):
     def policy(self) -> Any:
         """The policy, built now if a factory has yet to run; None if there is neither."""
         if self._policy is None and self.policy_factory is not None:
-            with RngScope(derive(self.seed, SeedPurpose.FACTORY)):
+            with RngScope(derive_seed(self.seed, SeedPurpose.FACTORY)):
                 self.set_policy(self.policy_factory(self.specs))
                 materialize(self._policy, Layout(self.specs), self.device)
         return self._policy
@@ -303,7 +303,7 @@ class MultiSyncCollector(BaseCollector):
             self._envs.reseed(Seeding(self.seed))
         else:
             self._sampler._reseed(self.seed)
-        return derive(self.seed, SeedPurpose.ENV, self.num_envs)
+        return derive_seed(self.seed, SeedPurpose.ENV, self.num_envs)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that is needed to go on in mid-episode, as data that loads with `weights_only=True`."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..common.arguments import whole_number
-from ..common.seeds import SeedPurpose, draw_seed, sequence
+from ..common.seeds import SeedPurpose, draw_seed, seed_sequence
 from ..specs import EnvRecipe, EnvSource
 from ..specs.env_specs import leaves_of
 from ..specs.live_envs import is_torchrl
@@ -105,7 +105,7 @@ class Rollout(Sampler):
         with envs.running(), contextlib.ExitStack() as stack:
             for lane in lanes:
                 if random or runner.policy is None:
-                    generator = np.random.default_rng(sequence(self._seed, SeedPurpose.ACTIONS, self._frames))
+                    generator = np.random.default_rng(seed_sequence(self._seed, SeedPurpose.ACTIONS, self._frames))
                     span = slice(lane.first, lane.first + lane.size)
                     self._random = RandomActions(envs.layout, generator, span, share.total)
                 own = runner if len(lanes) == 1 else runner._part(lane.span, len(share))

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from ..common.arguments import whole_number
-from ..common.cuda_graphs import GraphedModule
+from ..common.cuda_graphs import GraphedPolicy
 from ..common.global_rng import RngScope
 from ..common.keys import Key, Values
-from ..common.seeds import SeedPurpose, derive, draw_seed, sequence
+from ..common.seeds import SeedPurpose, derive_seed, draw_seed, seed_sequence
 from ..policies.interface import BuiltInPolicy
 from ..specs import EnvSpecs
 from ..specs.leaves import Array
@@ -59,15 +59,17 @@ class PolicyRunner:
         self._layout, self._exploration = Layout(specs), exploration_name(exploration_type)
         self._seed = None if seed is None else whole_number("seed", seed, 0)
         self._streams = (
-            contextlib.nullcontext() if seed is None else RngScope(derive(int(seed), SeedPurpose.GLOBALS, 0, 0))
+            contextlib.nullcontext() if seed is None else RngScope(derive_seed(int(seed), SeedPurpose.GLOBALS, 0, 0))
         )
-        self._rng = np.random.default_rng(sequence(draw_seed() if seed is None else int(seed), SeedPurpose.ACTIONS))
+        self._rng = np.random.default_rng(
+            seed_sequence(draw_seed() if seed is None else int(seed), SeedPurpose.ACTIONS)
+        )
         self._device = torch_device(device_of(policy) or "cpu" if device is None else device)
         self._policy: Any = None
         self._state: Values | None = None  # None until the number of rows is known
         self._size = 0
         self._copy: CopySettings | None = None  # if the policy is a copy of another process's
-        self._graphs: GraphedModule | None = None  # if the policy is to run as a CUDA graph
+        self._graphs: GraphedPolicy | None = None  # if the policy is to run as a CUDA graph
         if policy is not None:
             self.policy = policy
 
@@ -84,7 +86,11 @@ class PolicyRunner:
                 policy.check_specs(self._layout.specs)
             if self._device.type != "cpu" and isinstance(policy, torch.nn.Module):
                 policy.to(self._device)
-            with contextlib.nullcontext() if self._seed is None else RngScope(derive(self._seed, SeedPurpose.FACTORY)):
+            with (
+                contextlib.nullcontext()
+                if self._seed is None
+                else RngScope(derive_seed(self._seed, SeedPurpose.FACTORY))
+            ):
                 materialize(policy, self._layout, self._device)
         if policy is not self._policy and (self._policy is not None or not self._state):  # which was loaded for it
             self._state = None
@@ -172,7 +178,7 @@ class PolicyRunner:
             if self._graphs is not None:
                 if self._plain is not None:  # whose quick form keeps noise in Python from one step to the next
                     call = functools.partial(self._plain, greedy=self._exploration not in ("RANDOM", None))
-                call = self._graphs.of(policy, call, self._exploration)
+                call = self._graphs.wrap(policy, call, self._exploration)
             self._call = call if wrap is None else wrap(call)
             yield
 

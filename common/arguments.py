@@ -15,7 +15,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return int(value)  # type: ignore[call-overload, no-any-return]
 
 
-def seconds(name: str, value: Any) -> float:
+def positive_seconds(name: str, value: Any) -> float:
     if not isinstance(value, int | float) or not value > 0:
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
     return float(value)

@@ -48,7 +48,7 @@ class _Finder(WorkerPickler):
         return super().reducer_override(item)
 
 
-class Watcher:
+class TensorWatcher:
     """Tells which of the caller's tensors have changed."""
 
     def __init__(self, tensors: Sequence[Any]) -> None:
@@ -62,12 +62,12 @@ class Watcher:
         return changed
 
 
-def number(tensors: Sequence[Any]) -> None:
+def mark_captured(tensors: Sequence[Any]) -> None:
     """In a worker, so that a tensor can be traced to the caller's."""
     for place, tensor in enumerate(tensors):
         tensor.rollspec_number = place
 
 
-def follow(tensors: Sequence[Any], changes: Mapping[int, Any]) -> None:
+def apply_tensor_changes(tensors: Sequence[Any], changes: Mapping[int, Any]) -> None:
     for place, value in changes.items():
         tensors[place].data.copy_(value)

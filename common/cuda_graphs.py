@@ -45,7 +45,7 @@ class _Watch:
         return result
 
 
-class Graphed:
+class GraphedFunction:
     """Each call has the effects of one call of the function, and gives new tensors. Shapes must not change.
 
     What cannot be captured runs plainly, with a warning. `frozen` gives what else a graph would keep as it was, and
@@ -126,16 +126,16 @@ class Graphed:
         warnings.warn(f"{self._name} runs without a CUDA graph, since {reason}", stacklevel=2)
 
 
-class GraphedModule:
+class GraphedPolicy:
     """A policy's graphs, which last from batch to batch: one for each number of rows and state of its attributes."""
 
     def __init__(self) -> None:
         self._policy: Any = None
 
-    def of(self, policy: Any, call: Callable[[Values], Values], mode: Any) -> Callable[[Values], Values]:
+    def wrap(self, policy: Any, call: Callable[[Values], Values], mode: Any) -> Callable[[Values], Values]:
         """`call` runs the policy as it is now."""
         if policy is not self._policy:
-            self._policy, self._graphs, self._refused = policy, dict[Any, tuple[Graphed, list[Any]]](), False
+            self._policy, self._graphs, self._refused = policy, dict[Any, tuple[GraphedFunction, list[Any]]](), False
         state = mode, torch.is_autocast_enabled("cuda"), self._frozen()
 
         def run(inputs: Values) -> Values:
@@ -147,7 +147,7 @@ class GraphedModule:
                 return list(outputs.values())
 
             if (form := (state, *((key, value.shape) for key, value in inputs.items()))) not in self._graphs:
-                self._graphs[form] = Graphed(function, "the policy", self._frozen), []
+                self._graphs[form] = GraphedFunction(function, "the policy", self._frozen), []
             graphed, keys = self._graphs[form]
             if not isinstance(policy, torch.nn.Module):
                 graphed.refuse("it is no nn.Module, so what it depends on cannot be seen")

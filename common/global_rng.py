@@ -11,7 +11,7 @@ import numpy as np
 from .internals import numpy_restore, numpy_snapshot
 
 
-def seed_globals(seed: int) -> None:
+def seed_global_rngs(seed: int) -> None:
     # Each gets another seed: all three are Mersenne Twisters.
     random.seed(seed)
     np.random.seed(seed + 1)
@@ -21,7 +21,7 @@ def seed_globals(seed: int) -> None:
             torch.cuda.manual_seed_all(seed + 2)
 
 
-def get_globals() -> dict[str, Any]:
+def get_global_rng_state() -> dict[str, Any]:
     state = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state().numpy()
@@ -30,7 +30,7 @@ def get_globals() -> dict[str, Any]:
     return state
 
 
-def set_globals(state: dict[str, Any]) -> None:
+def set_global_rng_state(state: dict[str, Any]) -> None:
     random.setstate(state["random"])
     np.random.set_state(state["numpy"])
     if "torch" in state and (torch := sys.modules.get("torch")):
@@ -40,7 +40,7 @@ def set_globals(state: dict[str, Any]) -> None:
 
 
 def _snapshot() -> tuple[Any, ...]:
-    """As `get_globals`, in a tenth of the time, for this process alone."""
+    """As `get_global_rng_state`, in a tenth of the time, for this process alone."""
     torch = sys.modules.get("torch")
     cuda = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else ()
     return random.getstate(), numpy_snapshot(), torch.default_generator.get_state() if torch else None, cuda
@@ -70,9 +70,9 @@ class RngScope:
             if self._ours:
                 _restore(self._ours)
             elif self._first is None:
-                seed_globals(self._seed)
+                seed_global_rngs(self._seed)
             else:
-                set_globals(self._first)
+                set_global_rng_state(self._first)
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
@@ -83,4 +83,4 @@ class RngScope:
 
     def state(self) -> dict[str, Any]:
         with self:
-            return get_globals()
+            return get_global_rng_state()

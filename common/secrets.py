@@ -35,13 +35,13 @@ def conceal(data: Any, variables: Collection[str] = (), typed: bool = True) -> A
         found = sorted((s for s in secrets if (s in value if len(s) >= _SHORTEST else s == value)), key=len)[::-1]
         parts = re.split(f"({'|'.join(map(re.escape, found))})", value) if found else [value]
         text = "".join(f"${{{secrets[part]}}}" if part in found else part.replace("$", "$$") for part in parts)
-        hidden = masked(text, f"${{{_TYPED}}}") if typed else text
+        hidden = mask_uri_passwords(text, f"${{{_TYPED}}}") if typed else text
         return {TEMPLATE: hidden} if found or hidden != text else value
 
     return visit(data)
 
 
-def masked(text: str, mask: str = "***") -> str:
+def mask_uri_passwords(text: str, mask: str = "***") -> str:
     return _IN_URI.sub(lambda found: (found[1] or found[2]) + mask, text)
 
 

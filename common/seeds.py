@@ -25,13 +25,13 @@ def draw_seed() -> int:
     return secrets.randbelow(_SEED_LIMIT)
 
 
-def sequence(seed: int, purpose: SeedPurpose, *path: int) -> np.random.SeedSequence:
+def seed_sequence(seed: int, purpose: SeedPurpose, *path: int) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(int(purpose), *path))
 
 
-def derive(seed: int, purpose: SeedPurpose, *path: int) -> int:
+def derive_seed(seed: int, purpose: SeedPurpose, *path: int) -> int:
     """Never 0, which some envs take for no seed."""
-    return 1 + int(sequence(seed, purpose, *path).generate_state(1, np.uint64)[0]) % (_SEED_LIMIT - 1)
+    return 1 + int(seed_sequence(seed, purpose, *path).generate_state(1, np.uint64)[0]) % (_SEED_LIMIT - 1)
 
 
 def distinct_seeds(seed: int, count: int) -> tuple[int, ...]:
@@ -39,6 +39,6 @@ def distinct_seeds(seed: int, count: int) -> tuple[int, ...]:
     seeds: dict[int, None] = {}
     index = 0
     while len(seeds) < count:
-        seeds[derive(seed, SeedPurpose.EVALUATION, index)] = None
+        seeds[derive_seed(seed, SeedPurpose.EVALUATION, index)] = None
         index += 1
     return tuple(seeds)

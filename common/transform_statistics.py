@@ -70,7 +70,7 @@ def is_blank(normalizer: Any) -> bool:
     return not any(array.any() for array in _arrays(normalizer).values())
 
 
-def note_start(env: Any) -> None:
+def note_initial_statistics(env: Any) -> None:
     """Before its first reset: what it was built with is common to all copies."""
     for normalizer in normalizers(env):
         vars(normalizer).setdefault(_BASE, _arrays(normalizer))

@@ -14,7 +14,7 @@ from torchrl.modules import get_primers_from_module
 
 from ..collectors import EnvError
 from ..common.keys import as_key
-from ..common.transform_statistics import note_start
+from ..common.transform_statistics import note_initial_statistics
 from .members import load_env_state
 from .policies import accelerated, adapted
 from .shortcut import shortcut, transforms_of
@@ -38,7 +38,7 @@ class Loop:
             raise TypeError(
                 f"create_env_fn must give a TorchRL env, not a {type(env).__name__}. Wrap it in GymWrapper."
             )
-        note_start(env)
+        note_initial_statistics(env)
         self.version = PolicyVersion() if options.track_policy_version is True else options.track_policy_version or None
         if self.version is not None:
             env = env.append_transform(self.version)

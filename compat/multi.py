@@ -16,7 +16,7 @@ from torchrl.envs.transforms import PolicyVersion
 
 from ..collectors import WorkerPool
 from ..common.arguments import whole_number
-from ..common.captured_tensors import Watcher, find_captured
+from ..common.captured_tensors import TensorWatcher, find_captured
 from ..common.transform_statistics import merge_statistics
 from .arguments import bind, each, signature_of
 from .base import SUPPORTED, TRUE, Base
@@ -59,7 +59,7 @@ class _Multi(Base):
         if options.num_threads is not None:
             torch.set_num_threads(options.num_threads)
         self._watchers = [
-            Watcher(find_captured([make, self._own(index).create_env_kwargs]).tensors)
+            TensorWatcher(find_captured([make, self._own(index).create_env_kwargs]).tensors)
             for index, make in enumerate(self.create_env_fn)
         ]
         self._pool = WorkerPool([self._builder(index) for index in range(count)])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..common.captured_tensors import follow, number
+from ..common.captured_tensors import apply_tensor_changes, mark_captured
 from ..common.transform_statistics import read_statistics, write_statistics
 from ..specs import EnvSpecs
 from .loop import Loop
@@ -28,7 +28,7 @@ class Worker:
             torch.set_num_threads(options.num_sub_threads)
         if options.init_fn is not None:
             options.init_fn()
-        number(captured)
+        mark_captured(captured)
         self._captured, self._options, self._used = captured, options, self
         self._loop = Loop(make, options, tick, index, count)
 
@@ -50,7 +50,7 @@ class Worker:
         return self._acting.state_dict()
 
     def collect(self, frames: int, random: bool, exploration: Any, changes: Any, statistics: Any, version: Any) -> Any:
-        follow(self._captured, changes)
+        apply_tensor_changes(self._captured, changes)
         loop, options = self._ready(), self._options
         if statistics is not None:
             write_statistics(loop.env, statistics)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from gymnasium import Space, spaces
 
-from ..common.text import table
+from ..common.text import format_table
 from .leaves import MASK, PRESENT, Array, Key, Leaf, binary_leaf, space_leaves
 from .masks import ActionMask
 from .spaces import MAX_ELEMENTS, decode_space, encode_space
@@ -185,7 +185,7 @@ class EnvSpecs:
             numbers = ("", "", "") if leaf.kind == "text" else (leaf.dtype, _bound(leaf.low), _bound(leaf.high))
             kind = f"{leaf.kind} of {leaf.choices[0]}" if len(set(leaf.choices)) == 1 else leaf.kind
             rows.append((leaf.name, kind, leaf.shape, *numbers))
-        return table(rows)
+        return format_table(rows)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, EnvSpecs) and self._compared() == other._compared()

@@ -16,7 +16,7 @@ import gymnasium as gym
 
 from ..common.captured_tensors import Captured, find_captured
 from ..common.serializable import from_serializable
-from ..common.transform_statistics import note_start
+from ..common.transform_statistics import note_initial_statistics
 from .errors import BadDataError
 from .masks import with_mask_in_info
 from .recipe import EnvRecipe, thaw
@@ -57,7 +57,7 @@ class EnvSource:
             env = _from_recipe(self, num_envs, seed) if self.factory is None else self.factory()
         except gym.error.DependencyNotInstalled as error:
             raise BadDataError(str(error)) from None
-        note_start(env)
+        note_initial_statistics(env)
         return with_mask_in_info(env)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-from ..common.captured_tensors import number
+from ..common.captured_tensors import mark_captured
 from ..common.pickling import dumps
 from .source import EnvSource, captured_by, paths_in_main
 
@@ -43,7 +43,7 @@ def pack_source(source: EnvSource) -> bytes:
 def unpack_source(packed: bytes) -> EnvSource:
     """Undo `pack_source`, in a process of our own."""
     source, tensors, own, main, registrations = pickle.loads(packed)
-    number(tensors)
+    mark_captured(tensors)
     vars(sys.modules["__main__"]).update(main)
     for registration in registrations:
         with contextlib.suppress(Exception):

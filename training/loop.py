@@ -9,7 +9,7 @@ from ..collectors import MultiSyncCollector, keeping_workers
 from ..common.arguments import whole_number
 from ..common.global_rng import RngScope
 from ..common.runs import check_unused
-from ..common.seeds import SeedPurpose, derive
+from ..common.seeds import SeedPurpose, derive_seed
 from .algorithms.base import Algorithm
 from .callbacks.episode_replays import ReplayOptions, Replays
 from .callbacks.evaluation import EvalOptions, Evaluator
@@ -87,7 +87,7 @@ def train(
     every = whole_number("checkpoint_every", checkpoint_every or max(collector.total_frames // 10, 1), 1)
     keep = whole_number("keep_checkpoints", keep_checkpoints, 1)
     evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
-    with sole_writer(run.path), keeping_workers(), RngScope(derive(collector.seed, SeedPurpose.LEARNER)):
+    with sole_writer(run.path), keeping_workers(), RngScope(derive_seed(collector.seed, SeedPurpose.LEARNER)):
         state = Progress(
             run.path, collector, algorithm(collector.policy, collector.specs), int(collector.stats()["frames"])
         )

@@ -14,8 +14,8 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from ..collectors import MultiSyncCollector
-from ..common.global_rng import RngScope, get_globals, set_globals
-from ..common.seeds import SeedPurpose, derive
+from ..common.global_rng import RngScope, get_global_rng_state, set_global_rng_state
+from ..common.seeds import SeedPurpose, derive_seed
 from ..common.serializable import from_serializable, jsonable, to_serializable
 from .callbacks.evaluation import Evaluator
 from .callbacks.tuning import Tuning
@@ -91,7 +91,7 @@ class Session:
             self._loggers.parameters(config or {})
             self._notify("before_training")
             if saved:
-                set_globals(from_serializable(saved["streams"]))
+                set_global_rng_state(from_serializable(saved["streams"]))
             yield
         finally:
             self._loggers.close(self._summary)
@@ -178,7 +178,7 @@ class Session:
             "tables": {name: table.sync() for name, table in self._tables.items()},
             "loggers": self._loggers.state_dict(),
             "callbacks": {name: to_serializable(callback.state_dict()) for name, callback in self._stateful().items()},
-            "streams": to_serializable(get_globals()),
+            "streams": to_serializable(get_global_rng_state()),
         }
         path = self._run.checkpoints.save(state, self._keep)
         self.unsaved = evaluator.superseded = False
@@ -187,7 +187,7 @@ class Session:
     def save(self) -> None:
         path = self.write_checkpoint()
         # What follows a checkpoint is not repeated on resuming, so it must not move the learner's streams.
-        with RngScope(derive(self._collector.seed, SeedPurpose.LEARNER, self._progress.frames)):
+        with RngScope(derive_seed(self._collector.seed, SeedPurpose.LEARNER, self._progress.frames)):
             self._loggers.file(path)
             self._notify("after_checkpoint", path)
 

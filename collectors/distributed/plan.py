@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...common.cuda_graphs import GraphedModule
+from ...common.cuda_graphs import GraphedPolicy
 from ...specs import SpecRegistry
 from ..processes.progress import Timeouts
 from ..rollout import Rollout
@@ -65,7 +65,7 @@ class Plan(NamedTuple):
             return WorkerSampler(envs, policy, **options)
         assert isinstance(envs, ArrayEnvs)
         rollout = self.rollout(VectorEnv._of(envs), policy, **options)
-        rollout._runner._graphs = GraphedModule() if self.graphs else None
+        rollout._runner._graphs = GraphedPolicy() if self.graphs else None
         if self.halves:
             rollout._halve()
         return rollout

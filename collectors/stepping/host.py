@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...common.global_rng import get_globals, set_globals
+from ...common.global_rng import get_global_rng_state, set_global_rng_state
 from ...common.keys import Key
 from ...specs.source import import_code
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
@@ -37,7 +37,7 @@ class GroupHost:
         for source in self._share.distinct:
             import_code(source)  # first: torch's generator can be seeded only once torch is there
         had_torch, seeds = "torch" in sys.modules, seeding.seeds(self._share)
-        seeding.seed_globals(self._share)
+        seeding.seed_global_rngs(self._share)
         with self.group.blaming():
             try:
                 self.group.build(seeds, seeding.attrs)
@@ -47,7 +47,7 @@ class GroupHost:
             if reset:
                 self.group.reset(dict(enumerate(seeds)))
         if "torch" in sys.modules and not had_torch:
-            seeding._replace(epoch=seeding.epoch + 2**32).seed_globals(self._share)
+            seeding._replace(epoch=seeding.epoch + 2**32).seed_global_rngs(self._share)
         return self.describe()
 
     def describe(self) -> list[Description]:
@@ -93,14 +93,14 @@ class GroupHost:
 
     def reset(self, seeds: Mapping[int, int | None], options: Any, seeding: Seeding | None) -> Report | None:
         if seeding is not None:
-            seeding.seed_globals(self._share)
+            seeding.seed_global_rngs(self._share)
         self.group.infos = {}
         with self.group.blaming():
             self.group.reset(self._own(seeds), options)
         return self._report()
 
     def reseed(self, seeding: Seeding) -> Report | None:
-        seeding.seed_globals(self._share)
+        seeding.seed_global_rngs(self._share)
         self.group.infos = None
         with self.group.blaming():
             self.group.reseed(seeding.seeds(self._share), seeding.attrs)
@@ -126,15 +126,15 @@ class GroupHost:
     def generators(self) -> tuple[list[Any], dict[str, Any]]:
         """The states of each env's, and of the process's."""
         self._context.progress.begin(Call.METHOD)
-        return self.group.generators(), get_globals()
+        return self.group.generators(), get_global_rng_state()
 
     def restore(self, saved: Sequence[dict[str, Any]], streams: Any, seeding: Seeding) -> tuple[dict[int, str], Any]:
-        seeding.seed_globals(self._share)
+        seeding.seed_global_rngs(self._share)
         self.group.infos = None
         with self.group.blaming():
             lost = self.group.restore(saved, seeding.seeds(self._share), seeding.attrs)
         if streams is not None:
-            set_globals(streams)
+            set_global_rng_state(streams)
         return lost, self._report()
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...common.captured_tensors import Watcher
+from ...common.captured_tensors import TensorWatcher
 from ...common.machine import usable_cores
 from ...common.transform_statistics import STATISTICS, merge_statistics
 from ...specs import EnvSpecs, SpecRegistry
@@ -49,7 +49,9 @@ class Shards(ABC):
         self.descriptions: list[Description] = []
         self.bound = self._interrupted = False
         self._watchers = {
-            id(s): Watcher(captured_by(s).tensors) for s in share.distinct if workers.number and captured_by(s).tensors
+            id(s): TensorWatcher(captured_by(s).tensors)
+            for s in share.distinct
+            if workers.number and captured_by(s).tensors
         }
         self._open(1, seeding.epoch)
 

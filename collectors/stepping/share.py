@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ...common.arguments import whole_number
-from ...common.captured_tensors import follow
-from ...common.global_rng import seed_globals
+from ...common.captured_tensors import apply_tensor_changes
+from ...common.global_rng import seed_global_rngs
 from ...common.keys import Key, as_key
 from ...common.machine import usable_cores
-from ...common.seeds import SeedPurpose, derive
+from ...common.seeds import SeedPurpose, derive_seed
 from ...specs import EnvSource, SpecRegistry
 from ...specs.errors import BadDataError, env_error
 from ...specs.source import captured_by, check_id, environ_of
@@ -63,7 +63,7 @@ class Share:
             if index in changes
         }
         for source, changed in own.values():
-            follow(captured_by(source).tensors, changed)
+            apply_tensor_changes(captured_by(source).tensors, changed)
 
     def rows(self, part: Share) -> slice:
         return slice(part.first - self.first, part.first - self.first + len(part))
@@ -108,15 +108,15 @@ class Seeding(NamedTuple):
     own_globals: bool = True  # False where the global generators are the user's
 
     def seeds(self, share: Share) -> Sequence[int]:
-        return self.env_seeds or [derive(self.seed, SeedPurpose.ENV, index, self.epoch) for index in share.indices]
+        return self.env_seeds or [derive_seed(self.seed, SeedPurpose.ENV, index, self.epoch) for index in share.indices]
 
     def global_seed(self, share: Share) -> int:
         """For `random`, `numpy.random` and torch."""
-        return derive(self.seed, SeedPurpose.GLOBALS, share.first, self.epoch)
+        return derive_seed(self.seed, SeedPurpose.GLOBALS, share.first, self.epoch)
 
-    def seed_globals(self, share: Share) -> None:
+    def seed_global_rngs(self, share: Share) -> None:
         if self.own_globals:
-            seed_globals(self.global_seed(share))
+            seed_global_rngs(self.global_seed(share))
 
 
 def arrange(

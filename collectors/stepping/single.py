@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
-from ...common.seeds import SeedPurpose, derive
+from ...common.seeds import SeedPurpose, derive_seed
 from ...common.transform_statistics import normalizers
 from ...specs import EnvSource
 from ...specs.describe import describe
@@ -186,7 +186,7 @@ class SingleGroup(Group):
             else:
                 self._episodes[index] += 1
                 if self.share.sources[index].recipe.seed_each_episode:
-                    seed = derive(self._seeds[index], SeedPurpose.EPISODE, self._episodes[index])
+                    seed = derive_seed(self._seeds[index], SeedPurpose.EPISODE, self._episodes[index])
             self._reset(index, seed, options)
             self.begun.append((index, self._seeds[index], self._episodes[index], self._origins[index], options))
         if self.bound:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from typing import Any, NamedTuple
 
-from ...common.arguments import seconds, whole_number
+from ...common.arguments import positive_seconds, whole_number
 from ..processes.progress import Progress, Timeouts
 from ..processes.template import keeping_templates
 
-# What workers share that need TorchRL: importing it in each would take seconds, and hundreds of megabytes.
+# What workers share that need TorchRL: importing it in each would take positive_seconds, and hundreds of megabytes.
 TORCHRL = ("rollspec.collectors.distributed", "rollspec.collectors.acting.direct")
 
 
@@ -25,7 +25,9 @@ class Workers(NamedTuple):
 
     @classmethod
     def checked(cls, number: int, step_timeout: Any, startup_timeout: Any, max_restarts: Any) -> Workers:
-        timeouts = Timeouts(seconds("step_timeout", step_timeout), seconds("startup_timeout", startup_timeout))
+        timeouts = Timeouts(
+            positive_seconds("step_timeout", step_timeout), positive_seconds("startup_timeout", startup_timeout)
+        )
         return cls(number, timeouts, whole_number("max_restarts", max_restarts, 0))
 
 

@@ -13,7 +13,7 @@ from ...collectors import Evaluation, MultiSyncCollector, evaluate
 from ...common.arguments import whole_number
 from ...common.machine import can_fork
 from ...common.secrets import conceal
-from ...common.seeds import SeedPurpose, derive
+from ...common.seeds import SeedPurpose, derive_seed
 from ...common.serializable import jsonable
 from ...common.transform_statistics import STATISTICS
 
@@ -58,7 +58,7 @@ class Evaluator:
             envs,
             policy,
             episodes=episodes,
-            seed=derive(collector.seed, SeedPurpose.EVALUATION, 0, purpose),
+            seed=derive_seed(collector.seed, SeedPurpose.EVALUATION, 0, purpose),
             num_envs=None if isinstance(envs, list) else options.num_envs,
             # In another process, so that these envs cannot disturb the ones that are training.
             num_workers=int(can_fork()),

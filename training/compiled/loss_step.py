@@ -15,7 +15,7 @@ from torch import Tensor
 from torchrl.modules import recurrent_mode
 
 from ...common.cuda_graphs import SCALARS, outside_streams
-from ...common.global_rng import get_globals, set_globals
+from ...common.global_rng import get_global_rng_state, set_global_rng_state
 from ...common.internals import direct_adam_step, divide_gradients, member_dicts
 from ...common.keys import Values, as_key, nest
 from ...common.weights import weights_of
@@ -255,11 +255,11 @@ class LossStep:
         numbers = [
             (vars(m), name, item) for m in modules for name, item in vars(m).items() if type(item) in (int, float)
         ]
-        streams = get_globals()
+        streams = get_global_rng_state()
         try:
             yield
         finally:
-            set_globals(streams)
+            set_global_rng_state(streams)
             for tensor, before in tensors:
                 tensor.data.copy_(before)
             for own, name, item in numbers:

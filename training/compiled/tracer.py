@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...common.cuda_graphs import Graphed
+from ...common.cuda_graphs import GraphedFunction
 from ...common.internals import intercept_operators, is_conversion_to_number, is_view, tree_leaves, written_arguments
 
 _aten = torch.ops.aten
@@ -249,7 +249,7 @@ class TracedFunction:
         if graph:  # which reads the state in place, and so is not given it
             own, self._state = self._state, []
             constants = [tensor for tensor, value in zip(own, state, strict=True) if value.fixed]
-            self._run = Graphed(lambda *tensors: run(*tensors, *own), graph, constants=constants)
+            self._run = GraphedFunction(lambda *tensors: run(*tensors, *own), graph, constants=constants)
             return
         if any(map(_takes_flags, operations)):  # which the tracer cannot note. A convolution's gradient does.
             return

@@ -15,7 +15,7 @@ from typing import Any
 
 from torchrl.record.loggers import MLFlowLogger
 
-from ...common.secrets import TEMPLATE, conceal, masked
+from ...common.secrets import TEMPLATE, conceal, mask_uri_passwords
 from .logger_adapters import MLflowSink, Row, Sink, going_on_in
 
 _PAUSE = 2.0  # seconds that rows gather, since one write to a database costs about as much as fifty
@@ -96,7 +96,7 @@ def _warning_of(logger: Any, warned: set[type]) -> Iterator[None]:
         if type(error) not in warned:
             warned.add(type(error))
             name = getattr(getattr(logger, "func", logger), "__name__", type(logger).__name__)
-            warnings.warn(f"{name} failed, and training goes on: {masked(repr(error))}", stacklevel=1)
+            warnings.warn(f"{name} failed, and training goes on: {mask_uri_passwords(repr(error))}", stacklevel=1)
 
 
 class _Sender:

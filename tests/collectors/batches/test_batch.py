@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import acts, assert_counts, assert_same, collect, make, take
 from toy_envs import Counter
 
-from rollspec.common.seeds import SeedPurpose, derive
+from rollspec.common.seeds import SeedPurpose, derive_seed
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe
 
@@ -61,7 +61,7 @@ def test_every_mode_equals_a_naive_loop_value_for_value(mode, id, choose):
         *[("next", k) for k in ("observation", "reward", "terminated", "truncated", "done")],
     ]
     for index in range(3):
-        rows = naive_rows(gym.make(id, max_episode_steps=11), derive(5, SeedPurpose.ENV, index, 0), choose, 36)
+        rows = naive_rows(gym.make(id, max_episode_steps=11), derive_seed(5, SeedPurpose.ENV, index, 0), choose, 36)
         for key, column in zip([*keys, "is_init"], zip(*rows, strict=True), strict=True):
             assert torch.equal(batch[key][index], torch.as_tensor(np.array(column)).to(batch[key].dtype)), key
 

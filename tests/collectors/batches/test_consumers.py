@@ -16,7 +16,7 @@ from torchrl.trainers.algorithms import PPOTrainer
 from toy_envs import Counter
 
 from rollspec.collectors import evaluate
-from rollspec.common.seeds import SeedPurpose, derive
+from rollspec.common.seeds import SeedPurpose, derive_seed
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 
 
@@ -120,7 +120,7 @@ def test_our_batch_equals_that_of_torchrls_own_collector(mode):
         env = TransformedEnv(GymEnv("CartPole-v1", categorical_action_encoding=True), InitTracker())
         collector = Collector(env, policy, frames_per_batch=20, total_frames=40, trust_policy=True)
         # TorchRL's seeding spends a reset of its own, so the first episode is started here.
-        start = env.base_env._env.reset(seed=derive(0, SeedPurpose.ENV, index, 0))[0]
+        start = env.base_env._env.reset(seed=derive_seed(0, SeedPurpose.ENV, index, 0))[0]
         collector._carrier["observation"] = torch.tensor(start)
         theirs = torch.cat(list(collector))
         assert set(theirs.keys(True, True)) == set(ours.keys(True, True))
