@@ -76,6 +76,12 @@ def note_initial_statistics(env: Any) -> None:
         vars(normalizer).setdefault(_BASE, _arrays(normalizer))
 
 
+def note_loaded_statistics(env: Any) -> None:
+    """After `load_state_dict`: what was loaded is common to all copies."""
+    for normalizer in normalizers(env):
+        vars(normalizer)[_BASE] = _arrays(normalizer)
+
+
 def read_statistics(env: Any) -> list[dict[str, Any]]:
     """What `merge_statistics` takes."""
     return [

@@ -19,7 +19,7 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
 from ..common.internals import env_inside_torchrl_wrapper
 from ..common.keys import Key, as_key
-from ..common.transform_statistics import read_statistics, write_statistics
+from ..common.transform_statistics import note_loaded_statistics
 
 STEPS, FLAGS, OTHERS = "steps", "flags", "others"  # in the action, the observation, and the info
 FLAG_KEYS = (("terminated",), ("truncated",), ("done",))
@@ -49,7 +49,7 @@ def build_member(make: Any, kwargs: Mapping[str, Any]) -> Member:
 def load_env_state(env: EnvBase, state: Mapping[str, Any], kwargs: Mapping[str, Any]) -> None:
     """What is loaded is then common to all copies of a `VecNormV2`, and not something that this one has seen."""
     env.load_state_dict(state, **kwargs)
-    write_statistics(env, {"normalizers": [reading["now"] for reading in read_statistics(env)]})
+    note_loaded_statistics(env)
 
 
 class Member(gym.Env[Any, Any]):
