@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from ..common.internals import env_inside_torchrl_wrapper
 from .errors import BadDataError
 
 
@@ -47,8 +48,8 @@ def layers(env: Any) -> Iterator[Any]:
             env = env.env
         elif is_torchrl(env) and "base_env" in dict(env.named_children()):
             env = env.base_env
-        elif is_torchrl(env) and "_env" in vars(env):
-            env = env._env
+        elif is_torchrl(env) and env_inside_torchrl_wrapper(env) is not None:
+            env = env_inside_torchrl_wrapper(env)
         elif (is_pettingzoo(env) or is_pettingzoo(env, "AECEnv")) and (inner := _wrapped(env)) is not None:
             env = inner
         else:
