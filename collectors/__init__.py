@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from .evaluation.evaluate import Evaluation, evaluate
     from .evaluation.record import record_replays
     from .evaluation.replay import Replay
+    from .parallel.worker_options import keeping_workers
     from .ray.collector import RayCollector
     from .rollout import Rollout
     from .runner import PolicyRunner
-    from .stepping.workers import keeping_workers
     from .vector_env import VectorEnv
     from .worker_pool import WorkerPool
 
@@ -58,7 +58,7 @@ _MODULES = {
     "collect_dataset": "evaluation.collect",
     "collect_episodes": "evaluation.collect",
     "evaluate": "evaluation.evaluate",
-    "keeping_workers": "stepping.workers",
+    "keeping_workers": "parallel.worker_options",
     "record_replays": "evaluation.record",
 }
 

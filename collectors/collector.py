@@ -29,12 +29,12 @@ from .acting.state import materialize
 from .batches.assembly import Episode
 from .batches.layout import Layout
 from .distributed import Plan, WorkerSampler
+from .env_groups.attributes import Operation, method_call
+from .env_groups.shard import Seeding, Share, arrange
+from .parallel.env_workers import Shards
+from .parallel.worker_options import TORCHRL, Workers
 from .rollout import Rollout
 from .sampler import Sampler
-from .stepping.attributes import Operation, method_call
-from .stepping.shards import Shards
-from .stepping.share import Seeding, Share, arrange
-from .stepping.workers import TORCHRL, Workers
 
 Policy = Callable[[TensorDictBase], Any]
 # By whether the policy is built in. Those act with torch alone, which takes less than half as long to import.

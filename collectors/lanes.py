@@ -12,8 +12,8 @@ from .acting.random_actions import mask_checker
 from .acting.staging import staging_for
 from .batches.layout import OVER, Arrays
 from .batches.rows import Rows
+from .parallel.shared_envs import ArrayEnvs
 from .runner import PolicyRunner
-from .stepping.arrays import ArrayEnvs
 
 
 class Lane:

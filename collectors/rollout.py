@@ -20,12 +20,12 @@ from .batches.assembly import Segment, complete, to_tensordict
 from .batches.joining import join
 from .batches.layout import IS_INIT, OVER, Arrays
 from .batches.surplus import Surplus
+from .env_groups.group import SAME_STEP
+from .env_groups.shard import Seeding, Share
 from .lanes import Lane, advance
+from .parallel.shared_envs import ArrayEnvs
+from .parallel.worker_options import Workers
 from .sampler import Sampler
-from .stepping.arrays import ArrayEnvs
-from .stepping.group import SAME_STEP
-from .stepping.share import Seeding, Share
-from .stepping.workers import Workers
 from .vector_env import VectorEnv
 
 if TYPE_CHECKING:

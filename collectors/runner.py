@@ -24,9 +24,9 @@ from .acting.random_actions import RandomActions
 from .acting.staging import device_of, to_host, torch_device
 from .acting.standalone import Standalone, sample
 from .acting.state import initial_state, materialize, state_keys, zero_state
+from .batches.actions import action_writer
 from .batches.layout import IS_INIT, Arrays, Layout
-from .stepping.actions import action_writer
-from .stepping.convert import join_leaves, observation_arrays
+from .batches.observations import join_leaves, observation_arrays
 
 
 class PolicyRunner:

@@ -22,10 +22,10 @@ from ..specs.env_specs import leaves_of
 from .batches.assembly import Episode, Segment, episodes_of, plain_segment, to_tensordict
 from .batches.joining import widen
 from .batches.layout import IS_INIT
+from .env_groups.shard import Seeding
+from .parallel.env_workers import ANYONE, Shards
+from .parallel.saving import check_state, envs_state, load_envs
 from .runner import PolicyRunner
-from .stepping.saving import check_state, envs_state, load_envs
-from .stepping.shards import ANYONE, Shards
-from .stepping.share import Seeding
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

@@ -20,16 +20,16 @@ from ..specs import EnvSpecs, SpecRegistry
 from ..specs.env_specs import leaves_of
 from ..specs.leaves import MASK, Array
 from ..specs.registry import EnvLike
+from .batches.actions import env_actions
 from .batches.layout import OVER, REWARDS, TERMINATED, TRUNCATED, Arrays
-from .stepping.actions import env_actions
-from .stepping.arrays import ArrayEnvs
-from .stepping.attributes import Operation, method_call
-from .stepping.convert import join_leaves, spaces_of, to_env
-from .stepping.group import DISABLED, NEXT_STEP, SAME_STEP
-from .stepping.infos import Columns, add_info, batch_infos
-from .stepping.saving import check_state, envs_state, load_envs
-from .stepping.share import Seeding, arrange
-from .stepping.workers import Workers
+from .batches.observations import join_leaves, spaces_of, to_env
+from .env_groups.attributes import Operation, method_call
+from .env_groups.group import DISABLED, NEXT_STEP, SAME_STEP
+from .env_groups.infos import Columns, add_info, batch_infos
+from .env_groups.shard import Seeding, arrange
+from .parallel.saving import check_state, envs_state, load_envs
+from .parallel.shared_envs import ArrayEnvs
+from .parallel.worker_options import Workers
 
 STATE_VERSION = 1
 _POOL_EVERY = 16  # steps between sharings of the statistics in transforms

@@ -10,11 +10,11 @@ from typing import Any, Self
 from ..specs.errors import env_error
 from .acting.calling import CopySettings, as_copy
 from .acting.weights import PolicyCopy, PolicySender, Snapshot, snapshot
+from .env_groups.group import Call
+from .parallel.worker_options import TORCHRL, Workers
 from .processes.backend import Context, Failure, Lost
 from .processes.forked import Forked
 from .processes.pool import Pool
-from .stepping.group import Call
-from .stepping.workers import TORCHRL, Workers
 
 
 class WorkerPool:

@@ -43,8 +43,8 @@ def test_imports_go_one_way(folder):
 
 
 # Each part of `collectors/` may import only those before it.
-PARTS = ["processes", "batches", "stepping", "acting", "vector_env", "runner", "lanes", "sampler", "rollout"]
-PARTS += ["distributed", "collector", "worker_pool", "evaluation", "ray"]
+PARTS = ["processes", "batches", "adapters", "env_groups", "parallel", "acting", "vector_env", "runner"]
+PARTS += ["lanes", "sampler", "rollout", "distributed", "collector", "worker_pool", "evaluation", "ray"]
 
 
 def test_imports_go_one_way_inside_the_collectors():

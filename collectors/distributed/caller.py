@@ -18,14 +18,14 @@ from ..batches.joining import join
 from ..batches.layout import numeric
 from ..batches.packing import unpack
 from ..batches.slabs import Slabs
+from ..env_groups.shard import Seeding, Share
+from ..parallel.env_workers import Saved, Shards
+from ..parallel.journal import Journal
+from ..parallel.worker_options import Workers
 from ..processes.backend import Builder, Failure, Message
 from ..processes.memory import Arena
 from ..rollout import Rollout
 from ..sampler import Sampler
-from ..stepping.journal import Journal
-from ..stepping.shards import Saved, Shards
-from ..stepping.share import Seeding, Share
-from ..stepping.workers import Workers
 from .host import Reply, Request, RolloutHost, WithChanges
 
 if TYPE_CHECKING:

@@ -14,15 +14,15 @@ from ..batches.assembly import Segment, as_array, from_tensordict
 from ..batches.layout import Arrays, Layout, numeric
 from ..batches.packing import pack, unpack
 from ..batches.rows import interrupt
+from ..env_groups.group import Call, Description
+from ..env_groups.shard import Seeding, Share
+from ..parallel.env_workers import ANYONE, Saved
+from ..parallel.shared_envs import ArrayEnvs
 from ..processes.backend import Context
 from ..processes.memory import Region, as_bytes, carve
 from ..processes.progress import ROUND
 from ..rollout import Rollout
 from ..sampler import Sampler
-from ..stepping.arrays import ArrayEnvs
-from ..stepping.group import Call, Description
-from ..stepping.shards import ANYONE, Saved
-from ..stepping.share import Seeding, Share
 
 if TYPE_CHECKING:
     from .plan import Plan

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from ...common.cuda_graphs import GraphedPolicy
 from ...specs import SpecRegistry
+from ..env_groups.shard import Seeding, Share
+from ..parallel.env_workers import Shards
+from ..parallel.shared_envs import ArrayEnvs
+from ..parallel.worker_options import Workers
 from ..processes.progress import Timeouts
 from ..rollout import Rollout
 from ..sampler import Sampler
-from ..stepping.arrays import ArrayEnvs
-from ..stepping.shards import Shards
-from ..stepping.share import Seeding, Share
-from ..stepping.workers import Workers
 from ..vector_env import VectorEnv
 from .caller import RolloutWorkers, WorkerSampler
 

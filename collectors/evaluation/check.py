@@ -17,10 +17,10 @@ from ...specs import SpecMismatchError, SpecRegistry
 from ...specs.errors import EnvError
 from ...specs.registry import EnvLike
 from ..batches.layout import DONE
+from ..env_groups.shard import Seeding, Share, arrange
+from ..parallel.shared_envs import ArrayEnvs
+from ..parallel.worker_options import Workers
 from ..rollout import Rollout
-from ..stepping.arrays import ArrayEnvs
-from ..stepping.share import Seeding, Share, arrange
-from ..stepping.workers import Workers
 from ..vector_env import VectorEnv
 
 _CHUNK = 50  # steps compared at a time, to keep few images in memory

@@ -15,7 +15,7 @@ from ...common.imports import require
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import MASK
 from ..batches.layout import REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
-from ..stepping.convert import join_leaves, spaces_of, to_env
+from ..batches.observations import join_leaves, spaces_of, to_env
 from .episodes import EpisodePlan
 from .group import CAPPED
 from .trajectories import Trajectory

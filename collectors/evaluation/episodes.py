@@ -21,11 +21,11 @@ from ..acting.calling import Call, in_eval_mode
 from ..acting.random_actions import RandomActions
 from ..acting.staging import staging_for
 from ..batches.joining import join
+from ..env_groups.group import DISABLED, Ended
+from ..env_groups.shard import Seeding, Share, arrange, is_list
+from ..parallel.shared_envs import ArrayEnvs
+from ..parallel.worker_options import Workers
 from ..runner import PolicyRunner
-from ..stepping.arrays import ArrayEnvs
-from ..stepping.group import DISABLED, Ended
-from ..stepping.share import Seeding, Share, arrange, is_list
-from ..stepping.workers import Workers
 from .group import EpisodeGroup
 from .trajectories import Steps, Trajectory
 

@@ -15,11 +15,11 @@ from ...common.transform_statistics import is_blank, normalizers
 from ...specs import EnvSource
 from ...specs.errors import BadDataError
 from ...specs.live_envs import check_kind, is_torchrl, layers, unbatch
+from ..adapters.gymnasium_vector import build_vector, final_of
+from ..env_groups.attributes import set_attrs
+from ..env_groups.serial import SingleGroup
+from ..env_groups.shard import Share
 from ..processes.progress import Progress
-from ..stepping.adapters import build_vector, final_of
-from ..stepping.attributes import set_attrs
-from ..stepping.share import Share
-from ..stepping.single import SingleGroup
 from .recording import RECORD, Recorder
 
 CAPPED = "rollspec.capped"  # in the final info of an episode that `max_steps` ended

@@ -12,8 +12,8 @@ from typing import Any
 from ...common.machine import can_fork
 from ...specs.registry import EnvLike
 from ...specs.versions import versions_of
-from ..stepping.share import is_list
-from ..stepping.workers import Workers
+from ..env_groups.shard import is_list
+from ..parallel.worker_options import Workers
 from .episodes import plan_episodes, play_episodes
 from .recording import RECORD
 from .replay import write_replay

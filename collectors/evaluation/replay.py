@@ -24,9 +24,9 @@ from ...specs.registry import EnvLike
 from ...specs.store import MALFORMED
 from ...specs.versions import installed_version
 from ..batches.layout import Layout
-from ..stepping.attributes import set_attrs
-from ..stepping.convert import join_leaves
-from ..stepping.single import player_of
+from ..batches.observations import join_leaves
+from ..env_groups.attributes import set_attrs
+from ..env_groups.serial import player_of
 from .group import build_single
 from .recording import digest
 

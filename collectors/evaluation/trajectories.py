@@ -12,8 +12,8 @@ from ...specs.leaves import Array
 from ..batches.assembly import as_array
 from ..batches.joining import join
 from ..batches.layout import OVER, REWARDS, Arrays, Layout
+from ..env_groups.group import Ended
 from ..runner import PolicyRunner
-from ..stepping.group import Ended
 
 
 class Trajectory(NamedTuple):

@@ -10,9 +10,9 @@ from ...common.arguments import whole_number
 from ...specs.registry import EnvLike
 from ..collector import MultiSyncCollector, Policy
 from ..distributed import RolloutWorkers
+from ..env_groups.shard import Seeding, Share, is_list
+from ..parallel.env_workers import Shards
 from ..processes.backend import Backend
-from ..stepping.shards import Shards
-from ..stepping.share import Seeding, Share, is_list
 from .actors import RayActors
 
 

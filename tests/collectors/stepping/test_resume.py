@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import SAMPLES, assert_counts, assert_same, make, python, script, take
 from toy_spaces import LISTED
 
-from rollspec.collectors.stepping import journal
+from rollspec.collectors.parallel import journal
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecMismatchError
 

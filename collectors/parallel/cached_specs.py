@@ -9,7 +9,7 @@ from ...specs import EnvSource, EnvSpecs, SpecMismatchError, SpecRegistry
 from ...specs.cache_keys import cache_key
 from ...specs.differences import describe_differences
 from ...specs.registry import record_specs
-from .group import Description
+from ..env_groups.group import Description
 
 
 class CachedSpecs:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 
 from ...common.arguments import suggestion
 from ...common.transform_statistics import STATISTICS, read_statistics, write_statistics
@@ -78,17 +77,3 @@ def set_attrs(env: Any, attrs: Mapping[str, Any]) -> None:
         if owner_of(env, name) is None:
             raise BadDataError(lacks("it", env, name))
         perform(env, Operation(name, (value,)))
-
-
-def snapshot(value: Any) -> Any:
-    """A deep copy that can leave the process. What cannot be pickled becomes its `repr`."""
-    if isinstance(value, dict):
-        return {key: snapshot(item) for key, item in value.items()}
-    if value is None or isinstance(value, int | float | str | np.generic):
-        return value
-    if type(value) is np.ndarray and value.dtype != object:
-        return value.copy()
-    try:
-        return pickle.loads(cloudpickle.dumps(value))
-    except Exception:
-        return repr(value)

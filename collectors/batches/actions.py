@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from ...specs.leaves import Array, Leaf
-from ..batches.layout import Arrays, Layout
-from .convert import join_leaves, numbers_of, pick
+from .layout import Arrays, Layout
+from .observations import join_leaves, numbers_of, pick
 
 
 def check_actions(leaf: Leaf, values: Array, size: int, first: int, whose: str) -> None:

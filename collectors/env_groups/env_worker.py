@@ -13,11 +13,11 @@ from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, nu
 from ..processes.backend import Context
 from ..processes.memory import Region, as_bytes, carve
 from .attributes import Operation
+from .batched import VectorGroup
 from .group import MODES, Call, Description, Group
 from .infos import pack_infos
-from .share import Seeding, Share
-from .single import IsBatched, SingleGroup
-from .vector import VectorGroup
+from .serial import IsBatched, SingleGroup
+from .shard import Seeding, Share
 
 # The episodes that ended and began, the arrays that are not shared, and whole infos. A plain tuple pickles quickest.
 Report = tuple[list[Any], list[Any], Arrays, Any]

@@ -13,17 +13,17 @@ from ...common.global_rng import RngScope
 from ...specs import SpecRegistry
 from ..batches.joining import join
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
+from ..env_groups.attributes import Operation
+from ..env_groups.env_worker import GroupHost
+from ..env_groups.group import MODES, SAME_STEP, Call, Ended
+from ..env_groups.infos import batch_infos
+from ..env_groups.shard import Seeding, Share
 from ..processes.backend import Builder, Failure, InProcess, Message
 from ..processes.memory import Region, as_bytes, carve
 from ..processes.progress import CANCEL, ROUND
-from .attributes import Operation
-from .group import MODES, SAME_STEP, Call, Ended
-from .host import GroupHost
-from .infos import batch_infos
+from .env_workers import Saved, Shards
 from .journal import Journal, outcome_keys
-from .shards import Saved, Shards
-from .share import Seeding, Share
-from .workers import Workers
+from .worker_options import Workers
 
 
 class ArrayEnvs(Shards):

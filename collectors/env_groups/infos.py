@@ -10,9 +10,9 @@ import numpy as np
 
 from ...common.keys import Key, info_at
 from ...specs.errors import BadDataError
+from ..batches.copying import snapshot
 from ..batches.layout import Arrays
-from .attributes import snapshot
-from .convert import numbers_of
+from ..batches.observations import numbers_of
 
 _SCALARS = frozenset([bool, int, float, str, np.bool_, np.int32, np.int64, np.float32, np.float64])
 

@@ -14,7 +14,7 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import AGENT_FLAGS, MASK, PRESENT
 from ...specs.live_envs import check_reset
 from ...specs.masks import flatten_mask
-from .convert import join_leaves, observation_writer, pick, to_batch
+from ..batches.observations import join_leaves, observation_writer, pick, to_batch
 
 _PARTS = ("observations", "rewards", "terminations", "truncations", "infos")
 

@@ -15,14 +15,15 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Key
 from ...specs.live_envs import is_torchrl, unbatch
 from ...specs.versions import modules_of
+from ..adapters.gymnasium_vector import Adapter, build_vector, final_of
+from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
+from ..batches.observations import join_leaves, numbers_of, pick, read_mask, to_batch
 from ..processes.progress import ITEM, Progress
-from .adapters import Adapter, build_vector, final_of
-from .attributes import set_attrs, snapshot
-from .convert import join_leaves, numbers_of, pick, read_mask, to_batch
+from .attributes import set_attrs
 from .group import DISABLED, MODES, NEXT_STEP, SAME_STEP, BatchSizeError, Call, Description, Group
 from .infos import add_info
-from .share import Share
+from .shard import Share
 
 
 class VectorGroup(Group):
@@ -53,7 +54,7 @@ class VectorGroup(Group):
         self._first_result: tuple[Any, Any] = None, {}
 
     def _build_torchrl(self) -> Adapter:
-        from .torchrl_env import TorchRLAdapter
+        from ..adapters.torchrl_env import TorchRLAdapter
 
         source, env, self._built = self.share.sources[0], self._built, None
         env = source.build() if env is None else env

@@ -16,7 +16,7 @@ from gymnasium.wrappers import vector as wrappers
 from ...specs import EnvSource
 from ...specs.errors import BadDataError
 from ...specs.live_envs import check_kind, check_reset, is_torchrl, layers, unbatch
-from .attributes import snapshot
+from ..batches.copying import snapshot
 
 # Wrappers that remember nothing between steps, and so do not mind a reset of some envs.
 _STATELESS = (

@@ -16,7 +16,7 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Array, Leaf
 from ...specs.live_envs import unbatch
 from ...specs.masks import flatten_mask
-from ..batches.layout import Arrays, Layout
+from .layout import Arrays, Layout
 
 Writer = Callable[[int, Any], None]
 
@@ -187,3 +187,9 @@ def observation_arrays(layout: Layout, observations: Any, masks: Any) -> Arrays:
     elif masks is not None:
         raise ValueError("action_mask was given, but these specs have no mask that is apart from the observation")
     return arrays
+
+
+def not_finite(leaf: Leaf, value: Any) -> BadDataError:
+    if np.isnan(value):
+        return BadDataError(f"{leaf.name} holds NaN, but its space holds numbers")
+    return BadDataError(f"{leaf.name} holds {value}, but it should be finite as a {leaf.dtype} (clip it in a wrapper)")

@@ -20,17 +20,17 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import MASK
 from ...specs.live_envs import check_kind, check_reset, is_pettingzoo, is_torchrl
 from ...specs.versions import modules_of
-from ..batches.layout import Arrays, Layout
+from ..adapters.pettingzoo_env import AgentsPlayer
+from ..batches.actions import split_actions
+from ..batches.copying import snapshot
+from ..batches.layout import RETURNS, Arrays, Layout
+from ..batches.observations import numbers_of, observation_writer, read_mask
 from ..processes.progress import ITEM, Progress
-from .actions import split_actions
-from .agents import AgentsPlayer
-from .attributes import Operation, perform, set_attrs, snapshot
-from .convert import numbers_of, observation_writer, read_mask
-from .generators import Generators
+from .attributes import Operation, perform, set_attrs
+from .env_generators import Generators
 from .group import NEXT_STEP, SAME_STEP, Call, Description, Group
 from .infos import add_info
-from .journal import outcome
-from .share import Share
+from .shard import Share
 
 
 class IsBatched(BaseException):
@@ -40,7 +40,7 @@ class IsBatched(BaseException):
 def player_of(env: Any) -> Any:
     """The env behind gymnasium's `reset` and `step`."""
     if is_torchrl(env):
-        from .torchrl_env import TorchRLPlayer
+        from ..adapters.torchrl_env import TorchRLPlayer
 
         return TorchRLPlayer(env)
     return AgentsPlayer(env) if is_pettingzoo(env) else env
@@ -281,3 +281,8 @@ class SingleGroup(Group):
         self._episodes[index], self.began[index] = entry["episodes"], self.clock - steps
         self.is_init[index] = steps == 0
         return None
+
+
+def outcome(layout: Layout, arrays: Arrays, index: int) -> dict[str, Any]:
+    seen = {leaf.name: arrays[leaf.key][index : index + 1].astype(leaf.dtype) for leaf in layout.observation}
+    return seen | {"return": arrays[RETURNS][index].copy()}

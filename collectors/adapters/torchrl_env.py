@@ -14,9 +14,8 @@ from torchrl.envs import EnvBase
 from ...common.keys import Values, nest
 from ...specs.leaves import MASK, Leaf
 from ...specs.torch_specs import env_leaves
-from .adapters import Adapter, Seeds
-from .convert import pick
-from .group import not_finite
+from ..batches.observations import not_finite, pick
+from .gymnasium_vector import Adapter, Seeds
 
 
 class _Driver:

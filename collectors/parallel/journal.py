@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..batches.layout import OVER, RETURNS, Arrays, Layout
-from .attributes import Operation
+from ..env_groups.attributes import Operation
+from ..env_groups.serial import outcome
 
 MAX_STEPS = 30_000  # an Atari episode has at most 27,000
 MAX_BYTES = 4 * 2**20  # of one env's actions
@@ -151,8 +152,3 @@ def _fields(episode: _Episode) -> tuple[Any, ...]:
 
 def outcome_keys(layout: Layout) -> list[Any]:
     return [*(leaf.key for leaf in layout.observation), RETURNS, OVER]
-
-
-def outcome(layout: Layout, arrays: Arrays, index: int) -> dict[str, Any]:
-    seen = {leaf.name: arrays[leaf.key][index : index + 1].astype(leaf.dtype) for leaf in layout.observation}
-    return seen | {"return": arrays[RETURNS][index].copy()}

@@ -9,8 +9,8 @@ from typing import Any
 from ...common.serializable import from_serializable, to_serializable
 from ...specs import EnvSpecs, SpecMismatchError
 from ...specs.differences import describe_differences
-from .shards import Shards, warn_of_lost
-from .share import Seeding
+from ..env_groups.shard import Seeding
+from .env_workers import Shards, warn_of_lost
 
 
 def envs_state(envs: Shards, extra_states: Sequence[Any] = ()) -> dict[str, Any]:

@@ -16,15 +16,16 @@ from ...common.transform_statistics import STATISTICS, merge_statistics
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.errors import EnvError, env_error
 from ...specs.source import captured_by
+from ..batches.copying import snapshot
 from ..batches.layout import Layout
+from ..env_groups.attributes import Operation
+from ..env_groups.group import BatchSizeError, Call, Description
+from ..env_groups.shard import Seeding, Share
 from ..processes.backend import Backend, Builder, Failure, InProcess, Lost, Message
 from ..processes.forked import Forked
 from ..processes.pool import Pool
-from .attributes import Operation, snapshot
 from .cached_specs import CachedSpecs, check_agreement
-from .group import BatchSizeError, Call, Description
-from .share import Seeding, Share
-from .workers import TORCHRL, Workers
+from .worker_options import TORCHRL, Workers
 
 ANYONE = object()  # as the driver: the envs have just been seeded or restored, and any rollout may go on from there
 Saved = dict[str, list[Any]]  # "envs" has an entry for each env, and "streams" one for each process

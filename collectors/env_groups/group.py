@@ -16,11 +16,13 @@ from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError, EnvError, env_error
 from ...specs.leaves import MASK, Array, Leaf
+from ..batches.copying import snapshot
 from ..batches.layout import IS_INIT, OVER, RETURNS, REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
+from ..batches.observations import not_finite
 from ..processes.progress import CALL, ITEM, RUNNING, Progress
-from .attributes import Operation, lacks, owner_of, perform, snapshot
+from .attributes import Operation, lacks, owner_of, perform
 from .infos import Columns, InfoPicker
-from .share import Share
+from .shard import Share
 
 SAME_STEP, NEXT_STEP, DISABLED = MODES = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED
 _LARGEST = float(np.finfo(np.float32).max)
@@ -241,9 +243,3 @@ class BatchSizeError(ValueError):
     def __init__(self, message: str, size: int = 1) -> None:
         super().__init__(message)
         self.size = size
-
-
-def not_finite(leaf: Leaf, value: Any) -> BadDataError:
-    if np.isnan(value):
-        return BadDataError(f"{leaf.name} holds NaN, but its space holds numbers")
-    return BadDataError(f"{leaf.name} holds {value}, but it should be finite as a {leaf.dtype} (clip it in a wrapper)")

@@ -1,0 +1,1 @@
+"""Other libraries' envs, each behind a small adapter."""

@@ -1,0 +1,1 @@
+"""Live envs and the checks on their data. Runs in a worker."""

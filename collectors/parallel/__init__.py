@@ -1,0 +1,1 @@
+"""Envs divided among workers. Runs in the caller."""
