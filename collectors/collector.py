@@ -23,14 +23,14 @@ from ..common.weights import load_weights, weights_of
 from ..specs import EnvSource, EnvSpecs, SpecRegistry
 from ..specs.env_specs import leaves_of
 from ..specs.registry import EnvLike
-from .acting.calling import check_policy, exploration_name
-from .acting.staging import device_of, torch_device
-from .acting.state import materialize
 from .batches.assembly import Episode
 from .batches.layout import Layout
 from .distributed import Plan, WorkerSampler
 from .env_groups.attributes import Operation, method_call
 from .env_groups.shard import Seeding, Share, arrange
+from .inference.forward import check_policy, exploration_name
+from .inference.recurrent_state import materialize
+from .inference.staging import device_of, torch_device
 from .parallel.env_workers import Shards
 from .parallel.worker_options import TORCHRL, Workers
 from .rollout import Rollout

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from ..common.keys import Values
-from .acting.random_actions import mask_checker
-from .acting.staging import staging_for
 from .batches.layout import OVER, Arrays
 from .batches.rows import Rows
+from .inference.random_actions import mask_checker
+from .inference.staging import staging_for
 from .parallel.shared_envs import ArrayEnvs
 from .runner import PolicyRunner
 

@@ -14,14 +14,14 @@ from ..common.seeds import SeedPurpose, draw_seed, seed_sequence
 from ..specs import EnvRecipe, EnvSource
 from ..specs.env_specs import leaves_of
 from ..specs.live_envs import is_torchrl
-from .acting.random_actions import RandomActions
-from .acting.staging import check_device, device_of
 from .batches.assembly import Segment, complete, to_tensordict
 from .batches.joining import join
 from .batches.layout import IS_INIT, OVER, Arrays
 from .batches.surplus import Surplus
 from .env_groups.group import SAME_STEP
 from .env_groups.shard import Seeding, Share
+from .inference.random_actions import RandomActions
+from .inference.staging import check_device, device_of
 from .lanes import Lane, advance
 from .parallel.shared_envs import ArrayEnvs
 from .parallel.worker_options import Workers

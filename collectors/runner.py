@@ -19,14 +19,14 @@ from ..common.seeds import SeedPurpose, derive_seed, draw_seed, seed_sequence
 from ..policies.interface import BuiltInPolicy
 from ..specs import EnvSpecs
 from ..specs.leaves import Array
-from .acting.calling import Call, CopySettings, calling, check_policy, exploration_name, overrule, plain_module
-from .acting.random_actions import RandomActions
-from .acting.staging import device_of, to_host, torch_device
-from .acting.standalone import Standalone, sample
-from .acting.state import initial_state, materialize, state_keys, zero_state
 from .batches.actions import action_writer
 from .batches.layout import IS_INIT, Arrays, Layout
 from .batches.observations import join_leaves, observation_arrays
+from .inference.exportable import Standalone, sample
+from .inference.forward import Call, CopySettings, calling, check_policy, exploration_name, overrule, plain_module
+from .inference.random_actions import RandomActions
+from .inference.recurrent_state import initial_state, materialize, state_keys, zero_state
+from .inference.staging import device_of, to_host, torch_device
 
 
 class PolicyRunner:

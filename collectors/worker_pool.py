@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ..specs.errors import env_error
-from .acting.calling import CopySettings, as_copy
-from .acting.weights import PolicyCopy, PolicySender, Snapshot, snapshot
 from .env_groups.group import Call
+from .inference.forward import CopySettings, as_copy
+from .inference.policy_copies import PolicyCopy, PolicySender, Snapshot, snapshot
 from .parallel.worker_options import TORCHRL, Workers
 from .processes.backend import Context, Failure, Lost
 from .processes.forked import Forked

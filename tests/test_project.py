@@ -43,7 +43,7 @@ def test_imports_go_one_way(folder):
 
 
 # Each part of `collectors/` may import only those before it.
-PARTS = ["processes", "batches", "adapters", "env_groups", "parallel", "acting", "vector_env", "runner"]
+PARTS = ["processes", "batches", "adapters", "env_groups", "parallel", "inference", "vector_env", "runner"]
 PARTS += ["lanes", "sampler", "rollout", "distributed", "collector", "worker_pool", "evaluation", "ray"]
 
 

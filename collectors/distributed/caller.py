@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from ...specs import SpecRegistry
-from ..acting.calling import CopySettings, plain_module
-from ..acting.weights import PolicySender, snapshot
 from ..batches.assembly import Segment, as_array
 from ..batches.joining import join
 from ..batches.layout import numeric
 from ..batches.packing import unpack
 from ..batches.slabs import Slabs
 from ..env_groups.shard import Seeding, Share
+from ..inference.forward import CopySettings, plain_module
+from ..inference.policy_copies import PolicySender, snapshot
 from ..parallel.env_workers import Saved, Shards
 from ..parallel.journal import Journal
 from ..parallel.worker_options import Workers

@@ -9,13 +9,13 @@ import torch
 
 from ...common.keys import Values
 from ...specs.errors import EnvError
-from ..acting.weights import PolicyCopy
 from ..batches.assembly import Segment, as_array, from_tensordict
 from ..batches.layout import Arrays, Layout, numeric
 from ..batches.packing import pack, unpack
 from ..batches.rows import interrupt
 from ..env_groups.group import Call, Description
 from ..env_groups.shard import Seeding, Share
+from ..inference.policy_copies import PolicyCopy
 from ..parallel.env_workers import ANYONE, Saved
 from ..parallel.shared_envs import ArrayEnvs
 from ..processes.backend import Context

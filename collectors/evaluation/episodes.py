@@ -17,12 +17,12 @@ from ...common.transform_statistics import with_frozen_statistics
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
-from ..acting.calling import Call, in_eval_mode
-from ..acting.random_actions import RandomActions
-from ..acting.staging import staging_for
 from ..batches.joining import join
 from ..env_groups.group import DISABLED, Ended
 from ..env_groups.shard import Seeding, Share, arrange, is_list
+from ..inference.forward import Call, in_eval_mode
+from ..inference.random_actions import RandomActions
+from ..inference.staging import staging_for
 from ..parallel.shared_envs import ArrayEnvs
 from ..parallel.worker_options import Workers
 from ..runner import PolicyRunner

@@ -10,7 +10,7 @@ from ..processes.progress import Progress, Timeouts
 from ..processes.template import keeping_templates
 
 # What workers share that need TorchRL: importing it in each would take positive_seconds, and hundreds of megabytes.
-TORCHRL = ("rollspec.collectors.distributed", "rollspec.collectors.acting.direct")
+TORCHRL = ("rollspec.collectors.distributed", "rollspec.collectors.inference.direct")
 
 
 class Workers(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 import toy_envs
 from support import acts, assert_same, collect, make, python, script, take
 
-from rollspec.collectors.acting.staging import DeviceStaging
+from rollspec.collectors.inference.staging import DeviceStaging
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe
 from rollspec.training import PPO

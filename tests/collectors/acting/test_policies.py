@@ -22,8 +22,8 @@ from torchrl import modules
 from torchrl.envs import ExplorationType
 from toy_envs import Counter
 
-from rollspec.collectors.acting.direct import direct_call
 from rollspec.collectors.batches.layout import Layout
+from rollspec.collectors.inference.direct import direct_call
 from rollspec.policies import actor_critic
 from rollspec.specs import SpecRegistry
 

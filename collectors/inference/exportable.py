@@ -16,7 +16,7 @@ from ...specs.leaves import MASK, Array, Leaf
 from ..batches.assembly import to_tensordict
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
 from ..batches.observations import join_leaves, pick, to_env
-from .calling import plain_module
+from .forward import plain_module
 from .random_actions import masks_of
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ...common.keys import Key, Values, as_key
 from ..batches.layout import Layout, allocate
-from .calling import calling, in_eval_mode
+from .forward import calling, in_eval_mode
 
 
 def state_keys(written: Iterable[Key]) -> dict[Key, Key]:

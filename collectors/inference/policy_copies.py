@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...specs.leaves import Array
 from ..processes.memory import ALIGNMENT, Arena, Region, as_bytes, round_up
-from .calling import GENERATORS, CopySettings
+from .forward import GENERATORS, CopySettings
 
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch.Size, torch.device])
 _TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])

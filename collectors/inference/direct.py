@@ -16,7 +16,7 @@ from ...common.internals import has_hidden_options, is_hooked
 from ...common.keys import Values, as_key
 from ...specs.env_specs import leaves_of
 from ..batches.layout import Layout
-from .calling import Call
+from .forward import Call
 
 _SEQUENCES = (
     modules.ProbabilisticActor,
