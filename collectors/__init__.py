@@ -9,15 +9,15 @@ from ..common.imports import import_large
 from ..specs.errors import EnvError
 
 if TYPE_CHECKING:
-    from .batches.assembly import Episode
+    from .batches.segment import Episode
     from .collector import MultiSyncCollector
     from .evaluation.check import CheckReport, check
     from .evaluation.collect import collect_dataset, collect_episodes
     from .evaluation.evaluate import Evaluation, evaluate
-    from .evaluation.record import record_replays
+    from .evaluation.record_replays import record_replays
     from .evaluation.replay import Replay
     from .parallel.worker_options import keeping_workers
-    from .ray.collector import RayCollector
+    from .ray.ray_collector import RayCollector
     from .rollout import Rollout
     from .runner import PolicyRunner
     from .vector_env import VectorEnv
@@ -45,11 +45,11 @@ __all__ = [
 
 _MODULES = {
     "CheckReport": "evaluation.check",
-    "Episode": "batches.assembly",
+    "Episode": "batches.segment",
     "Evaluation": "evaluation.evaluate",
     "MultiSyncCollector": "collector",
     "PolicyRunner": "runner",
-    "RayCollector": "ray.collector",
+    "RayCollector": "ray.ray_collector",
     "Replay": "evaluation.replay",
     "Rollout": "rollout",
     "VectorEnv": "vector_env",
@@ -59,7 +59,7 @@ _MODULES = {
     "collect_episodes": "evaluation.collect",
     "evaluate": "evaluation.evaluate",
     "keeping_workers": "parallel.worker_options",
-    "record_replays": "evaluation.record",
+    "record_replays": "evaluation.record_replays",
 }
 
 

@@ -23,8 +23,8 @@ from ..common.weights import load_weights, weights_of
 from ..specs import EnvSource, EnvSpecs, SpecRegistry
 from ..specs.env_specs import leaves_of
 from ..specs.registry import EnvLike
-from .batches.assembly import Episode
 from .batches.layout import Layout
+from .batches.segment import Episode
 from .distributed import Plan, WorkerSampler
 from .env_groups.attributes import Operation, method_call
 from .env_groups.shard import Seeding, Share, arrange

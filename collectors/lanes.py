@@ -9,7 +9,7 @@ import torch
 
 from ..common.keys import Values
 from .batches.layout import OVER, Arrays
-from .batches.rows import Rows
+from .batches.rollout_buffer import Rows
 from .inference.random_actions import mask_checker
 from .inference.staging import staging_for
 from .parallel.shared_envs import ArrayEnvs

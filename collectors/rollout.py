@@ -14,10 +14,10 @@ from ..common.seeds import SeedPurpose, draw_seed, seed_sequence
 from ..specs import EnvRecipe, EnvSource
 from ..specs.env_specs import leaves_of
 from ..specs.live_envs import is_torchrl
-from .batches.assembly import Segment, complete, to_tensordict
+from .batches.carry_over import Surplus
 from .batches.joining import join
 from .batches.layout import IS_INIT, OVER, Arrays
-from .batches.surplus import Surplus
+from .batches.segment import Segment, complete, to_tensordict
 from .env_groups.group import SAME_STEP
 from .env_groups.shard import Seeding, Share
 from .inference.random_actions import RandomActions

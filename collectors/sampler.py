@@ -19,9 +19,9 @@ from ..common.transform_statistics import STATISTICS
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSpecs
 from ..specs.env_specs import leaves_of
-from .batches.assembly import Episode, Segment, episodes_of, plain_segment, to_tensordict
 from .batches.joining import widen
 from .batches.layout import IS_INIT
+from .batches.segment import Episode, Segment, episodes_of, plain_segment, to_tensordict
 from .env_groups.shard import Seeding
 from .parallel.env_workers import ANYONE, Shards
 from .parallel.saving import check_state, envs_state, load_envs

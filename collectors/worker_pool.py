@@ -13,8 +13,8 @@ from .inference.forward import CopySettings, as_copy
 from .inference.policy_copies import PolicyCopy, PolicySender, Snapshot, snapshot
 from .parallel.worker_options import TORCHRL, Workers
 from .processes.backend import Context, Failure, Lost
-from .processes.forked import Forked
 from .processes.pool import Pool
+from .processes.process_backend import Forked
 
 
 class WorkerPool:

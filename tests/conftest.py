@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from rollspec.collectors.collector import PRELOADS
-from rollspec.collectors.processes.template import Template
+from rollspec.collectors.processes.fork_server import Template
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

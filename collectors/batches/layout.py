@@ -11,7 +11,7 @@ from ...common.keys import Key
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
-from ..processes.memory import Field
+from ..processes.shared_memory import Field
 
 IS_INIT: Key = ("is_init",)
 TERMINATED: Key = ("next", "terminated")

@@ -1,6 +1,6 @@
 """A rollout in each worker."""
 
-from .caller import RolloutWorkers, WorkerSampler
 from .plan import Plan
+from .worker_rollouts import RolloutWorkers, WorkerSampler
 
 __all__ = ["Plan", "RolloutWorkers", "WorkerSampler"]

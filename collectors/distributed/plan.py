@@ -12,11 +12,11 @@ from ..env_groups.shard import Seeding, Share
 from ..parallel.env_workers import Shards
 from ..parallel.shared_envs import ArrayEnvs
 from ..parallel.worker_options import Workers
-from ..processes.progress import Timeouts
+from ..processes.heartbeat import Timeouts
 from ..rollout import Rollout
 from ..sampler import Sampler
 from ..vector_env import VectorEnv
-from .caller import RolloutWorkers, WorkerSampler
+from .worker_rollouts import RolloutWorkers, WorkerSampler
 
 
 class Plan(NamedTuple):

@@ -19,7 +19,7 @@ from ..adapters.gymnasium_vector import Adapter, build_vector, final_of
 from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
 from ..batches.observations import join_leaves, numbers_of, pick, read_mask, to_batch
-from ..processes.progress import ITEM, Progress
+from ..processes.heartbeat import ITEM, Progress
 from .attributes import set_attrs
 from .group import DISABLED, MODES, NEXT_STEP, SAME_STEP, BatchSizeError, Call, Description, Group
 from .infos import add_info

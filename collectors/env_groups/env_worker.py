@@ -11,7 +11,7 @@ from ...common.keys import Key
 from ...specs.source import import_code
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
 from ..processes.backend import Context
-from ..processes.memory import Region, as_bytes, carve
+from ..processes.shared_memory import Region, as_bytes, carve
 from .attributes import Operation
 from .batched import VectorGroup
 from .group import MODES, Call, Description, Group

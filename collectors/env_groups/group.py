@@ -19,7 +19,7 @@ from ...specs.leaves import MASK, Array, Leaf
 from ..batches.copying import snapshot
 from ..batches.layout import IS_INIT, OVER, RETURNS, REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
 from ..batches.observations import not_finite
-from ..processes.progress import CALL, ITEM, RUNNING, Progress
+from ..processes.heartbeat import CALL, ITEM, RUNNING, Progress
 from .attributes import Operation, lacks, owner_of, perform
 from .infos import Columns, InfoPicker
 from .shard import Share

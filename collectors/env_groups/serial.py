@@ -25,7 +25,7 @@ from ..batches.actions import split_actions
 from ..batches.copying import snapshot
 from ..batches.layout import RETURNS, Arrays, Layout
 from ..batches.observations import numbers_of, observation_writer, read_mask
-from ..processes.progress import ITEM, Progress
+from ..processes.heartbeat import ITEM, Progress
 from .attributes import Operation, perform, set_attrs
 from .env_generators import Generators
 from .group import NEXT_STEP, SAME_STEP, Call, Description, Group

@@ -13,12 +13,12 @@ import torch
 from ...common.files import new_output
 from ...common.keys import Values
 from ...specs.registry import EnvLike
-from ..batches.assembly import complete, to_tensordict
-from ..batches.rows import interrupt
+from ..batches.rollout_buffer import interrupt
+from ..batches.segment import complete, to_tensordict
 from .dataset import DatasetWriter
+from .episode_env import CAPPED
 from .episodes import plan_episodes, play_episodes
 from .evaluate import warn_of_capped
-from .group import CAPPED
 from .trajectories import Trajectory
 
 if TYPE_CHECKING:

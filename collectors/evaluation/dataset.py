@@ -16,8 +16,8 @@ from ...specs.env_specs import leaves_of
 from ...specs.leaves import MASK
 from ..batches.layout import REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
 from ..batches.observations import join_leaves, spaces_of, to_env
+from .episode_env import CAPPED
 from .episodes import EpisodePlan
-from .group import CAPPED
 from .trajectories import Trajectory
 
 _INSTALL = 'pip install "rollspec[minari]"'

@@ -26,7 +26,7 @@ from ..inference.staging import staging_for
 from ..parallel.shared_envs import ArrayEnvs
 from ..parallel.worker_options import Workers
 from ..runner import PolicyRunner
-from .group import EpisodeGroup
+from .episode_env import EpisodeGroup
 from .trajectories import Steps, Trajectory
 
 _ROWS = 16

@@ -14,8 +14,8 @@ from ...specs import SpecRegistry
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
 from ...specs.registry import EnvLike
+from .episode_env import CAPPED
 from .episodes import plan_episodes, play_episodes
-from .group import CAPPED
 
 
 @dataclass(frozen=True)

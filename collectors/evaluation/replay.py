@@ -27,8 +27,8 @@ from ..batches.layout import Layout
 from ..batches.observations import join_leaves
 from ..env_groups.attributes import set_attrs
 from ..env_groups.serial import player_of
-from .group import build_single
-from .recording import digest
+from .episode_env import build_single
+from .episode_recorder import digest
 
 VERSION = 1
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...common.keys import Values
 from ...specs.leaves import Array
-from ..batches.assembly import as_array
 from ..batches.joining import join
 from ..batches.layout import OVER, REWARDS, Arrays, Layout
+from ..batches.segment import as_array
 from ..env_groups.group import Ended
 from ..runner import PolicyRunner
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from ...common.keys import Values
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import MASK, Array, Leaf
-from ..batches.assembly import to_tensordict
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
 from ..batches.observations import join_leaves, pick, to_env
+from ..batches.segment import to_tensordict
 from .forward import plain_module
 from .random_actions import masks_of
 

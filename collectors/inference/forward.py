@@ -20,8 +20,8 @@ import torch
 from ...common.keys import Values, as_key
 from ...policies.interface import ActingNetwork, BuiltInPolicy
 from ...specs.env_specs import leaves_of
-from ..batches.assembly import from_tensordict, to_tensordict
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
+from ..batches.segment import from_tensordict, to_tensordict
 
 GENERATORS = (np.random.BitGenerator, random.Random, torch.Generator)
 Call = Callable[[Values], Values]  # leaves its inputs alone, and its outputs are new

@@ -18,7 +18,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...specs.leaves import Array
-from ..processes.memory import ALIGNMENT, Arena, Region, as_bytes, round_up
+from ..processes.shared_memory import ALIGNMENT, Arena, Region, as_bytes, round_up
 from .forward import GENERATORS, CopySettings
 
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch.Size, torch.device])

@@ -22,8 +22,8 @@ from ..env_groups.attributes import Operation
 from ..env_groups.group import BatchSizeError, Call, Description
 from ..env_groups.shard import Seeding, Share
 from ..processes.backend import Backend, Builder, Failure, InProcess, Lost, Message
-from ..processes.forked import Forked
 from ..processes.pool import Pool
+from ..processes.process_backend import Forked
 from .cached_specs import CachedSpecs, check_agreement
 from .worker_options import TORCHRL, Workers
 

@@ -19,8 +19,8 @@ from ..env_groups.group import MODES, SAME_STEP, Call, Ended
 from ..env_groups.infos import batch_infos
 from ..env_groups.shard import Seeding, Share
 from ..processes.backend import Builder, Failure, InProcess, Message
-from ..processes.memory import Region, as_bytes, carve
-from ..processes.progress import CANCEL, ROUND
+from ..processes.heartbeat import CANCEL, ROUND
+from ..processes.shared_memory import Region, as_bytes, carve
 from .env_workers import Saved, Shards
 from .journal import Journal, outcome_keys
 from .worker_options import Workers

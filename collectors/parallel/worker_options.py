@@ -6,8 +6,8 @@ import contextlib
 from typing import Any, NamedTuple
 
 from ...common.arguments import positive_seconds, whole_number
-from ..processes.progress import Progress, Timeouts
-from ..processes.template import keeping_templates
+from ..processes.fork_server import keeping_templates
+from ..processes.heartbeat import Progress, Timeouts
 
 # What workers share that need TorchRL: importing it in each would take positive_seconds, and hundreds of megabytes.
 TORCHRL = ("rollspec.collectors.distributed", "rollspec.collectors.inference.direct")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import cloudpickle
 
 from ...common.errors import WorkerError
-from .memory import Arena
-from .progress import Progress
+from .heartbeat import Progress
+from .shared_memory import Arena
 
 Message = tuple[Any, ...] | None  # a method's name and its arguments; None is `step()`, and travels as one byte
 

@@ -16,8 +16,8 @@ from typing import Any
 from ...common.internals import run_exit_handlers
 from .backend import Context, portable
 from .channel import Channel
-from .memory import Region
-from .progress import IGNORE_SIGTERM, PID, Progress
+from .heartbeat import IGNORE_SIGTERM, PID, Progress
+from .shared_memory import Region
 from .system import yield_on_waking
 
 

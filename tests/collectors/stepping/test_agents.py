@@ -28,7 +28,7 @@ from rollspec.collectors import (
     evaluate,
     record_replays,
 )
-from rollspec.collectors.processes.progress import PID
+from rollspec.collectors.processes.heartbeat import PID
 from rollspec.envs import without_state
 from rollspec.policies import actor_critic, q_network
 from rollspec.specs import SpecRegistry

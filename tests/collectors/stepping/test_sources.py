@@ -12,7 +12,7 @@ from torchrl.modules import LSTMModule
 
 from rollspec.collectors import EnvError, evaluate
 from rollspec.collectors.collector import PRELOADS
-from rollspec.collectors.processes.template import Template
+from rollspec.collectors.processes.fork_server import Template
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
 

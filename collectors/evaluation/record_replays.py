@@ -14,8 +14,8 @@ from ...specs.registry import EnvLike
 from ...specs.versions import versions_of
 from ..env_groups.shard import is_list
 from ..parallel.worker_options import Workers
+from .episode_recorder import RECORD
 from .episodes import plan_episodes, play_episodes
-from .recording import RECORD
 from .replay import write_replay
 
 _AT_ONCE = 8

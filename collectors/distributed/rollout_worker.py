@@ -9,18 +9,18 @@ import torch
 
 from ...common.keys import Values
 from ...specs.errors import EnvError
-from ..batches.assembly import Segment, as_array, from_tensordict
 from ..batches.layout import Arrays, Layout, numeric
 from ..batches.packing import pack, unpack
-from ..batches.rows import interrupt
+from ..batches.rollout_buffer import interrupt
+from ..batches.segment import Segment, as_array, from_tensordict
 from ..env_groups.group import Call, Description
 from ..env_groups.shard import Seeding, Share
 from ..inference.policy_copies import PolicyCopy
 from ..parallel.env_workers import ANYONE, Saved
 from ..parallel.shared_envs import ArrayEnvs
 from ..processes.backend import Context
-from ..processes.memory import Region, as_bytes, carve
-from ..processes.progress import ROUND
+from ..processes.heartbeat import ROUND
+from ..processes.shared_memory import Region, as_bytes, carve
 from ..rollout import Rollout
 from ..sampler import Sampler
 

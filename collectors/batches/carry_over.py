@@ -11,7 +11,7 @@ from ...common.keys import Values
 from ...specs.leaves import Array
 from .joining import join
 from .layout import OVER, TERMINATED, TRUNCATED
-from .rows import interrupt
+from .rollout_buffer import interrupt
 
 # Real steps that one env may be ahead of the slowest. The lead wanders, so a bound of n costs an interruption about
 # every n squared steps; and carried steps are those of older weights, so it should be no larger than that needs.

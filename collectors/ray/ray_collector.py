@@ -13,7 +13,7 @@ from ..distributed import RolloutWorkers
 from ..env_groups.shard import Seeding, Share, is_list
 from ..parallel.env_workers import Shards
 from ..processes.backend import Backend
-from .actors import RayActors
+from .ray_backend import RayActors
 
 
 class RayCollector(MultiSyncCollector):

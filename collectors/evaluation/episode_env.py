@@ -19,8 +19,8 @@ from ..adapters.gymnasium_vector import build_vector, final_of
 from ..env_groups.attributes import set_attrs
 from ..env_groups.serial import SingleGroup
 from ..env_groups.shard import Share
-from ..processes.progress import Progress
-from .recording import RECORD, Recorder
+from ..processes.heartbeat import Progress
+from .episode_recorder import RECORD, Recorder
 
 CAPPED = "rollspec.capped"  # in the final info of an episode that `max_steps` ended
 _NORMALIZERS = {

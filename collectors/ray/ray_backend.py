@@ -15,8 +15,8 @@ import cloudpickle
 
 from ...common.opponents import COPIES_VARIABLE, copy_of
 from ..processes.backend import Builder, Context, Lost, Message, portable
+from ..processes.heartbeat import Progress
 from ..processes.pool import ABORT_TIME
-from ..processes.progress import Progress
 from .cluster import connected, import_ray
 
 

@@ -28,7 +28,7 @@ import psutil
 from ...common.imports import python_command
 from ...common.machine import can_fork, end_children
 from . import system
-from .memory import Region
+from .shared_memory import Region
 from .system import adopt_orphans, kill_family
 
 _HANDLED = [getattr(signal, name) for name in ("SIGCHLD", "SIGINT", "SIGTERM") if hasattr(signal, name)]

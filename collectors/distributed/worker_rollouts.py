@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from ...specs import SpecRegistry
-from ..batches.assembly import Segment, as_array
 from ..batches.joining import join
 from ..batches.layout import numeric
 from ..batches.packing import unpack
-from ..batches.slabs import Slabs
+from ..batches.segment import Segment, as_array
+from ..batches.shared_batches import Slabs
 from ..env_groups.shard import Seeding, Share
 from ..inference.forward import CopySettings, plain_module
 from ..inference.policy_copies import PolicySender, snapshot
@@ -23,10 +23,10 @@ from ..parallel.env_workers import Saved, Shards
 from ..parallel.journal import Journal
 from ..parallel.worker_options import Workers
 from ..processes.backend import Builder, Failure, Message
-from ..processes.memory import Arena
+from ..processes.shared_memory import Arena
 from ..rollout import Rollout
 from ..sampler import Sampler
-from .host import Reply, Request, RolloutHost, WithChanges
+from .rollout_worker import Reply, Request, RolloutHost, WithChanges
 
 if TYPE_CHECKING:
     from .plan import Plan

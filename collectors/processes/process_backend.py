@@ -17,11 +17,11 @@ from ...common.machine import can_fork, describe_exit, usable_cores
 from ...common.pickling import dumps
 from .backend import Builder, Lost, Message
 from .channel import SPIN, Channel
-from .memory import Arena, Region
-from .progress import CALL, CANCEL, IGNORE_SIGTERM, PID, RUNNING, SIZE, Progress, Timeouts
+from .fork_server import ONE_THREAD, Template
+from .heartbeat import CALL, CANCEL, IGNORE_SIGTERM, PID, RUNNING, SIZE, Progress, Timeouts
 from .serve import Launch
+from .shared_memory import Arena, Region
 from .system import kill_family
-from .template import ONE_THREAD, Template
 
 _REST_TIME = 1.0  # for a worker to give up what it was doing
 

@@ -7,7 +7,7 @@ import os
 import weakref
 from typing import Any
 
-from ..processes.memory import Arena, Region, as_bytes, carve
+from ..processes.shared_memory import Arena, Region, as_bytes, carve
 from .layout import Arrays, Fields
 
 # A smaller array is copied, so that keeping a batch's rewards does not keep its images.
