@@ -26,13 +26,13 @@ from ..specs.registry import EnvLike
 from .batches.layout import Layout
 from .batches.segment import Episode
 from .distributed import Plan, WorkerSampler
-from .env_groups.attributes import Operation, method_call
-from .env_groups.shard import Seeding, Share, arrange
+from .env_groups.attributes import EnvCommand, method_call
+from .env_groups.shard import EnvShard, Seeding, arrange
 from .inference.forward import check_policy, exploration_name
 from .inference.recurrent_state import materialize
 from .inference.staging import device_of, torch_device
-from .parallel.env_workers import Shards
-from .parallel.worker_options import TORCHRL, Workers
+from .parallel.env_workers import EnvWorkers
+from .parallel.worker_options import TORCHRL, WorkerOptions
 from .rollout import Rollout
 from .sampler import Sampler
 
@@ -122,7 +122,7 @@ class MultiSyncCollector(BaseCollector):
         self._sampler: Sampler | None = None
         if policy is not None:
             self.set_policy(policy)
-        workers = Workers.checked(self.num_workers, step_timeout, startup_timeout, max_restarts)
+        workers = WorkerOptions.checked(self.num_workers, step_timeout, startup_timeout, max_restarts)
         self._plan = Plan(
             workers,
             device=self._policy_device(),
@@ -137,10 +137,10 @@ class MultiSyncCollector(BaseCollector):
     def _policy_device(self) -> str:
         return str(self.device)
 
-    def _open_envs(self, share: Share) -> Shards:
+    def _open_envs(self, share: EnvShard) -> EnvWorkers:
         return self._plan.open_envs(share, Seeding(self.seed), self._registry)
 
-    def _start(self, share: Share, in_workers: bool) -> None:
+    def _start(self, share: EnvShard, in_workers: bool) -> None:
         self.inference = "workers" if in_workers else "halves" if self._plan.halves else "central"
         built_in = self._plan.rollout is Rollout and _is_built_in(self._policy or self.policy_factory)
         workers = self._plan.workers._replace(preload=PRELOADS[built_in] if in_workers or self._plan.overlap else ())
@@ -151,7 +151,7 @@ class MultiSyncCollector(BaseCollector):
                 self._envs.wait()
             self._check_size()
 
-    def _steps(self, share: Share) -> int:
+    def _steps(self, share: EnvShard) -> int:
         frames, size = self.frames_per_batch, len(share)
         if frames % size:
             near = " or ".join(str(count * size) for count in (frames // size, frames // size + 1) if count)
@@ -266,11 +266,11 @@ class MultiSyncCollector(BaseCollector):
         Raises:
             AttributeError: An env lacks the name. No env is changed then.
         """
-        self._operate(indices, Operation(name, (value,)))
+        self._operate(indices, EnvCommand(name, (value,)))
 
     def get_env_attr(self, name: str, *, indices: Iterable[int] | None = None) -> list[Any]:
         """Return a copy of an attribute of all envs or some. Unlike `call_env`, it never calls."""
-        return self._operate(indices, Operation(name))
+        return self._operate(indices, EnvCommand(name))
 
     @property
     def env_attrs(self) -> list[dict[str, Any]]:
@@ -286,7 +286,7 @@ class MultiSyncCollector(BaseCollector):
         """
         return self._operate(indices, method_call(name, args, kwargs))
 
-    def _operate(self, indices: Iterable[int] | None, operation: Operation) -> list[Any]:
+    def _operate(self, indices: Iterable[int] | None, operation: EnvCommand) -> list[Any]:
         if not isinstance(indices, Iterable | None):
             raise TypeError(f"indices is a list such as [{indices!r}], not {indices!r}")
         chosen = list(range(self.num_envs)) if indices is None else [whole_number("an index", i, 0) for i in indices]

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from ..common.keys import Values
-from .batches.layout import OVER, Arrays
-from .batches.rollout_buffer import Rows
+from .batches.layout import NEEDS_RESET, Arrays
+from .batches.rollout_buffer import RolloutBuffer
 from .inference.random_actions import mask_checker
 from .inference.staging import staging_for
-from .parallel.shared_envs import ArrayEnvs
+from .parallel.shared_envs import SharedEnvs
 from .runner import PolicyRunner
 
 
@@ -20,9 +20,9 @@ class Lane:
     """The envs of some workers. `open` it for each batch, and then call `step`, or `submit` and `finish`, by turns."""
 
     runner: PolicyRunner
-    rows: Rows
+    rows: RolloutBuffer
 
-    def __init__(self, envs: ArrayEnvs, slots: range, runner: PolicyRunner) -> None:
+    def __init__(self, envs: SharedEnvs, slots: range, runner: PolicyRunner) -> None:
         self._envs, self._slots, share = envs, slots, envs.share
         self.span = slice(envs.rows(slots[0]).start, envs.rows(slots[-1]).stop)
         self.first, self.size = share.first + self.span.start, self.span.stop - self.span.start
@@ -43,8 +43,11 @@ class Lane:
             for key in (*before, *after)
         }
         if ragged:
-            out[OVER] = np.empty(shape, bool)
-        self.runner, self.rows = runner, Rows(self._arrays, out, [*before, OVER] if ragged else before, after)
+            out[NEEDS_RESET] = np.empty(shape, bool)
+        self.runner, self.rows = (
+            runner,
+            RolloutBuffer(self._arrays, out, [*before, NEEDS_RESET] if ragged else before, after),
+        )
         self._staging.forget()
 
     def step(self) -> None:

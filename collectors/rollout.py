@@ -14,17 +14,17 @@ from ..common.seeds import SeedPurpose, draw_seed, seed_sequence
 from ..specs import EnvRecipe, EnvSource
 from ..specs.env_specs import leaves_of
 from ..specs.live_envs import is_torchrl
-from .batches.carry_over import Surplus
+from .batches.carry_over import CarryOver
 from .batches.joining import join
-from .batches.layout import IS_INIT, OVER, Arrays
+from .batches.layout import IS_INIT, NEEDS_RESET, Arrays
 from .batches.segment import Segment, complete, to_tensordict
 from .env_groups.group import SAME_STEP
-from .env_groups.shard import Seeding, Share
+from .env_groups.shard import EnvShard, Seeding
 from .inference.random_actions import RandomActions
 from .inference.staging import check_device, device_of
 from .lanes import Lane, advance
-from .parallel.shared_envs import ArrayEnvs
-from .parallel.worker_options import Workers
+from .parallel.shared_envs import SharedEnvs
+from .parallel.worker_options import WorkerOptions
 from .sampler import Sampler
 from .vector_env import VectorEnv
 
@@ -46,7 +46,7 @@ class Rollout(Sampler):
         exploration_type: TorchRL's, or its name.
     """
 
-    _envs: ArrayEnvs
+    _envs: SharedEnvs
     _placed: Any = None  # the last policy that was found to be on the right device
 
     def __init__(
@@ -60,7 +60,7 @@ class Rollout(Sampler):
     ) -> None:
         seed = draw_seed() if seed is None else whole_number("seed", seed, 0)
         self.envs = envs
-        self._surplus: Surplus | None = None
+        self._surplus: CarryOver | None = None
         if device is None:
             device = device_of(policy) or (envs.device if is_torchrl(envs) else None) or "cpu"
         own = envs._idle() if isinstance(envs, VectorEnv) else _borrow(envs, seed)
@@ -112,7 +112,7 @@ class Rollout(Sampler):
                 lane.open(own, steps, self._ragged, self._out)
                 stack.enter_context(own._acting(lane.size, self._random if random else None, function))
             if self._ragged:
-                self._surplus = self._surplus or Surplus(len(share), share.first)
+                self._surplus = self._surplus or CarryOver(len(share), share.first)
             missing, self._unfinished = steps, True
             while missing > 0:
                 advance(lanes, missing)
@@ -120,7 +120,7 @@ class Rollout(Sampler):
         return self._finish(steps)
 
     def _skipped(self) -> Any:
-        return np.concatenate([lane.rows.out[OVER][:, : len(lane.rows)] for lane in self._lanes])
+        return np.concatenate([lane.rows.out[NEEDS_RESET][:, : len(lane.rows)] for lane in self._lanes])
 
     def _partial_rows(self) -> int:
         """How many `_finish` would give, after an env has failed."""
@@ -157,7 +157,7 @@ class Rollout(Sampler):
                 self.set_extra_state(state)
 
 
-def _borrow(envs: Any, seed: int) -> ArrayEnvs:
+def _borrow(envs: Any, seed: int) -> SharedEnvs:
     if isinstance(envs, gym.vector.VectorEnv):
         size, batched = envs.num_envs, True
     elif is_torchrl(envs):
@@ -168,4 +168,4 @@ def _borrow(envs: Any, seed: int) -> ArrayEnvs:
             "builds an env, give it VectorEnv(env, num_envs)."
         )
     source = EnvSource(EnvRecipe(type(envs).__name__, batched=batched), lambda: envs)
-    return ArrayEnvs(Share((source,) * size, size, borrowed=True), Workers(0), Seeding(seed))
+    return SharedEnvs(EnvShard((source,) * size, size, borrowed=True), WorkerOptions(0), Seeding(seed))

@@ -22,7 +22,7 @@ from ..specs.leaves import Array
 from .batches.actions import action_writer
 from .batches.layout import IS_INIT, Arrays, Layout
 from .batches.observations import join_leaves, observation_arrays
-from .inference.exportable import Standalone, sample
+from .inference.exportable import ExportablePolicy, sample
 from .inference.forward import Call, CopySettings, calling, check_policy, exploration_name, overrule, plain_module
 from .inference.random_actions import RandomActions
 from .inference.recurrent_state import initial_state, materialize, state_keys, zero_state
@@ -144,7 +144,7 @@ class PolicyRunner:
         probe = PolicyRunner(self._policy, self._layout.specs, seed=0)  # a step shows any state that is not declared
         observations, mask = sample(self._layout, 2, np.random.default_rng(0))
         probe.act(observations, action_mask=mask)
-        return Standalone(self._policy, self._layout, probe._state or {})
+        return ExportablePolicy(self._policy, self._layout, probe._state or {})
 
     # What follows is one step in parts, for a rollout or an evaluation, which have the envs' arrays at hand.
 

@@ -23,7 +23,7 @@ from .batches.joining import widen
 from .batches.layout import IS_INIT
 from .batches.segment import Episode, Segment, episodes_of, plain_segment, to_tensordict
 from .env_groups.shard import Seeding
-from .parallel.env_workers import ANYONE, Shards
+from .parallel.env_workers import ANYONE, EnvWorkers
 from .parallel.saving import check_state, envs_state, load_envs
 from .runner import PolicyRunner
 
@@ -37,7 +37,7 @@ class Sampler(ABC):
     _pools_statistics = True
     _ahead: Segment | None = None  # the next batch, if it has been collected already
 
-    def __init__(self, envs: Shards, policy: Any, seed: int, device: Any, exploration_type: Any) -> None:
+    def __init__(self, envs: EnvWorkers, policy: Any, seed: int, device: Any, exploration_type: Any) -> None:
         self._envs, self._seed, self._token = envs, seed, object()
         self.episodes: list[Episode] = []  # those that finished in the last batch
         self._frames = self._random_frames = 0

@@ -21,15 +21,15 @@ from ..specs.env_specs import leaves_of
 from ..specs.leaves import MASK, Array
 from ..specs.registry import EnvLike
 from .batches.actions import env_actions
-from .batches.layout import OVER, REWARDS, TERMINATED, TRUNCATED, Arrays
+from .batches.layout import NEEDS_RESET, REWARDS, TERMINATED, TRUNCATED, Arrays
 from .batches.observations import join_leaves, spaces_of, to_env
-from .env_groups.attributes import Operation, method_call
+from .env_groups.attributes import EnvCommand, method_call
 from .env_groups.group import DISABLED, NEXT_STEP, SAME_STEP
 from .env_groups.infos import Columns, add_info, batch_infos
 from .env_groups.shard import Seeding, arrange
 from .parallel.saving import check_state, envs_state, load_envs
-from .parallel.shared_envs import ArrayEnvs
-from .parallel.worker_options import Workers
+from .parallel.shared_envs import SharedEnvs
+from .parallel.worker_options import WorkerOptions
 
 STATE_VERSION = 1
 _POOL_EVERY = 16  # steps between sharings of the statistics in transforms
@@ -83,15 +83,15 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         share, number = arrange(
             env, registry, num_envs, None if num_workers == "each" else num_workers, info_keys, reset_options
         )
-        workers = Workers.checked(number, step_timeout, startup_timeout, max_restarts)
+        workers = WorkerOptions.checked(number, step_timeout, startup_timeout, max_restarts)
         if num_workers == "each":
             workers = workers._replace(number=len(share), cautious=not share.isolated)
-        self._envs = ArrayEnvs(share, workers, Seeding(draw_seed()), registry, reset=False)
+        self._envs = SharedEnvs(share, workers, Seeding(draw_seed()), registry, reset=False)
         if self._envs.cached.specs is None or not share.counted:
             self._envs.wait()
 
     @classmethod
-    def _of(cls, envs: ArrayEnvs) -> Self:
+    def _of(cls, envs: SharedEnvs) -> Self:
         (self := cls.__new__(cls))._envs = envs
         return self
 
@@ -194,7 +194,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         """Start a step, and return while the workers take it."""
         envs = self._idle()
         self._check_driving()
-        if self.autoreset_mode is DISABLED and (over := envs.arrays[OVER]).any():
+        if self.autoreset_mode is DISABLED and (over := envs.arrays[NEEDS_RESET]).any():
             raise RuntimeError(
                 f"the episodes of envs {np.flatnonzero(over).tolist()} have ended, and autoreset is disabled. Call "
                 'reset(options={"reset_mask": ...}) first.'
@@ -230,7 +230,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             envs.reset(dict.fromkeys(lost))
         else:
             for key, values in envs.before.items():
-                arrays[key][lost] = True if key == OVER else values[lost]
+                arrays[key][lost] = True if key == NEEDS_RESET else values[lost]
         arrays[REWARDS][lost], arrays[TERMINATED][lost], arrays[TRUNCATED][lost] = 0, False, True
 
     def _observations(self, arrays: Arrays, index: int | slice = slice(None)) -> Any:
@@ -239,7 +239,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         values = (to_env(leaf, arrays[leaf.key])[index] for leaf in leaves)
         return join_leaves(layout.specs.observation_space, leaves, values)
 
-    def _idle(self) -> ArrayEnvs:
+    def _idle(self) -> SharedEnvs:
         if self._stepping:
             raise RuntimeError("a step is under way. Call step_wait first.")
         self._envs.wait()
@@ -262,7 +262,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         values = values if isinstance(values, list | tuple) else [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"there are {len(values)} values for num_envs={self.num_envs}")
-        operations = {index: Operation(name, (value,)) for index, value in enumerate(values, self._envs.share.first)}
+        operations = {index: EnvCommand(name, (value,)) for index, value in enumerate(values, self._envs.share.first)}
         try:
             self._idle().operate(operations)
         except AttributeError as error:

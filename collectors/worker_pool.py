@@ -11,10 +11,10 @@ from ..specs.errors import env_error
 from .env_groups.group import Call
 from .inference.forward import CopySettings, as_copy
 from .inference.policy_copies import PolicyCopy, PolicySender, Snapshot, snapshot
-from .parallel.worker_options import TORCHRL, Workers
-from .processes.backend import Context, Failure, Lost
+from .parallel.worker_options import TORCHRL, WorkerOptions
+from .processes.backend import Failure, Lost, WorkerContext
 from .processes.pool import Pool
-from .processes.process_backend import Forked
+from .processes.process_backend import ProcessBackend
 
 
 class WorkerPool:
@@ -33,8 +33,8 @@ class WorkerPool:
         step_timeout: float = 300.0,
         startup_timeout: float = 600.0,
     ) -> None:
-        timeouts = Workers.checked(len(builders), step_timeout, startup_timeout, 0).timeouts
-        self._backend = Forked(len(builders), timeouts, TORCHRL, {})
+        timeouts = WorkerOptions.checked(len(builders), step_timeout, startup_timeout, 0).timeouts
+        self._backend = ProcessBackend(len(builders), timeouts, TORCHRL, {})
         self._pool = Pool(self._backend, 0, _explain)
         self._senders = [PolicySender(self._backend.arena) for _ in builders]
         self._policies: list[Snapshot | None] = [None] * len(builders)
@@ -92,7 +92,7 @@ def _explain(index: int, lost: Lost) -> Any:
 
 
 class _Host:
-    def __init__(self, builder: Callable[..., Any], context: Context) -> None:
+    def __init__(self, builder: Callable[..., Any], context: WorkerContext) -> None:
         self._progress, self._copy = context.progress, PolicyCopy(context.arena, "cpu")
         self._progress.begin(Call.CONSTRUCTOR)
         self._hosted = builder(functools.partial(self._progress.begin, Call.STEP))

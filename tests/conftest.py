@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from rollspec.collectors.collector import PRELOADS
-from rollspec.collectors.processes.fork_server import Template
+from rollspec.collectors.processes.fork_server import ForkServer
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -34,7 +34,7 @@ MODES = {
 @pytest.fixture(scope="session", autouse=True)
 def warm_templates():
     """Collectors that are open together share a template; holding them spares each test the import of torch."""
-    templates = [Template.acquire(modules, {}) for modules in ((), *PRELOADS.values())]
+    templates = [ForkServer.acquire(modules, {}) for modules in ((), *PRELOADS.values())]
     gc.freeze()  # spares every later collection the imported modules
     yield
     for template in templates:

@@ -30,7 +30,7 @@ _STATELESS = (
 Seeds = Sequence[int | None]
 
 
-class Adapter:
+class VectorAdapter:
     """Any gymnasium vector env. One that is not known to take `reset_mask` may ignore it, and reset every env."""
 
     knows_reset_mask = False
@@ -81,7 +81,7 @@ class Adapter:
         self.env.close()
 
 
-class _Async(Adapter):
+class _Async(VectorAdapter):
     """Also rollspec's own vector env."""
 
     @property
@@ -117,7 +117,7 @@ class _KeepsItsEnd(Wrapper[Any, Any, Any, Any]):
         return (copy.deepcopy(result[0]), *result[1:4], snapshot(result[4])) if result[2] or result[3] else result
 
 
-class _Atari(Adapter):
+class _Atari(VectorAdapter):
     knows_reset_mask = True
 
     @property
@@ -133,7 +133,7 @@ class _Atari(Adapter):
         return np.array([seed for seed in seeds if seed is not None])
 
 
-class _EnvPool(Adapter):
+class _EnvPool(VectorAdapter):
     seeded_when_built = True
 
     @property
@@ -149,11 +149,11 @@ class _EnvPool(Adapter):
         return observation, info, {index: row for row, index in enumerate(info["env_id"].tolist())}
 
 
-def adapt(env: Any, kwargs: Mapping[str, Any]) -> Adapter:
+def adapt(env: Any, kwargs: Mapping[str, Any]) -> VectorAdapter:
     if is_torchrl(env):
-        from .torchrl_env import TorchRLAdapter
+        from .torchrl_env import TorchRLVectorAdapter
 
-        return TorchRLAdapter([env])
+        return TorchRLVectorAdapter([env])
     check_kind(env, batched=True)
     core = [*layers(env)][-1]
     for module, name, kind in [
@@ -163,11 +163,11 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Adapter:
     ]:
         if module in sys.modules and isinstance(core, getattr(sys.modules[module], name)):
             return kind(env, kwargs)
-    kind = _Sync if isinstance(core, SyncVectorEnv) else _Async if isinstance(core, AsyncVectorEnv) else Adapter
+    kind = _Sync if isinstance(core, SyncVectorEnv) else _Async if isinstance(core, AsyncVectorEnv) else VectorAdapter
     return kind(env, kwargs)
 
 
-def build_vector(source: EnvSource, seeds: Sequence[int]) -> Adapter:
+def build_vector(source: EnvSource, seeds: Sequence[int]) -> VectorAdapter:
     """Build a batched recipe's env, with a member for each seed."""
     adapter = adapt(source.build(len(seeds), seeds[0]), kwargs := source.recipe.kwargs)
     if adapter.seeded_when_built and source.factory is None and list(seeds) != list(range(seeds[0], seeds[-1] + 1)):

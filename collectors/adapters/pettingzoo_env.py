@@ -74,7 +74,7 @@ class _Arrays:
         return [join_leaves(self.group.action_space, self.group.action, row) for row in zip(*columns, strict=True)]
 
 
-class AgentsPlayer:
+class PettingZooAdapter:
     """An agent that is absent observes zeros, is paid nothing, and is done. The episode ends when all are absent."""
 
     def __init__(self, env: Any) -> None:

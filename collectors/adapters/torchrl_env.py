@@ -15,7 +15,7 @@ from ...common.keys import Values, nest
 from ...specs.leaves import MASK, Leaf
 from ...specs.torch_specs import env_leaves
 from ..batches.observations import not_finite, pick
-from .gymnasium_vector import Adapter, Seeds
+from .gymnasium_vector import Seeds, VectorAdapter
 
 
 class _Driver:
@@ -83,7 +83,7 @@ def _info(observation: Values) -> dict[str, Any]:
     return {name: value.reshape(-1) for name, value in numbers.items() if np.prod(value.shape[1:]) == 1}
 
 
-class TorchRLPlayer:
+class TorchRLAdapter:
     """An unbatched env."""
 
     def __init__(self, env: EnvBase) -> None:
@@ -100,7 +100,7 @@ class TorchRLPlayer:
         return own, reward[0], bool(terminated[0]), bool(truncated[0]), info
 
 
-class TorchRLAdapter(Adapter):
+class TorchRLVectorAdapter(VectorAdapter):
     """Some envs of one batch size, side by side."""
 
     mode = AutoresetMode.DISABLED

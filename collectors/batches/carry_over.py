@@ -10,7 +10,7 @@ import numpy as np
 from ...common.keys import Values
 from ...specs.leaves import Array
 from .joining import join
-from .layout import OVER, TERMINATED, TRUNCATED
+from .layout import NEEDS_RESET, TERMINATED, TRUNCATED
 from .rollout_buffer import interrupt
 
 # Real steps that one env may be ahead of the slowest. The lead wanders, so a bound of n costs an interruption about
@@ -18,7 +18,7 @@ from .rollout_buffer import interrupt
 MAX_SURPLUS = 32
 
 
-class Surplus:
+class CarryOver:
     """Each env's real steps beyond a batch's length begin its rows of the next."""
 
     def __init__(self, size: int, first: int) -> None:
@@ -32,7 +32,7 @@ class Surplus:
 
     def take(self, values: Values, ended: list[tuple[int, Any]], steps: int) -> tuple[Values, list[Any], list[int]]:
         """Return the batch's values and episodes, and the envs whose surplus was dropped for being too long."""
-        real = ~values.pop(OVER)
+        real = ~values.pop(NEEDS_RESET)
         if carried := int(self.counts.max()):
             real = np.concatenate([np.arange(carried) < self.counts[:, None], real], 1)
             values = join([self._values, values], 1)

@@ -22,7 +22,7 @@ ROOT_FLAGS: tuple[Key, ...] = (("done",), ("terminated",), ("truncated",))
 # These never reach a batch.
 REWARDS: Key = ("", "rewards")  # all components, as the env gave them
 RETURNS: Key = ("", "returns")
-OVER: Key = ("", "over")  # the episode has ended, and the env has yet to be reset
+NEEDS_RESET: Key = ("", "over")  # the episode has ended, and the env has yet to be reset
 AUTORESET: Key = ("", "autoreset")  # what the coming step is to do about that
 WITH_INFOS: Key = ("", "with infos")  # whether it is to report every info whole
 
@@ -69,7 +69,7 @@ class Layout:
             own[leaf.key] = own["next", *leaf.key] = Field(leaf.shape, leaf.env_dtype)
         totals = Field((sum(leaf.size for leaf in self.reward),), np.dtype(np.float64))
         flag, code = Field((), np.dtype(bool)), Field((), np.dtype(np.uint8))
-        own |= {REWARDS: totals, RETURNS: totals, OVER: flag, AUTORESET: code, WITH_INFOS: flag}
+        own |= {REWARDS: totals, RETURNS: totals, NEEDS_RESET: flag, AUTORESET: code, WITH_INFOS: flag}
         return {**self.before, **self.after, **own}
 
 

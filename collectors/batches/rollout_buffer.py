@@ -10,7 +10,7 @@ from .joining import join
 from .layout import Arrays
 
 
-class Rows:
+class RolloutBuffer:
     """Copies the envs' `arrays` to `out`, those in `before` ahead of each step, and keeps any other values."""
 
     def __init__(self, arrays: Arrays, out: Arrays, before: Sequence[Key], after: Sequence[Key]) -> None:

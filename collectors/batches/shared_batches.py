@@ -14,7 +14,7 @@ from .layout import Arrays, Fields
 LEND_FROM = 2**20
 
 
-class Slabs:
+class SharedBatches:
     """Large arrays are lent without a copy, and a slab is filled again only when nothing refers to it.
 
     Two can be out at once, as a `for` loop holds one batch while it asks for the next. If the caller
@@ -46,11 +46,11 @@ class Slabs:
 
 
 @functools.cache
-def _open_slabs() -> weakref.WeakSet[Slabs]:
+def _open_slabs() -> weakref.WeakSet[SharedBatches]:
     def before_fork() -> None:
         for slabs in every:
             slabs.keep_loans()
 
-    every: weakref.WeakSet[Slabs] = weakref.WeakSet()
+    every: weakref.WeakSet[SharedBatches] = weakref.WeakSet()
     os.register_at_fork(before=before_fork)
     return every

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ...common.cuda_graphs import GraphedPolicy
 from ...specs import SpecRegistry
-from ..env_groups.shard import Seeding, Share
-from ..parallel.env_workers import Shards
-from ..parallel.shared_envs import ArrayEnvs
-from ..parallel.worker_options import Workers
+from ..env_groups.shard import EnvShard, Seeding
+from ..parallel.env_workers import EnvWorkers
+from ..parallel.shared_envs import SharedEnvs
+from ..parallel.worker_options import WorkerOptions
 from ..processes.heartbeat import Timeouts
 from ..rollout import Rollout
 from ..sampler import Sampler
@@ -22,7 +22,7 @@ from .worker_rollouts import RolloutWorkers, WorkerSampler
 class Plan(NamedTuple):
     """How some envs and their policy are run."""
 
-    workers: Workers
+    workers: WorkerOptions
     in_workers: bool = False  # whether the policy is
     device: str = "cpu"
     rollout: Callable[..., Rollout] = Rollout
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     halves: bool = False
     graphs: bool = False
 
-    def acts_in_workers(self, inference: str, share: Share, steps: int) -> bool:
+    def acts_in_workers(self, inference: str, share: EnvShard, steps: int) -> bool:
         """Also refuse what cannot be arranged."""
         if inference not in ("auto", "workers", "central", "halves"):
             raise ValueError(f"inference must be 'auto', 'workers', 'central' or 'halves', not {inference!r}")
@@ -49,21 +49,21 @@ class Plan(NamedTuple):
         wanted = inference == "workers" or (inference == "auto" and (steps > 1 or self.overlap))
         return possible and self.workers.number > 0 and wanted
 
-    def open_envs(self, share: Share, seeding: Seeding, registry: SpecRegistry | None = None) -> Shards:
+    def open_envs(self, share: EnvShard, seeding: Seeding, registry: SpecRegistry | None = None) -> EnvWorkers:
         if self.in_workers:
-            return RolloutWorkers(share, self.workers, seeding, registry, Plan(Workers(0), rollout=self.rollout))
+            return RolloutWorkers(share, self.workers, seeding, registry, Plan(WorkerOptions(0), rollout=self.rollout))
         if self.overlap:  # the whole of central inference moves to one process beside the caller
             inner = self._replace(workers=self.workers._replace(max_restarts=0, preload=()), overlap=False)
             timeouts = (
                 Timeouts(math.inf, math.inf) if self.workers.number else self.workers.timeouts
             )  # it keeps those itself
             return RolloutWorkers(share, self.workers._replace(number=1, timeouts=timeouts), seeding, registry, inner)
-        return ArrayEnvs(share, self.workers, seeding, registry)
+        return SharedEnvs(share, self.workers, seeding, registry)
 
-    def open_sampler(self, envs: Shards, policy: Any, **options: Any) -> Sampler:
+    def open_sampler(self, envs: EnvWorkers, policy: Any, **options: Any) -> Sampler:
         if isinstance(envs, RolloutWorkers):
             return WorkerSampler(envs, policy, **options)
-        assert isinstance(envs, ArrayEnvs)
+        assert isinstance(envs, SharedEnvs)
         rollout = self.rollout(VectorEnv._of(envs), policy, **options)
         rollout._runner._graphs = GraphedPolicy() if self.graphs else None
         if self.halves:

@@ -13,12 +13,12 @@ from ..batches.layout import Arrays, Layout, numeric
 from ..batches.packing import pack, unpack
 from ..batches.rollout_buffer import interrupt
 from ..batches.segment import Segment, as_array, from_tensordict
-from ..env_groups.group import Call, Description
-from ..env_groups.shard import Seeding, Share
+from ..env_groups.group import Call, EnvMetadata
+from ..env_groups.shard import EnvShard, Seeding
 from ..inference.policy_copies import PolicyCopy
 from ..parallel.env_workers import ANYONE, Saved
-from ..parallel.shared_envs import ArrayEnvs
-from ..processes.backend import Context
+from ..parallel.shared_envs import SharedEnvs
+from ..processes.backend import WorkerContext
 from ..processes.heartbeat import ROUND
 from ..processes.shared_memory import Region, as_bytes, carve
 from ..rollout import Rollout
@@ -54,10 +54,12 @@ class WithChanges(NamedTuple):
     saved: Saved  # but for the envs
 
 
-class RolloutHost:
+class RolloutWorker:
     """What a worker or a Ray actor runs. With `reports`, each reply that changes the envs says how."""
 
-    def __init__(self, share: Share, rows: slice, size: int, plan: Plan, reports: bool, context: Context) -> None:
+    def __init__(
+        self, share: EnvShard, rows: slice, size: int, plan: Plan, reports: bool, context: WorkerContext
+    ) -> None:
         self._share, self._rows, self._size, self._reports, self._context = share, rows, size, reports, context
         number = len(share) if share.isolated else min(plan.workers.number, len(share))
         self._plan = plan._replace(workers=plan.workers._replace(number=number, progress=context.progress))
@@ -67,7 +69,7 @@ class RolloutHost:
         self._slabs: dict[Region, Arrays] = {}
         self._envs: Any = None
 
-    def start(self, seeding: Seeding, reset: bool) -> list[Description]:
+    def start(self, seeding: Seeding, reset: bool) -> list[EnvMetadata]:
         if self._plan.device.startswith("cuda"):
             torch.cuda.init()  # or the seed would not reach it
         self._envs = self._plan.open_envs(self._share, seeding)
@@ -109,7 +111,7 @@ class RolloutHost:
         result = self._envs.restore(saved, seeding)
         if self._sampler is not None:
             self._sampler._load_extra_states(saved["extra_states"])
-        elif isinstance(self._envs, ArrayEnvs):
+        elif isinstance(self._envs, SharedEnvs):
             self._extra_states = [state for state in saved["extra_states"] if state[0] == self._share.first]
         return self._reporting(result)
 

@@ -15,39 +15,39 @@ from ..batches.joining import join
 from ..batches.layout import numeric
 from ..batches.packing import unpack
 from ..batches.segment import Segment, as_array
-from ..batches.shared_batches import Slabs
-from ..env_groups.shard import Seeding, Share
+from ..batches.shared_batches import SharedBatches
+from ..env_groups.shard import EnvShard, Seeding
 from ..inference.forward import CopySettings, plain_module
 from ..inference.policy_copies import PolicySender, snapshot
-from ..parallel.env_workers import Saved, Shards
+from ..parallel.env_workers import EnvWorkers, Saved
 from ..parallel.journal import Journal
-from ..parallel.worker_options import Workers
+from ..parallel.worker_options import WorkerOptions
 from ..processes.backend import Builder, Failure, Message
 from ..processes.shared_memory import Arena
 from ..rollout import Rollout
 from ..sampler import Sampler
-from .rollout_worker import Reply, Request, RolloutHost, WithChanges
+from .rollout_worker import Reply, Request, RolloutWorker, WithChanges
 
 if TYPE_CHECKING:
     from .plan import Plan
 
 
-class RolloutWorkers(Shards):
+class RolloutWorkers(EnvWorkers):
     """Envs whose workers run the policy too, each as `plan` says."""
 
     def __init__(
-        self, share: Share, workers: Workers, seeding: Seeding, registry: SpecRegistry | None, plan: Plan
+        self, share: EnvShard, workers: WorkerOptions, seeding: Seeding, registry: SpecRegistry | None, plan: Plan
     ) -> None:
         self.plan = plan
         self.collecting: Callable[[], None] | None = None  # waits for a batch that was begun ahead
         self._known: dict[int, tuple[dict[int, Any], Saved]] = {}  # by slot: its groups' journals, and the rest
         self._sender: PolicySender | None = None
-        self._slabs: Slabs | None = None
+        self._slabs: SharedBatches | None = None
         super().__init__(share, workers, seeding, registry)
 
-    def _builder(self, share: Share) -> Builder:
+    def _builder(self, share: EnvShard) -> Builder:
         rows, reports = self.share.rows(share), self.workers.max_restarts > 0
-        return functools.partial(RolloutHost, share, rows, len(self.share), self.plan, reports)
+        return functools.partial(RolloutWorker, share, rows, len(self.share), self.plan, reports)
 
     def _broadcast(self, weights: Any) -> Any:
         return weights
@@ -87,7 +87,7 @@ class RolloutWorkers(Shards):
             self._weights = self._broadcast(self._sender.memory)
         if self._slabs is None:  # also if the workers cannot reach them: new memory is several times slower to fill
             with contextlib.nullcontext(arena) if arena else contextlib.closing(Arena()) as memory:
-                self._slabs = Slabs(memory, numeric(self.layout.row), len(self.share), request.steps)
+                self._slabs = SharedBatches(memory, numeric(self.layout.row), len(self.share), request.steps)
         self._region, self._out = self._slabs.open()
         self._parts: list[list[tuple[int, Reply]]] = [[] for _ in self.slots]  # each with its number of rows
         self.pool.submit({slot: self._collecting(slot) for slot in self.slots})

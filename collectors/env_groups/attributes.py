@@ -14,7 +14,7 @@ from ...specs.errors import BadDataError
 from ...specs.live_envs import layers
 
 
-class Operation(NamedTuple):
+class EnvCommand(NamedTuple):
     """A method call; or, if `kwargs` is None, a change of an attribute to `args[0]`, or with no `args` a read."""
 
     name: str
@@ -25,15 +25,15 @@ class Operation(NamedTuple):
     def sets(self) -> bool:
         return self.kwargs is None and bool(self.args)
 
-    def copy(self) -> Operation:
+    def copy(self) -> EnvCommand:
         """Raises if it could not be sent to a worker."""
-        return Operation(*pickle.loads(cloudpickle.dumps(tuple(self))))
+        return EnvCommand(*pickle.loads(cloudpickle.dumps(tuple(self))))
 
 
-def method_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operation:
+def method_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EnvCommand:
     if name in ("reset", "step", "close"):
         raise ValueError(f"only the collector or vector env that holds them may call the envs' {name}()")
-    return Operation(name, args, kwargs)
+    return EnvCommand(name, args, kwargs)
 
 
 def owner_of(env: Any, name: str) -> Any:
@@ -50,7 +50,7 @@ def lacks(subject: str, env: Any, name: str) -> str:
     return f"{subject} and its wrappers have no attribute {name!r}.{suggestion(name, known)}"
 
 
-def perform(env: Any, operation: Operation) -> tuple[Any, bool]:
+def perform(env: Any, operation: EnvCommand) -> tuple[Any, bool]:
     """Return the result, and whether the env may have changed. A new attribute goes on the outermost wrapper."""
     name, args, kwargs = operation.copy()  # each env gets its own, as it would in a process of its own
     if name == STATISTICS:
@@ -76,4 +76,4 @@ def set_attrs(env: Any, attrs: Mapping[str, Any]) -> None:
     for name, value in attrs.items():
         if owner_of(env, name) is None:
             raise BadDataError(lacks("it", env, name))
-        perform(env, Operation(name, (value,)))
+        perform(env, EnvCommand(name, (value,)))

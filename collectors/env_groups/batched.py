@@ -15,21 +15,21 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Key
 from ...specs.live_envs import is_torchrl, unbatch
 from ...specs.versions import modules_of
-from ..adapters.gymnasium_vector import Adapter, build_vector, final_of
+from ..adapters.gymnasium_vector import VectorAdapter, build_vector, final_of
 from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
 from ..batches.observations import join_leaves, numbers_of, pick, read_mask, to_batch
-from ..processes.heartbeat import ITEM, Progress
+from ..processes.heartbeat import ITEM, Heartbeat
 from .attributes import set_attrs
-from .group import DISABLED, MODES, NEXT_STEP, SAME_STEP, BatchSizeError, Call, Description, Group
+from .group import DISABLED, MODES, NEXT_STEP, SAME_STEP, BatchSizeError, Call, EnvMetadata, Group
 from .infos import add_info
-from .shard import Share
+from .shard import EnvShard
 
 
-class VectorGroup(Group):
+class BatchedEnvGroup(Group):
     """`built` is the first of the batched TorchRL envs that a function builds."""
 
-    def __init__(self, share: Share, progress: Progress, built: Any = None) -> None:
+    def __init__(self, share: EnvShard, progress: Heartbeat, built: Any = None) -> None:
         super().__init__(share, progress)
         self._built = built
 
@@ -53,8 +53,8 @@ class VectorGroup(Group):
             set_attrs(target, attrs[index])
         self._first_result: tuple[Any, Any] = None, {}
 
-    def _build_torchrl(self) -> Adapter:
-        from ..adapters.torchrl_env import TorchRLAdapter
+    def _build_torchrl(self) -> VectorAdapter:
+        from ..adapters.torchrl_env import TorchRLVectorAdapter
 
         source, env, self._built = self.share.sources[0], self._built, None
         env = source.build() if env is None else env
@@ -64,14 +64,14 @@ class VectorGroup(Group):
             self.envs = [env]
             message = f"{source.label} builds {size} envs at a time, so num_envs must be a multiple of {size}"
             raise BatchSizeError(f"{message}, not {self.share.total}", size)
-        return TorchRLAdapter([env, *(source.build() for _ in range(self.size // size - 1))])
+        return TorchRLVectorAdapter([env, *(source.build() for _ in range(self.size // size - 1))])
 
-    def describe(self) -> list[Description]:
+    def describe(self) -> list[EnvMetadata]:
         env = self.adapter.env
         render = (None, {}) if is_torchrl(env) else (env.render_mode, snapshot(dict(env.metadata)))
         specs, modules = describe(env, self._first_result[1]), modules_of(env, self.share.sources[0])
         return [
-            Description(specs, modules, self._modes, render, self.adapter.warning, bool(normalizers(env)))
+            EnvMetadata(specs, modules, self._modes, render, self.adapter.warning, bool(normalizers(env)))
         ] * self.size
 
     def bind(self, layout: Layout, arrays: Arrays) -> None:

@@ -10,29 +10,29 @@ from ...common.global_rng import get_global_rng_state, set_global_rng_state
 from ...common.keys import Key
 from ...specs.source import import_code
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
-from ..processes.backend import Context
+from ..processes.backend import WorkerContext
 from ..processes.shared_memory import Region, as_bytes, carve
-from .attributes import Operation
-from .batched import VectorGroup
-from .group import MODES, Call, Description, Group
+from .attributes import EnvCommand
+from .batched import BatchedEnvGroup
+from .group import MODES, Call, EnvMetadata, Group
 from .infos import pack_infos
-from .serial import IsBatched, SingleGroup
-from .shard import Seeding, Share
+from .serial import IsBatched, SerialEnvGroup
+from .shard import EnvShard, Seeding
 
 # The episodes that ended and began, the arrays that are not shared, and whole infos. A plain tuple pickles quickest.
 Report = tuple[list[Any], list[Any], Arrays, Any]
 
 
-class GroupHost:
+class EnvWorker:
     """`rows` are the group's among the caller's `size` envs. `kind` stands in for the usual classes of group."""
 
-    def __init__(self, share: Share, rows: slice, size: int, kind: Any, context: Context) -> None:
+    def __init__(self, share: EnvShard, rows: slice, size: int, kind: Any, context: WorkerContext) -> None:
         self._share, self._rows, self._size, self._context = share, rows, size, context
-        kind = kind or (VectorGroup if share.sources[0].recipe.batched else SingleGroup)
+        kind = kind or (BatchedEnvGroup if share.sources[0].recipe.batched else SerialEnvGroup)
         self.group: Group = kind(share, context.progress)
         self._texts: list[Key] = []
 
-    def start(self, seeding: Seeding, reset: bool) -> list[Description]:
+    def start(self, seeding: Seeding, reset: bool) -> list[EnvMetadata]:
         """Build the envs. No env is reset before all are built, since constructors can disturb shared state too."""
         for source in self._share.distinct:
             import_code(source)  # first: torch's generator can be seeded only once torch is there
@@ -42,7 +42,7 @@ class GroupHost:
             try:
                 self.group.build(seeds, seeding.attrs)
             except IsBatched as found:
-                self.group = VectorGroup(self._share, self._context.progress, *found.args)
+                self.group = BatchedEnvGroup(self._share, self._context.progress, *found.args)
                 self.group.build(seeds, seeding.attrs)
             if reset:
                 self.group.reset(dict(enumerate(seeds)))
@@ -50,7 +50,7 @@ class GroupHost:
             seeding._replace(epoch=seeding.epoch + 2**32).seed_global_rngs(self._share)
         return self.describe()
 
-    def describe(self) -> list[Description]:
+    def describe(self) -> list[EnvMetadata]:
         with self.group.blaming():
             descriptions = self.group.describe()
         distinct: dict[Any, Any] = {}  # equal specs become one object, which is pickled and parsed once
@@ -106,11 +106,11 @@ class GroupHost:
             self.group.reseed(seeding.seeds(self._share), seeding.attrs)
         return self._report()
 
-    def verify(self, operations: Mapping[int, Operation]) -> None:
+    def verify(self, operations: Mapping[int, EnvCommand]) -> None:
         self._context.progress.begin(Call.METHOD)
         self.group.verify(self._own(operations))
 
-    def perform(self, operations: Mapping[int, Operation]) -> dict[int, Any]:
+    def perform(self, operations: Mapping[int, EnvCommand]) -> dict[int, Any]:
         return self.group.perform(self._own(operations))
 
     def follow(self, changes: Mapping[int, Any]) -> None:

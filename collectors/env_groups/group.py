@@ -17,12 +17,12 @@ from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError, EnvError, env_error
 from ...specs.leaves import MASK, Array, Leaf
 from ..batches.copying import snapshot
-from ..batches.layout import IS_INIT, OVER, RETURNS, REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
+from ..batches.layout import IS_INIT, NEEDS_RESET, RETURNS, REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
 from ..batches.observations import not_finite
-from ..processes.heartbeat import CALL, ITEM, RUNNING, Progress
-from .attributes import Operation, lacks, owner_of, perform
+from ..processes.heartbeat import CALL, ITEM, RUNNING, Heartbeat
+from .attributes import EnvCommand, lacks, owner_of, perform
 from .infos import Columns, InfoPicker
-from .shard import Share
+from .shard import EnvShard
 
 SAME_STEP, NEXT_STEP, DISABLED = MODES = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED
 _LARGEST = float(np.finfo(np.float32).max)
@@ -40,7 +40,7 @@ class Call(IntEnum):
         ]
 
 
-class Description(NamedTuple):
+class EnvMetadata(NamedTuple):
     """What a group says of each env. Only a reset shows an action mask, so the specs are final after the first."""
 
     specs: EnvSpecs
@@ -63,7 +63,7 @@ class Group(ABC):
     where an env was reset. Indices count from the group's first env, except in what it reports.
     """
 
-    def __init__(self, share: Share, progress: Progress) -> None:
+    def __init__(self, share: EnvShard, progress: Heartbeat) -> None:
         self.share, self.first, self.size, self.progress = share, share.first, len(share), progress
         self.envs: list[Any] = []
         self.bound = False
@@ -78,7 +78,7 @@ class Group(ABC):
         """Build the envs anew, and set their attributes."""
 
     @abstractmethod
-    def describe(self) -> list[Description]: ...
+    def describe(self) -> list[EnvMetadata]: ...
 
     @abstractmethod
     def reset(self, seeds: Mapping[int, int | None], options: Mapping[str, Any] | None = None) -> None:
@@ -116,7 +116,7 @@ class Group(ABC):
         self.has_mask = leaves_of(layout.specs).mask is not None
         self.watch([leaf for leaf in layout.observation if not (self.has_mask and leaf.key == MASK)])
         self.terminated, self.truncated = arrays[TERMINATED][:, 0], arrays[TRUNCATED][:, 0]
-        self.is_init, self.over = arrays[IS_INIT][:, 0], arrays[OVER]
+        self.is_init, self.over = arrays[IS_INIT][:, 0], arrays[NEEDS_RESET]
         self.rewards, self.returns = arrays[REWARDS], arrays[RETURNS]
         parts = np.split(self.rewards, np.cumsum([leaf.size for leaf in layout.reward])[:-1], axis=1)
         self._reward_parts = [
@@ -207,14 +207,14 @@ class Group(ABC):
             cause = cause if self.share.borrowed else BadDataError(f"{cause}. Run {mend}")
         return env_error(self.first + index, source.label, call or Call(self.progress.slots[CALL]).text, cause)
 
-    def verify(self, operations: Mapping[int, Operation]) -> None:
+    def verify(self, operations: Mapping[int, EnvCommand]) -> None:
         """Raise `AttributeError` unless each of these envs has the name."""
         for (index, operation), target in zip(operations.items(), self.targets(list(operations)), strict=True):
             if owner_of(target, operation.name) is None:
                 subject = f"env {self.first + index} ({self.share.sources[index].label})"
                 raise AttributeError(lacks(subject, target, operation.name))
 
-    def perform(self, operations: Mapping[int, Operation]) -> dict[int, tuple[Any, bool] | EnvError]:
+    def perform(self, operations: Mapping[int, EnvCommand]) -> dict[int, tuple[Any, bool] | EnvError]:
         """Give each env's result and whether it may have changed, up to the first error."""
         results: dict[int, Any] = {}
         by_target: dict[int, Any] = {}  # since one vector env can stand for all its envs

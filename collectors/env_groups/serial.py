@@ -20,17 +20,17 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import MASK
 from ...specs.live_envs import check_kind, check_reset, is_pettingzoo, is_torchrl
 from ...specs.versions import modules_of
-from ..adapters.pettingzoo_env import AgentsPlayer
+from ..adapters.pettingzoo_env import PettingZooAdapter
 from ..batches.actions import split_actions
 from ..batches.copying import snapshot
 from ..batches.layout import RETURNS, Arrays, Layout
 from ..batches.observations import numbers_of, observation_writer, read_mask
-from ..processes.heartbeat import ITEM, Progress
-from .attributes import Operation, perform, set_attrs
+from ..processes.heartbeat import ITEM, Heartbeat
+from .attributes import EnvCommand, perform, set_attrs
 from .env_generators import Generators
-from .group import NEXT_STEP, SAME_STEP, Call, Description, Group
+from .group import NEXT_STEP, SAME_STEP, Call, EnvMetadata, Group
 from .infos import add_info
-from .shard import Share
+from .shard import EnvShard
 
 
 class IsBatched(BaseException):
@@ -40,14 +40,14 @@ class IsBatched(BaseException):
 def player_of(env: Any) -> Any:
     """The env behind gymnasium's `reset` and `step`."""
     if is_torchrl(env):
-        from ..adapters.torchrl_env import TorchRLPlayer
+        from ..adapters.torchrl_env import TorchRLAdapter
 
-        return TorchRLPlayer(env)
-    return AgentsPlayer(env) if is_pettingzoo(env) else env
+        return TorchRLAdapter(env)
+    return PettingZooAdapter(env) if is_pettingzoo(env) else env
 
 
-class SingleGroup(Group):
-    def __init__(self, share: Share, progress: Progress) -> None:
+class SerialEnvGroup(Group):
+    def __init__(self, share: EnvShard, progress: Heartbeat) -> None:
         super().__init__(share, progress)
         self.players: list[Any] = []
 
@@ -76,8 +76,8 @@ class SingleGroup(Group):
     def adapt(self, env: Any) -> Any:
         return player_of(env)
 
-    def describe(self) -> list[Description]:
-        descriptions: list[Description] = []
+    def describe(self) -> list[EnvMetadata]:
+        descriptions: list[EnvMetadata] = []
         modules: dict[tuple[int, type], set[str]] = {}
         for index, (source, env) in enumerate(zip(self.share.sources, self.envs, strict=True)):
             self.progress.begin(Call.FIRST_RESET, index)
@@ -85,7 +85,7 @@ class SingleGroup(Group):
                 modules[kind] = modules_of(env, source)
             specs = describe(env, self._first_results.get(index, (None, None))[1])
             descriptions.append(
-                Description(
+                EnvMetadata(
                     specs,
                     modules[kind],
                     has_statistics=bool(normalizers(env)),
@@ -252,7 +252,7 @@ class SingleGroup(Group):
         env, origin, steps, over = self.envs[index], entry["origin"], entry["steps"], entry.get("over", False)
         operations = defaultdict(list)
         for step, operation in entry["operations"]:
-            operations[step].append(Operation(*operation))
+            operations[step].append(EnvCommand(*operation))
         if self._seeds[index] != entry["seed"]:
             self.reset({index: entry["seed"]})
         for operation in operations[-1]:

@@ -19,7 +19,7 @@ from ...specs.transfer import pack_source, unpack_source
 
 
 @dataclass(frozen=True)
-class Share:
+class EnvShard:
     """Some of a batch's envs. An env's index always counts from the batch's first."""
 
     sources: tuple[EnvSource, ...]  # one for each env
@@ -65,10 +65,10 @@ class Share:
         for source, changed in own.values():
             apply_tensor_changes(captured_by(source).tensors, changed)
 
-    def rows(self, part: Share) -> slice:
+    def rows(self, part: EnvShard) -> slice:
         return slice(part.first - self.first, part.first - self.first + len(part))
 
-    def split(self, parts: int, unit: int = 1) -> list[Share]:
+    def split(self, parts: int, unit: int = 1) -> list[EnvShard]:
         """Divide it as evenly as whole units go, the larger parts first."""
         parts = max(1, min(parts, len(self) // unit))
         size, larger = divmod(len(self) // unit, parts)
@@ -88,14 +88,14 @@ class Share:
         return _unpack, (packed, self.total, self.first, self.info_keys, self.reset_options)
 
 
-def _unpack(packed: Sequence[tuple[str, bytes]], total: int, first: int, *rest: Any) -> Share:
+def _unpack(packed: Sequence[tuple[str, bytes]], total: int, first: int, *rest: Any) -> EnvShard:
     sources: dict[bytes, EnvSource] = {}
     for index, (label, data) in enumerate(packed, first):
         try:
             sources[data] = sources.get(data) or unpack_source(data)
         except Exception as error:
             raise env_error(index, label, "constructor", error) from None
-    return Share(tuple(sources[data] for _, data in packed), total, first, *rest)
+    return EnvShard(tuple(sources[data] for _, data in packed), total, first, *rest)
 
 
 class Seeding(NamedTuple):
@@ -107,14 +107,14 @@ class Seeding(NamedTuple):
     env_seeds: Sequence[int] | None = None  # in place of those that follow from `seed`
     own_globals: bool = True  # False where the global generators are the user's
 
-    def seeds(self, share: Share) -> Sequence[int]:
+    def seeds(self, share: EnvShard) -> Sequence[int]:
         return self.env_seeds or [derive_seed(self.seed, SeedPurpose.ENV, index, self.epoch) for index in share.indices]
 
-    def global_seed(self, share: Share) -> int:
+    def global_seed(self, share: EnvShard) -> int:
         """For `random`, `numpy.random` and torch."""
         return derive_seed(self.seed, SeedPurpose.GLOBALS, share.first, self.epoch)
 
-    def seed_global_rngs(self, share: Share) -> None:
+    def seed_global_rngs(self, share: EnvShard) -> None:
         if self.own_globals:
             seed_global_rngs(self.global_seed(share))
 
@@ -126,7 +126,7 @@ def arrange(
     num_workers: int | None,
     info_keys: Iterable[str | Sequence[str]] = (),
     reset_options: Mapping[str, Any] | None = None,
-) -> tuple[Share, int]:
+) -> tuple[EnvShard, int]:
     """Check the arguments that name envs, and return all of the envs and the number of workers."""
     if not isinstance(registry, SpecRegistry):
         raise TypeError(f"registry must be a SpecRegistry(folder), not {registry!r}")
@@ -147,7 +147,7 @@ def arrange(
     _check_together(sources)
     keys = tuple(map(as_key, [info_keys] if isinstance(info_keys, str) else info_keys))
     options = dict(reset_options) if reset_options else None
-    share = Share(tuple(sources if listed else sources * num_envs), num_envs, 0, keys, options, counted)
+    share = EnvShard(tuple(sources if listed else sources * num_envs), num_envs, 0, keys, options, counted)
     if share.isolated and num_workers == 0:
         raise ValueError("isolated=True gives each env a process, so num_workers cannot be 0")
     return share, num_envs if share.isolated else min(workers, num_envs)

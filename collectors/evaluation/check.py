@@ -17,9 +17,9 @@ from ...specs import SpecMismatchError, SpecRegistry
 from ...specs.errors import EnvError
 from ...specs.registry import EnvLike
 from ..batches.layout import DONE
-from ..env_groups.shard import Seeding, Share, arrange
-from ..parallel.shared_envs import ArrayEnvs
-from ..parallel.worker_options import Workers
+from ..env_groups.shard import EnvShard, Seeding, arrange
+from ..parallel.shared_envs import SharedEnvs
+from ..parallel.worker_options import WorkerOptions
 from ..rollout import Rollout
 from ..vector_env import VectorEnv
 
@@ -104,14 +104,18 @@ def _guarded(name: str, verdict: Verdict) -> Finding:
 
 
 class _Setup(NamedTuple):
-    share: Share
+    share: EnvShard
     workers: int
     seeding: Seeding
 
 
 class _Run:
     def __init__(self, setup: _Setup) -> None:
-        self.envs, self.steps, self.finished = ArrayEnvs(setup.share, Workers(setup.workers), setup.seeding), 0, False
+        self.envs, self.steps, self.finished = (
+            SharedEnvs(setup.share, WorkerOptions(setup.workers), setup.seeding),
+            0,
+            False,
+        )
         self.first_end: int | None = None  # the step at which an episode first ended
 
     def __enter__(self) -> _Run:

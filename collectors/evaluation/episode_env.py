@@ -17,9 +17,9 @@ from ...specs.errors import BadDataError
 from ...specs.live_envs import check_kind, is_torchrl, layers, unbatch
 from ..adapters.gymnasium_vector import build_vector, final_of
 from ..env_groups.attributes import set_attrs
-from ..env_groups.serial import SingleGroup
-from ..env_groups.shard import Share
-from ..processes.heartbeat import Progress
+from ..env_groups.serial import SerialEnvGroup
+from ..env_groups.shard import EnvShard
+from ..processes.heartbeat import Heartbeat
 from .episode_recorder import RECORD, Recorder
 
 CAPPED = "rollspec.capped"  # in the final info of an episode that `max_steps` ended
@@ -29,8 +29,8 @@ _NORMALIZERS = {
 }
 
 
-class EpisodeGroup(SingleGroup):
-    def __init__(self, max_steps: int | None, record: bool, share: Share, progress: Progress) -> None:
+class EpisodeGroup(SerialEnvGroup):
+    def __init__(self, max_steps: int | None, record: bool, share: EnvShard, progress: Heartbeat) -> None:
         super().__init__(share, progress)
         self._max_steps, self._recorders = max_steps, dict[int, Recorder]() if record else None
 

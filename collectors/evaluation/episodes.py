@@ -19,12 +19,12 @@ from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
 from ..batches.joining import join
 from ..env_groups.group import DISABLED, Ended
-from ..env_groups.shard import Seeding, Share, arrange, is_list
+from ..env_groups.shard import EnvShard, Seeding, arrange, is_list
 from ..inference.forward import Call, in_eval_mode
 from ..inference.random_actions import RandomActions
 from ..inference.staging import staging_for
-from ..parallel.shared_envs import ArrayEnvs
-from ..parallel.worker_options import Workers
+from ..parallel.shared_envs import SharedEnvs
+from ..parallel.worker_options import WorkerOptions
 from ..runner import PolicyRunner
 from .episode_env import EpisodeGroup
 from .trajectories import Steps, Trajectory
@@ -35,8 +35,8 @@ _ROWS = 16
 class EpisodePlan(NamedTuple):
     """Env `i` plays every nth of the seeds, from the ith on."""
 
-    share: Share
-    workers: Workers
+    share: EnvShard
+    workers: WorkerOptions
     seed: int
     seeds: Sequence[int]
     max_steps: int | None
@@ -73,7 +73,7 @@ def plan_episodes(
     limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
     attrs = with_frozen_statistics(env_attrs or {}, policy)
     groups = [random_groups] if isinstance(random_groups, str) else random_groups
-    return EpisodePlan(share, Workers(workers), seed, distinct_seeds(seed, episodes), limit, attrs, False, groups)
+    return EpisodePlan(share, WorkerOptions(workers), seed, distinct_seeds(seed, episodes), limit, attrs, False, groups)
 
 
 def play_episodes(
@@ -82,7 +82,7 @@ def play_episodes(
     """With `keep`, that gets the episodes, and the result has none."""
     size = len(plan.share)
     seeding = Seeding(plan.seed, 0, [plan.attrs] * size, plan.seeds[:size])
-    envs = ArrayEnvs(
+    envs = SharedEnvs(
         plan.share, plan.workers, seeding, kind=functools.partial(EpisodeGroup, plan.max_steps, plan.record)
     )
     try:
@@ -98,7 +98,7 @@ def play_episodes(
     return Played(played, envs.specs, {name for description in envs.descriptions for name in description.modules})
 
 
-def _play(envs: ArrayEnvs, runner: PolicyRunner, plan: EpisodePlan, steps: Steps | None) -> list[Ended]:
+def _play(envs: SharedEnvs, runner: PolicyRunner, plan: EpisodePlan, steps: Steps | None) -> list[Ended]:
     arrays, size, played = envs.arrays, len(envs.share), dict[int, Ended]()
     staging, writers = staging_for(envs.layout, arrays, runner._device), runner._writers(arrays)
     seeds, random = plan.seeds, RandomActions(envs.layout, runner._rng, slice(0, size), size)

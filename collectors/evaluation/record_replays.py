@@ -13,7 +13,7 @@ from ...common.machine import can_fork
 from ...specs.registry import EnvLike
 from ...specs.versions import versions_of
 from ..env_groups.shard import is_list
-from ..parallel.worker_options import Workers
+from ..parallel.worker_options import WorkerOptions
 from .episode_recorder import RECORD
 from .episodes import plan_episodes, play_episodes
 from .replay import write_replay
@@ -49,7 +49,7 @@ def record_replays(
         seeds = plan.seeds[start : start + _AT_ONCE]
         sources = tuple(plan.share.sources[number % len(plan.share)] for number in range(start, start + len(seeds)))
         share, workers = replace(plan.share, sources=sources, total=len(seeds)), len(seeds) * can_fork()
-        part = plan._replace(share=share, workers=Workers(workers, preload=preload), seeds=seeds, record=True)
+        part = plan._replace(share=share, workers=WorkerOptions(workers, preload=preload), seeds=seeds, record=True)
         played, _, modules = play_episodes(part, policy, greedy)
         for source, (_, _, _, info, _) in zip(sources, played, strict=True):
             versions = _versions(frozenset(modules))

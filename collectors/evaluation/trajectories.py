@@ -10,7 +10,7 @@ import numpy as np
 from ...common.keys import Values
 from ...specs.leaves import Array
 from ..batches.joining import join
-from ..batches.layout import OVER, REWARDS, Arrays, Layout
+from ..batches.layout import NEEDS_RESET, REWARDS, Arrays, Layout
 from ..batches.segment import as_array
 from ..env_groups.group import Ended
 from ..runner import PolicyRunner
@@ -43,7 +43,7 @@ class Steps:
         row = self._row | {key: self._arrays[key] for key in (*self._layout.after, REWARDS)}
         finished = {episode[0]: episode for episode in ended}
         for env, steps in enumerate(self._episodes):
-            if env in finished or not self._arrays[OVER][env]:
+            if env in finished or not self._arrays[NEEDS_RESET][env]:
                 steps.append((_own(row, env), _own(self._outputs, env)))
         for env, episode in finished.items():
             arrays, outputs = (join(part, 0) for part in zip(*self._episodes[env], strict=True))

@@ -20,7 +20,7 @@ from .forward import plain_module
 from .random_actions import masks_of
 
 
-class Standalone(torch.nn.Module):
+class ExportablePolicy(torch.nn.Module):
     """Maps `(observation, [action_mask], *state)` to the greedy action, or to `(action, *state)` if there is state.
 
     `state` is a row of the policy's. Text is left out of the observation.

@@ -9,7 +9,7 @@ from ...specs import EnvSource, EnvSpecs, SpecMismatchError, SpecRegistry
 from ...specs.cache_keys import cache_key
 from ...specs.differences import describe_differences
 from ...specs.registry import record_specs
-from ..env_groups.group import Description
+from ..env_groups.group import EnvMetadata
 
 
 class CachedSpecs:
@@ -20,7 +20,7 @@ class CachedSpecs:
         self.specs = next(iter(self._cached.values()))
         self.used = False  # by whoever has built something from them
 
-    def confirm(self, sources: Sequence[EnvSource], descriptions: Sequence[Description]) -> EnvSpecs:
+    def confirm(self, sources: Sequence[EnvSource], descriptions: Sequence[EnvMetadata]) -> EnvSpecs:
         """Return the live specs, which replace any stale entries."""
         live = descriptions[0].specs
         found = {cache_key(s): (s, d.modules) for s, d in zip(sources, descriptions, strict=True)}
@@ -39,7 +39,7 @@ class CachedSpecs:
         return self.specs if self.specs is not None and (self.specs, self.specs.groups) == (live, live.groups) else live
 
 
-def check_agreement(specs: EnvSpecs, whose: str, descriptions: Sequence[Description], first: int) -> None:
+def check_agreement(specs: EnvSpecs, whose: str, descriptions: Sequence[EnvMetadata], first: int) -> None:
     agreed = {id(specs)}
     for index, description in enumerate(descriptions, first):
         if id(description.specs) not in agreed and description.specs != specs:

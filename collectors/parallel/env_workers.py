@@ -18,20 +18,20 @@ from ...specs.errors import EnvError, env_error
 from ...specs.source import captured_by
 from ..batches.copying import snapshot
 from ..batches.layout import Layout
-from ..env_groups.attributes import Operation
-from ..env_groups.group import BatchSizeError, Call, Description
-from ..env_groups.shard import Seeding, Share
-from ..processes.backend import Backend, Builder, Failure, InProcess, Lost, Message
+from ..env_groups.attributes import EnvCommand
+from ..env_groups.group import BatchSizeError, Call, EnvMetadata
+from ..env_groups.shard import EnvShard, Seeding
+from ..processes.backend import Backend, Builder, Failure, InProcessBackend, Lost, Message
 from ..processes.pool import Pool
-from ..processes.process_backend import Forked
+from ..processes.process_backend import ProcessBackend
 from .cached_specs import CachedSpecs, check_agreement
-from .worker_options import TORCHRL, Workers
+from .worker_options import TORCHRL, WorkerOptions
 
 ANYONE = object()  # as the driver: the envs have just been seeded or restored, and any rollout may go on from there
 Saved = dict[str, list[Any]]  # "envs" has an entry for each env, and "streams" one for each process
 
 
-class Shards(ABC):
+class EnvWorkers(ABC):
     """Each worker hosts a share of the envs. Construction does not wait for any.
 
     With `reset`, the envs are reset as soon as they are built, on the seeding's seeds.
@@ -40,14 +40,19 @@ class Shards(ABC):
     layout: Layout  # once `bound`
 
     def __init__(
-        self, share: Share, workers: Workers, seeding: Seeding, registry: SpecRegistry | None, reset: bool = True
+        self,
+        share: EnvShard,
+        workers: WorkerOptions,
+        seeding: Seeding,
+        registry: SpecRegistry | None,
+        reset: bool = True,
     ) -> None:
         self.share, self.workers, self._was_reset = share, workers, reset
         self.seed, self._env_seeds = seeding.seed, seeding.env_seeds
         self.attrs = [dict(own) for own in seeding.attrs or [{}] * len(share)]  # as last set, for replacements
         self.cached = CachedSpecs(registry, share.sources)
         self.driver: object = ANYONE if reset else None  # who knows the envs' episodes so far
-        self.descriptions: list[Description] = []
+        self.descriptions: list[EnvMetadata] = []
         self.bound = self._interrupted = False
         self._watchers = {
             id(s): TensorWatcher(captured_by(s).tensors)
@@ -58,14 +63,14 @@ class Shards(ABC):
 
     def _backend(self) -> Backend:
         if not self.workers.number:
-            return InProcess(self.workers.progress)
+            return InProcessBackend(self.workers.progress)
         preload = (
             TORCHRL if any(captured_by(source).uses_torchrl for source in self.share.distinct) else self.workers.preload
         )
-        return Forked(len(self.shares), self.workers.timeouts, preload, self.share.environ)
+        return ProcessBackend(len(self.shares), self.workers.timeouts, preload, self.share.environ)
 
     @abstractmethod
-    def _builder(self, share: Share) -> Builder:
+    def _builder(self, share: EnvShard) -> Builder:
         """Of the object that hosts a share."""
 
     def _open(self, unit: int, epoch: int) -> None:
@@ -171,12 +176,12 @@ class Shards(ABC):
         self._was_reset = True
         self.descriptions = [each for reply in self.ask(lambda _: ("describe",)).values() for each in reply]
 
-    def described(self) -> list[Description]:
+    def described(self) -> list[EnvMetadata]:
         """For a caller that checks the specs itself, and then calls `bind`."""
         self.descriptions = self.descriptions or self._started()
         return self.descriptions
 
-    def _started(self) -> list[Description]:
+    def _started(self) -> list[EnvMetadata]:
         replies: dict[int, Any] = {}
         while waiting := [slot for slot in self.slots if slot not in replies]:
             try:
@@ -276,7 +281,7 @@ class Shards(ABC):
 
     # Attributes and methods
 
-    def operate(self, operations: Mapping[int, Operation], verify: bool = True) -> list[Any]:
+    def operate(self, operations: Mapping[int, EnvCommand], verify: bool = True) -> list[Any]:
         """Set attributes or call methods, by env. If any of the envs lacks its name, none is touched."""
         self.wait()
         operations = {index: operation.copy() for index, operation in operations.items()}
@@ -291,17 +296,17 @@ class Shards(ABC):
         own = [{index: by_env[index] for index in share.indices if index in by_env} for share in self.shares]
         return self.ask(lambda slot: (method, own[slot]), [slot for slot in self.slots if own[slot]])
 
-    def verify(self, operations: Mapping[int, Operation]) -> None:
+    def verify(self, operations: Mapping[int, EnvCommand]) -> None:
         self._ask_of("verify", operations)
 
-    def perform(self, operations: Mapping[int, Operation]) -> dict[int, Any]:
+    def perform(self, operations: Mapping[int, EnvCommand]) -> dict[int, Any]:
         results = {index: r for reply in self._ask_of("perform", operations).values() for index, r in reply.items()}
         for index, result in results.items():
             if not isinstance(result, EnvError) and result[1]:
                 self._note(index, operations[index])
         return results
 
-    def _note(self, index: int, operation: Operation) -> None:
+    def _note(self, index: int, operation: EnvCommand) -> None:
         if operation.sets:
             self.attrs[index - self.share.first][operation.name] = snapshot(operation.args[0])
 
@@ -328,9 +333,9 @@ class Shards(ABC):
         """Give every env's transforms the statistics of all, and return those."""
         if not self.descriptions[0].has_statistics:
             return None
-        readings = self.operate(dict.fromkeys(self.share.indices, Operation(STATISTICS)), verify=False)
+        readings = self.operate(dict.fromkeys(self.share.indices, EnvCommand(STATISTICS)), verify=False)
         merged = merge_statistics(readings, captured_by(self.share.sources[0]).tensors if self.workers.number else ())
-        self.operate(dict.fromkeys(self.share.indices, Operation(STATISTICS, (merged,))), verify=False)
+        self.operate(dict.fromkeys(self.share.indices, EnvCommand(STATISTICS, (merged,))), verify=False)
         return merged
 
     # Seeds and saved state
@@ -374,7 +379,7 @@ class Shards(ABC):
         self.pool.close(abort)
 
 
-def _explain(shares: Sequence[Share], slot: int, lost: Lost) -> EnvError:
+def _explain(shares: Sequence[EnvShard], slot: int, lost: Lost) -> EnvError:
     call, index = ("its Ray actor", 0) if lost.place is None else (Call(lost.place[0]).text, lost.place[1])
     return env_error(shares[slot].first + index, shares[slot].sources[index].label, call, lost.cause)
 

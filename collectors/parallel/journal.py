@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ..batches.layout import OVER, RETURNS, Arrays, Layout
-from ..env_groups.attributes import Operation
+from ..batches.layout import NEEDS_RESET, RETURNS, Arrays, Layout
+from ..env_groups.attributes import EnvCommand
 from ..env_groups.serial import outcome
 
 MAX_STEPS = 30_000  # an Atari episode has at most 27,000
@@ -28,7 +28,7 @@ class _Episode:
     began: int = 0  # by the journal's clock
     start: tuple[Any, ...] | None = None  # the env's first seed, resets since then, origin and options
     earlier: Arrays | None = None  # its actions from before it was restored
-    operations: list[tuple[int, Operation]] = field(default_factory=list)  # each with its step; -1 precedes the reset
+    operations: list[tuple[int, EnvCommand]] = field(default_factory=list)  # each with its step; -1 precedes the reset
     settled: int = 0  # how many of them do
 
 
@@ -69,7 +69,7 @@ class Journal:
         if len(episode.operations) > episode.settled:
             self._settle(episode)
 
-    def note(self, index: int, operation: Operation) -> None:
+    def note(self, index: int, operation: EnvCommand) -> None:
         episode = self._episodes[index]
         episode.operations.append((step := self._length(episode), operation))
         self._changed.add(index)
@@ -116,7 +116,12 @@ class Journal:
             own |= episode.earlier or {}
             own |= {k: np.concatenate([own[k], a[episode.began - oldest :, index]]) for k, a in actions.items()}
             entry = dict(zip(("seed", "episodes", "origin", "options"), episode.start, strict=True))
-            entry |= {"steps": steps, "actions": own, "operations": operations, "over": bool(arrays[OVER][index])}
+            entry |= {
+                "steps": steps,
+                "actions": own,
+                "operations": operations,
+                "over": bool(arrays[NEEDS_RESET][index]),
+            }
             entries.append(entry | {"outcome": outcome(layout, arrays, index)})
         return entries
 
@@ -124,7 +129,7 @@ class Journal:
         """Go on from an entry. If its env began a new episode instead, `begin` is to follow."""
         episode = self._episodes[index] = _Episode(self.clock)
         changes = [(-1, (name, (value,))) for name, value in entry["attrs"].items()]
-        episode.operations = [(step, Operation(*operation)) for step, operation in entry.get("operations", changes)]
+        episode.operations = [(step, EnvCommand(*operation)) for step, operation in entry.get("operations", changes)]
         episode.settled = sum(step < 0 for step, _ in episode.operations)
         self._changed.add(index)
         if restored:
@@ -151,4 +156,4 @@ def _fields(episode: _Episode) -> tuple[Any, ...]:
 
 
 def outcome_keys(layout: Layout) -> list[Any]:
-    return [*(leaf.key for leaf in layout.observation), RETURNS, OVER]
+    return [*(leaf.key for leaf in layout.observation), RETURNS, NEEDS_RESET]

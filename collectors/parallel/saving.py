@@ -10,10 +10,10 @@ from ...common.serializable import from_serializable, to_serializable
 from ...specs import EnvSpecs, SpecMismatchError
 from ...specs.differences import describe_differences
 from ..env_groups.shard import Seeding
-from .env_workers import Shards, warn_of_lost
+from .env_workers import EnvWorkers, warn_of_lost
 
 
-def envs_state(envs: Shards, extra_states: Sequence[Any] = ()) -> dict[str, Any]:
+def envs_state(envs: EnvWorkers, extra_states: Sequence[Any] = ()) -> dict[str, Any]:
     saved = envs.save()
     saved["extra_states"] = [*saved.get("extra_states", ()), *extra_states]
     state = {name: to_serializable(part) for name, part in saved.items() if name != "envs"}
@@ -36,7 +36,7 @@ def _plain_entry(entry: dict[str, Any]) -> dict[str, Any]:
         return {"lost": reason, "attrs": attrs, "epoch": entry["epoch"]}
 
 
-def check_state(envs: Shards, state: Mapping[str, Any]) -> None:
+def check_state(envs: EnvWorkers, state: Mapping[str, Any]) -> None:
     envs.wait(reset=True)
     if len(state["envs"]) != len(envs.share):
         raise ValueError(f"the state is of {len(state['envs'])} envs, but num_envs is {len(envs.share)}")
@@ -46,7 +46,7 @@ def check_state(envs: Shards, state: Mapping[str, Any]) -> None:
         )
 
 
-def load_envs(envs: Shards, state: Mapping[str, Any], frames: int = 0) -> tuple[list[int], list[Any]]:
+def load_envs(envs: EnvWorkers, state: Mapping[str, Any], frames: int = 0) -> tuple[list[int], list[Any]]:
     """Return the envs that began new episodes, on seeds that differ from all so far, and the rollouts' extra states."""
     saved = {name: from_serializable(state.get(name, [])) for name in ("envs", "streams", "extra_states")}
     epoch = max(entry["epoch"] for entry in saved["envs"]) + frames + 1

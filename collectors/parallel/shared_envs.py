@@ -13,28 +13,28 @@ from ...common.global_rng import RngScope
 from ...specs import SpecRegistry
 from ..batches.joining import join
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
-from ..env_groups.attributes import Operation
-from ..env_groups.env_worker import GroupHost
+from ..env_groups.attributes import EnvCommand
+from ..env_groups.env_worker import EnvWorker
 from ..env_groups.group import MODES, SAME_STEP, Call, Ended
 from ..env_groups.infos import batch_infos
-from ..env_groups.shard import Seeding, Share
-from ..processes.backend import Builder, Failure, InProcess, Message
+from ..env_groups.shard import EnvShard, Seeding
+from ..processes.backend import Builder, Failure, InProcessBackend, Message
 from ..processes.heartbeat import CANCEL, ROUND
 from ..processes.shared_memory import Region, as_bytes, carve
-from .env_workers import Saved, Shards
+from .env_workers import EnvWorkers, Saved
 from .journal import Journal, outcome_keys
-from .worker_options import Workers
+from .worker_options import WorkerOptions
 
 
-class ArrayEnvs(Shards):
+class SharedEnvs(EnvWorkers):
     """Write the actions to `arrays`, call `step`, and read the results there. `kind` is a class of group."""
 
     arrays: Arrays
 
     def __init__(
         self,
-        share: Share,
-        workers: Workers,
+        share: EnvShard,
+        workers: WorkerOptions,
         seeding: Seeding,
         registry: SpecRegistry | None = None,
         reset: bool = True,
@@ -58,14 +58,14 @@ class ArrayEnvs(Shards):
     def seeding(self, slot: int) -> Seeding:
         return super().seeding(slot)._replace(own_globals=bool(self.workers.number or self._surroundings.streams))
 
-    def _builder(self, share: Share) -> Builder:
-        return functools.partial(GroupHost, share, self.share.rows(share), len(self.share), self._kind)
+    def _builder(self, share: EnvShard) -> Builder:
+        return functools.partial(EnvWorker, share, self.share.rows(share), len(self.share), self._kind)
 
     def _launch(self, slot: int, seeding: Seeding) -> None:
         journal = self._journals[slot] = Journal(len(self.shares[slot]))
         for index, attrs in enumerate(seeding.attrs):
             for name, value in attrs.items():
-                journal.note(index, Operation(name, (value,)))
+                journal.note(index, EnvCommand(name, (value,)))
         super()._launch(slot, seeding)
 
     def bind(self, layout: Layout) -> None:
@@ -89,7 +89,7 @@ class ArrayEnvs(Shards):
 
     @property
     def local_group(self) -> Any:
-        assert isinstance(self.pool.backend, InProcess)
+        assert isinstance(self.pool.backend, InProcessBackend)
         return self.pool.backend.objects[0].group
 
     def _received(self, slot: int, report: Any) -> None:
@@ -121,12 +121,12 @@ class ArrayEnvs(Shards):
 
         A lost env's worker was replaced, and it began a new episode. That worker's envs have yet to step.
         """
-        if isinstance(backend := self.pool.backend, InProcess) and not self.before:
+        if isinstance(backend := self.pool.backend, InProcessBackend) and not self.before:
             return self._step_here(backend), []
         self.submit(self.slots if slots is None else slots)
         return self.finish(self.slots if slots is None else slots)
 
-    def _step_here(self, backend: InProcess) -> list[Ended]:
+    def _step_here(self, backend: InProcessBackend) -> list[Ended]:
         """As `submit` and `finish`, with none of their cost. This is the loop of a worker that runs the policy."""
         try:
             report = backend.objects[0].step()
@@ -200,7 +200,7 @@ class ArrayEnvs(Shards):
         self.use_streams(RngScope(seeding.global_seed(self.share)))
         super().reseed(seeding)
 
-    def _note(self, index: int, operation: Operation) -> None:
+    def _note(self, index: int, operation: EnvCommand) -> None:
         super()._note(index, operation)
         if operation.name != "render":
             (slot,) = self.slots_of([index])

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple, Protocol
 import cloudpickle
 
 from ...common.errors import WorkerError
-from .heartbeat import Progress
+from .heartbeat import Heartbeat
 from .shared_memory import Arena
 
 Message = tuple[Any, ...] | None  # a method's name and its arguments; None is `step()`, and travels as one byte
 
 
-class Context(NamedTuple):
+class WorkerContext(NamedTuple):
     """What a worker gives the object that it builds."""
 
-    progress: Progress
+    progress: Heartbeat
     arena: int | None = None  # the descriptor of the memory that it shares with the caller
 
 
-Builder = Callable[[Context], Any]
+Builder = Callable[[WorkerContext], Any]
 
 
 class Failure(NamedTuple):
@@ -60,20 +60,20 @@ class Backend(Protocol):
         """Give idle workers this long to close their objects, and end them all."""
 
 
-class InProcess:
+class InProcessBackend:
     """Objects in the caller's own process. Each works when its reply is asked for."""
 
     arena: Arena | None = None
 
-    def __init__(self, progress: Progress | None = None) -> None:
-        self.progress = progress or Progress()
+    def __init__(self, progress: Heartbeat | None = None) -> None:
+        self.progress = progress or Heartbeat()
         self.objects: dict[int, Any] = {}
         self._messages: dict[int, Message] = {}
 
     def start(self, slot: int, builder: Builder) -> None:
         if slot in self.objects:
             self.objects[slot].close()
-        self.objects[slot] = builder(Context(self.progress))
+        self.objects[slot] = builder(WorkerContext(self.progress))
 
     def submit(self, slot: int, message: Message) -> None:
         self._messages[slot] = message

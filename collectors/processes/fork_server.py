@@ -38,14 +38,14 @@ ONE_THREAD = dict.fromkeys(
 )
 
 
-class Template:
+class ForkServer:
     """The caller's handle. Collectors that are open together share one, and the last to close ends it."""
 
-    _open: ClassVar[dict[Any, Template]] = {}
-    _kept: ClassVar[list[Template] | None] = None
+    _open: ClassVar[dict[Any, ForkServer]] = {}
+    _kept: ClassVar[list[ForkServer] | None] = None
 
     @classmethod
-    def acquire(cls, preload: tuple[str, ...], environ: Mapping[str, str]) -> Template:
+    def acquire(cls, preload: tuple[str, ...], environ: Mapping[str, str]) -> ForkServer:
         key = (os.getpid(), preload, *sorted(environ.items()))
         if key not in cls._open or not cls._open[key].alive:
             cls._open[key] = cls(key, preload, environ)
@@ -101,16 +101,16 @@ class Template:
 
 
 @contextlib.contextmanager
-def keeping_templates(preload: Sequence[str] | None) -> Iterator[None]:
+def keeping_fork_servers(preload: Sequence[str] | None) -> Iterator[None]:
     """Those that are used in this block stay until it ends. With `preload`, that one starts now."""
-    outer, kept = Template._kept, list[Template]()
-    Template._kept = kept
+    outer, kept = ForkServer._kept, list[ForkServer]()
+    ForkServer._kept = kept
     try:
         if preload is not None and can_fork():
-            Template.acquire(tuple(preload), {}).release()
+            ForkServer.acquire(tuple(preload), {}).release()
         yield
     finally:
-        Template._kept = outer
+        ForkServer._kept = outer
         for template in kept:
             template.release()
 

@@ -18,7 +18,7 @@ class Timeouts(NamedTuple):
     startup_timeout: float = 600.0
 
 
-class Progress:
+class Heartbeat:
     def __init__(self, memory: Any = None) -> None:
         self.slots = memoryview(bytearray(SIZE) if memory is None else memory).cast("q")
 

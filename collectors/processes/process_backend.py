@@ -17,8 +17,8 @@ from ...common.machine import can_fork, describe_exit, usable_cores
 from ...common.pickling import dumps
 from .backend import Builder, Lost, Message
 from .channel import SPIN, Channel
-from .fork_server import ONE_THREAD, Template
-from .heartbeat import CALL, CANCEL, IGNORE_SIGTERM, PID, RUNNING, SIZE, Progress, Timeouts
+from .fork_server import ONE_THREAD, ForkServer
+from .heartbeat import CALL, CANCEL, IGNORE_SIGTERM, PID, RUNNING, SIZE, Heartbeat, Timeouts
 from .serve import Launch
 from .shared_memory import Arena, Region
 from .system import kill_family
@@ -26,20 +26,20 @@ from .system import kill_family
 _REST_TIME = 1.0  # for a worker to give up what it was doing
 
 
-class Forked:
+class ProcessBackend:
     """A `Backend` whose workers share the `preload` modules, and have the `environ` variables set."""
 
     def __init__(self, count: int, timeouts: Timeouts, preload: tuple[str, ...], environ: Mapping[str, str]) -> None:
         if not can_fork():
             raise ValueError(f"worker processes need Linux or macOS, not {sys.platform}. Use num_workers=0, or WSL.")
         self._timeouts, self._preload, self._environ = timeouts, preload, environ
-        self._template = Template.acquire(preload, environ)
+        self._template = ForkServer.acquire(preload, environ)
         self._surroundings = list(sys.path), list(sys.argv), os.getcwd(), {**os.environ, **ONE_THREAD, **environ}
         # Whoever has a core to itself polls for a while before it blocks. With a worker for each core, the last takes
         # turns with the caller.
         self._spin, self._spinners = count < (cores := usable_cores()), cores - 1 if count <= cores else 0
         self._workers: dict[int, _Worker] = {}
-        self._launches: dict[int, tuple[Builder, Region, Progress]] = {}
+        self._launches: dict[int, tuple[Builder, Region, Heartbeat]] = {}
         self._owner, self._look_at_signals = os.getpid(), 0.0
         self._memory = Arena()
         self.arena: Arena | None = self._memory
@@ -50,14 +50,14 @@ class Forked:
             old.dismiss()
             old.end(time.monotonic() + _REST_TIME / 2)
         if not self._template.alive:
-            dead, self._template = self._template, Template.acquire(self._preload, self._environ)
+            dead, self._template = self._template, ForkServer.acquire(self._preload, self._environ)
             dead.release()
         if slot not in self._launches or self._launches[slot][0] is not builder:
             launch = Launch(*self._surroundings, dumps(builder), arena.allocate(SIZE), slot < self._spinners)
-            progress = Progress(launch.progress.map(arena.descriptor))
+            progress = Heartbeat(launch.progress.map(arena.descriptor))
             self._launches[slot] = builder, arena.store(pickle.dumps(launch)), progress
         _, where, progress = self._launches[slot]
-        progress.slots[:] = Progress().slots
+        progress.slots[:] = Heartbeat().slots
         self._workers[slot] = _Worker(progress, self._timeouts, *self._template.fork(arena.descriptor, where))
 
     def submit(self, slot: int, message: Message) -> None:
@@ -112,7 +112,9 @@ class Forked:
 
 
 class _Worker:
-    def __init__(self, progress: Progress, timeouts: Timeouts, channel: socket.socket, lifeline: socket.socket) -> None:
+    def __init__(
+        self, progress: Heartbeat, timeouts: Timeouts, channel: socket.socket, lifeline: socket.socket
+    ) -> None:
         self.progress, self._timeouts, self.channel, self._lifeline = progress, timeouts, Channel(channel), lifeline
         # The lifeline tells of a death even if a process that the worker started holds the channel open.
         self.descriptors = self.channel.descriptor, lifeline.fileno()

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...common.internals import run_exit_handlers
-from .backend import Context, portable
+from .backend import WorkerContext, portable
 from .channel import Channel
-from .heartbeat import IGNORE_SIGTERM, PID, Progress
+from .heartbeat import IGNORE_SIGTERM, PID, Heartbeat
 from .shared_memory import Region
 from .system import yield_on_waking
 
@@ -41,7 +41,7 @@ def serve(connection: socket.socket, arena: int, where: Region) -> None:
     os.chdir(launch.folder)
     os.environ.clear()
     os.environ.update(launch.environ)
-    progress = Progress(launch.progress.map(arena))
+    progress = Heartbeat(launch.progress.map(arena))
     progress.slots[PID] = os.getpid()
     _leave_signals_to_the_caller(progress)
     yield_on_waking()
@@ -52,7 +52,7 @@ def serve(connection: socket.socket, arena: int, where: Region) -> None:
             if method == "close":
                 break
             try:
-                hosted = hosted or pickle.loads(launch.builder)(Context(progress, arena))
+                hosted = hosted or pickle.loads(launch.builder)(WorkerContext(progress, arena))
                 reply = getattr(hosted, method)(*args)
             except (Exception, KeyboardInterrupt) as error:
                 reply = portable(error)
@@ -69,7 +69,7 @@ def serve(connection: socket.socket, arena: int, where: Region) -> None:
     run_exit_handlers()
 
 
-def _leave_signals_to_the_caller(progress: Progress) -> None:
+def _leave_signals_to_the_caller(progress: Heartbeat) -> None:
     """Schedulers signal every process, and a caller that handles the signal still needs its workers, to save."""
 
     def terminate(number: int, _: Any) -> None:

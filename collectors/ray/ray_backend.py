@@ -14,8 +14,8 @@ from typing import Any
 import cloudpickle
 
 from ...common.opponents import COPIES_VARIABLE, copy_of
-from ..processes.backend import Builder, Context, Lost, Message, portable
-from ..processes.heartbeat import Progress
+from ..processes.backend import Builder, Lost, Message, WorkerContext, portable
+from ..processes.heartbeat import Heartbeat
 from ..processes.pool import ABORT_TIME
 from .cluster import connected, import_ray
 
@@ -41,13 +41,13 @@ class Remote:
             method, *args = pickle.loads(message)
             if method == "close":
                 self._copies.cleanup()
-            self._hosted = self._hosted or pickle.loads(self._builder)(Context(Progress()))
+            self._hosted = self._hosted or pickle.loads(self._builder)(WorkerContext(Heartbeat()))
             return getattr(self._hosted, method)(*args, *shared)
         except Exception as error:
             return portable(error)
 
 
-class RayActors:
+class RayBackend:
     """A `Backend`. A message may end with a reference into the object store, which the actor gets the value of."""
 
     arena: Any = None

@@ -10,10 +10,10 @@ from ...common.arguments import whole_number
 from ...specs.registry import EnvLike
 from ..collector import MultiSyncCollector, Policy
 from ..distributed import RolloutWorkers
-from ..env_groups.shard import Seeding, Share, is_list
-from ..parallel.env_workers import Shards
+from ..env_groups.shard import EnvShard, Seeding, is_list
+from ..parallel.env_workers import EnvWorkers
 from ..processes.backend import Backend
-from .ray_backend import RayActors
+from .ray_backend import RayBackend
 
 
 class RayCollector(MultiSyncCollector):
@@ -61,7 +61,7 @@ class RayCollector(MultiSyncCollector):
     def _policy_device(self) -> str:
         return "cuda" if self._placement[2] else "cpu"
 
-    def _open_envs(self, share: Share) -> Shards:
+    def _open_envs(self, share: EnvShard) -> EnvWorkers:
         """Whatever fails in an actor, the whole actor is replaced."""
         workers = self._plan.workers
         plan = self._plan._replace(workers=workers._replace(max_restarts=0), overlap=False)
@@ -77,7 +77,7 @@ class _RolloutActors(RolloutWorkers):
     def _backend(self) -> Backend:
         address, cpus, gpus = self._placement
         timeout, arguments = self.workers.timeouts.startup_timeout, [s.recipe.kwargs for s in self.share.sources]
-        self._actors = RayActors(address, len(self.shares), cpus, gpus, timeout, arguments)
+        self._actors = RayBackend(address, len(self.shares), cpus, gpus, timeout, arguments)
         return self._actors
 
     def _broadcast(self, weights: Any) -> Any:

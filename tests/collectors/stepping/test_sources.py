@@ -12,7 +12,7 @@ from torchrl.modules import LSTMModule
 
 from rollspec.collectors import EnvError, evaluate
 from rollspec.collectors.collector import PRELOADS
-from rollspec.collectors.processes.fork_server import Template
+from rollspec.collectors.processes.fork_server import ForkServer
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
 
@@ -157,8 +157,8 @@ def test_a_torchrl_env_keeps_its_keys_transforms_and_encoding(mode):
 @pytest.fixture
 def warm_torchrl(monkeypatch):
     """Fork even central mode's workers with TorchRL imported. The test above has each import it for itself."""
-    acquire = Template.acquire
-    monkeypatch.setattr(Template, "acquire", lambda _, environ: acquire(PRELOADS[False], environ))
+    acquire = ForkServer.acquire
+    monkeypatch.setattr(ForkServer, "acquire", lambda _, environ: acquire(PRELOADS[False], environ))
 
 
 def test_a_native_torchrl_env_takes_random_actions(mode, warm_torchrl):
