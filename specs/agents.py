@@ -14,7 +14,7 @@ from .env_specs import EnvSpecs
 from .errors import BadDataError
 from .leaves import AGENT_FLAGS, MASK, PRESENT, Leaf, binary_leaf, space_leaves
 from .masks import flatten_mask
-from .spaces import encode_space
+from .space_json import encode_space
 
 STATE = ("state",)
 _TAKEN = {"", "next", "collector", "is_init", "info", *STATE, *AGENT_FLAGS}

@@ -14,7 +14,7 @@ from gymnasium import Space, spaces
 from ..common.text import format_table
 from .leaves import MASK, PRESENT, Array, Key, Leaf, binary_leaf, space_leaves
 from .masks import ActionMask
-from .spaces import MAX_ELEMENTS, decode_space, encode_space
+from .space_json import MAX_ELEMENTS, decode_space, encode_space
 from .spec_leaves import SpecLeaves
 
 if TYPE_CHECKING:

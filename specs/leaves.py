@@ -13,7 +13,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from ..common.keys import Key as Key
-from .spaces import decode_array, encode_array
+from .space_json import decode_array, encode_array
 
 Array = NDArray[Any]
 MASK: Key = ("action_mask",)
