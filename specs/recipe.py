@@ -1,26 +1,19 @@
-"""How to build an env, as plain data."""
+"""`EnvRecipe`: how to build an env, as data that can be compared and stored. `building.py` follows a recipe."""
 
 from __future__ import annotations
 
 import functools
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-from gymnasium.vector import AutoresetMode
+from ..common.migrations.recipe import upgrade_recipe
+from .frozen_data import find_sequences, freeze_mapping, restore_tuples, thaw
 
-from ..common.serializable import ARRAY, jsonable
-
-MAX_DEPTH = 32
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
-
-
-class _List(tuple[Any, ...]):
-    """A frozen list."""
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -64,33 +57,35 @@ class EnvRecipe:
         isolated: bool = False,
         seed_each_episode: bool = False,
     ) -> None:
-        flags = {"batched": batched, "isolated": isolated, "seed_each_episode": seed_each_episode}
-        for name, flag in flags.items():
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be true or false, not {flag!r}")
+        _check_flag("batched", batched)
+        _check_flag("isolated", isolated)
+        _check_flag("seed_each_episode", seed_each_episode)
         if batched and seed_each_episode:
             raise ValueError("seed_each_episode needs batched=False: a vector env resets its own episodes")
-        self.__dict__.update(
-            id=_import_path(id),
-            kwargs=_freeze_mapping(kwargs, "kwargs"),
-            wrappers=tuple(_wrapper(wrapper) for wrapper in _several(wrappers, "wrappers")),
-            imports=tuple(_import_path(module) for module in _several(imports, "imports")),
-            environ=MappingProxyType(
-                {k: v if isinstance(v, Mapping) else str(v) for k, v in _freeze_mapping(environ, "environ").items()}
-            ),
-            **flags,
+        # A frozen dataclass refuses ordinary assignment, even here.
+        vars(self).update(
+            id=_as_import_path(id),
+            kwargs=freeze_mapping(kwargs, "kwargs"),
+            wrappers=tuple(_freeze_wrapper(wrapper) for wrapper in _as_sequence(wrappers, "wrappers")),
+            imports=tuple(_as_import_path(module) for module in _as_sequence(imports, "imports")),
+            environ=_freeze_environ(environ),
+            batched=batched,
+            isolated=isolated,
+            seed_each_episode=seed_each_episode,
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the recipe as JSON data. If its arguments hold sequences, `tuples` has the path of each tuple."""
-        found = dict(_sequences(self.kwargs, ("kwargs",)))
-        for index, wrapper in enumerate(self.wrappers):
-            found.update(_sequences(wrapper["kwargs"], ("wrappers", index, "kwargs")))
-        tuples = [list(path) for path, is_tuple in found.items() if is_tuple]
-        return self._fields() | ({"tuples": tuples} if found else {})
+        """Return the recipe as JSON data.
 
-    def _fields(self) -> dict[str, Any]:
-        return {field.name: thaw(getattr(self, field.name), list) for field in fields(self)}
+        JSON has no tuples. So if the arguments hold any sequence, the field `tuples` lists the path of each tuple.
+        """
+        sequences = list(find_sequences(self.kwargs, ["kwargs"]))
+        for index, wrapper in enumerate(self.wrappers):
+            sequences += find_sequences(wrapper["kwargs"], ["wrappers", index, "kwargs"])
+        data = fields_as_json(self)
+        if sequences:
+            data["tuples"] = [sequence.path for sequence in sequences if sequence.is_tuple]
+        return data
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> EnvRecipe:
@@ -98,62 +93,74 @@ class EnvRecipe:
 
         `tuples: true` makes every list in the arguments a tuple.
         """
-        known, data = [field.name for field in fields(cls)], dict(data)
-        if tuples := data.pop("tuples", None):
-            data = _with_tuples(cls.from_dict(data)._fields(), tuples)
-        if unknown := [key for key in data if key not in known]:
-            raise ValueError(f"a recipe has no field {unknown[0]!r}; its fields are {', '.join(known)}")
-        return cls(**{key: value for key, value in data.items() if value is not None or key == "id"})
-
-    def _canonical(self) -> str:
-        return json.dumps(self._fields(), sort_keys=True)
+        given = dict(data)
+        tuple_paths = given.pop("tuples", None)
+        field_names = [field.name for field in fields(cls)]
+        arguments = {}
+        for name, value in given.items():
+            if name not in field_names:
+                raise ValueError(f"a recipe has no field {name!r}; its fields are {', '.join(field_names)}")
+            # A config writes null for a default, but the id has none.
+            if value is not None or name == "id":
+                arguments[name] = value
+        recipe = cls(**arguments)
+        if not tuple_paths:
+            return recipe
+        # A wrapper can be given in several forms, and the paths refer to the one that a built recipe has.
+        return cls(**restore_tuples(fields_as_json(recipe), tuple_paths, path=[]))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, EnvRecipe) and self._canonical() == other._canonical()
+        return isinstance(other, EnvRecipe) and _compared_text(self) == _compared_text(other)
 
     def __hash__(self) -> int:
-        return hash(self._canonical())
+        return hash(_compared_text(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EnvRecipe.from_dict, (self.to_dict(),)
 
     def __repr__(self) -> str:
-        given = [f"{key}={value!r}" for key, value in self._fields().items() if value and key != "id"]
-        return f"EnvRecipe({', '.join([repr(self.id), *given])})"
+        arguments = [repr(self.id)]
+        for name, value in fields_as_json(self).items():
+            if value and name != "id":
+                arguments.append(f"{name}={value!r}")
+        return f"EnvRecipe({', '.join(arguments)})"
 
 
 def stored_recipe(data: Mapping[str, Any]) -> EnvRecipe:
-    """One that does not say which are its tuples is from the first release, which gave envs nothing else."""
-    return EnvRecipe.from_dict({"tuples": True, **data})
+    """Read a recipe that any release has written to a file."""
+    return EnvRecipe.from_dict(upgrade_recipe(data))
 
 
-def thaw(value: Any, sequence: Callable[[Any], Any] | None = None) -> Any:
-    """Copy frozen data into ordinary dicts, and lists and tuples as they were unless `sequence` is given."""
-    if isinstance(value, Mapping):
-        return {key: thaw(item, list if ARRAY in value else sequence) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return (sequence or (list if type(value) is _List else tuple))(thaw(item, sequence) for item in value)
-    return value
+def fields_as_json(recipe: EnvRecipe) -> dict[str, Any]:
+    """Return the recipe's fields as JSON data, in which a list and a tuple look the same."""
+    return {field.name: thaw(getattr(recipe, field.name), list) for field in fields(recipe)}
 
 
-def _sequences(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], bool]]:
-    if isinstance(value, tuple):
-        yield path, type(value) is not _List
-        value = dict(enumerate(value))
-    for key, item in value.items() if isinstance(value, Mapping) and ARRAY not in value else ():
-        yield from _sequences(item, (*path, key))
+def extend_recipe(base: EnvRecipe, addition: EnvRecipe) -> EnvRecipe:
+    """Return `base` with all that `addition` has besides its id. Where both set one argument, the addition's holds."""
+    return EnvRecipe(
+        base.id,
+        kwargs={**base.kwargs, **addition.kwargs},
+        wrappers=base.wrappers + addition.wrappers,
+        imports=base.imports + addition.imports,
+        environ={**base.environ, **addition.environ},
+        batched=base.batched or addition.batched,
+        isolated=base.isolated or addition.isolated,
+        seed_each_episode=base.seed_each_episode or addition.seed_each_episode,
+    )
 
 
-def _with_tuples(value: Any, paths: Any, path: tuple[Any, ...] = ()) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_tuples(item, paths, (*path, key)) for key, item in value.items()}
-    if isinstance(value, list):
-        items = [_with_tuples(item, paths, (*path, index)) for index, item in enumerate(value)]
-        return tuple(items) if paths is True or list(path) in paths else items
-    return value
+def _compared_text(recipe: EnvRecipe) -> str:
+    return json.dumps(fields_as_json(recipe), sort_keys=True)
 
 
-def _several(value: Any, where: str) -> Sequence[Any]:
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be true or false, not {value!r}")
+
+
+def _as_sequence(value: object, where: str) -> Sequence[Any]:
+    """One string stands for a list of one."""
     if isinstance(value, str):
         return [value]
     if not isinstance(value, Sequence):
@@ -161,61 +168,52 @@ def _several(value: Any, where: str) -> Sequence[Any]:
     return value
 
 
-def _freeze_mapping(value: Any, where: str) -> Any:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"{where} must be a mapping, not {value!r}")
-    return _freeze(value, where, 0)
+def _freeze_environ(environ: object) -> Mapping[str, Any]:
+    variables: dict[str, Any] = {}
+    for name, value in freeze_mapping(environ, "environ").items():
+        # A mapping stands for a secret, which is read from the environment when the env is built.
+        variables[name] = value if isinstance(value, Mapping) else str(value)
+    return MappingProxyType(variables)
 
 
-def _freeze(value: Any, where: str, depth: int) -> Any:
-    if depth > MAX_DEPTH:
-        raise ValueError(f"{where} is past a recipe's nesting limit of {MAX_DEPTH} levels")
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        value = jsonable(value, keep_arrays=True)
-    if isinstance(value, AutoresetMode):
-        return value.value
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return MappingProxyType({k: _freeze(v, f"{where}.{k}", depth + 1) for k, v in value.items()})
-    if isinstance(value, Sequence) and not isinstance(value, bytes):
-        kind = tuple if isinstance(value, tuple) and type(value) is not _List else _List
-        return kind(_freeze(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value))
-    raise TypeError(
-        f"{where} is {value!r}, but a recipe holds only plain data (numbers, strings, lists, tuples, numeric "
-        "arrays, and dicts with string keys). Pass a function that builds the env in place of the recipe."
-    )
+def _freeze_wrapper(wrapper: object) -> Mapping[str, Any]:
+    """Bring a wrapper, in any of the forms that a recipe accepts, to `{"id": import path, "kwargs": {...}}`."""
+    target, kwargs = _split_wrapper(wrapper)
+    path = _as_import_path(target).replace(":", ".")
+    return MappingProxyType({"id": path, "kwargs": freeze_mapping(kwargs, f"{path}'s kwargs")})
 
 
-def _wrapper(wrapper: Any) -> Mapping[str, Any]:
-    target, kwargs = wrapper, _EMPTY
+def _split_wrapper(wrapper: object) -> tuple[object, object]:
+    """Return the wrapper's class or import path, and its keyword arguments. Neither has been checked."""
     if isinstance(wrapper, functools.partial) and not wrapper.args:
-        target, kwargs = wrapper.func, wrapper.keywords
-    elif isinstance(wrapper, Mapping) and "_target_" in wrapper:
-        target = wrapper["_target_"]
+        return wrapper.func, wrapper.keywords
+    if isinstance(wrapper, Mapping) and "_target_" in wrapper:
         kwargs = {key: value for key, value in wrapper.items() if key not in ("_target_", "_partial_")}
-    elif isinstance(wrapper, Mapping):
+        return wrapper["_target_"], kwargs
+    if isinstance(wrapper, Mapping):
         if "id" not in wrapper or not set(wrapper) <= {"id", "kwargs"}:
             raise TypeError(f'a wrapper has the keys "id" and "kwargs", not {list(wrapper)}')
-        target, kwargs = wrapper["id"], wrapper.get("kwargs") or _EMPTY
-    elif isinstance(wrapper, Sequence) and not isinstance(wrapper, str) and len(wrapper) == 2:
+        if not wrapper.get("kwargs"):
+            return wrapper["id"], _EMPTY
+        return wrapper["id"], wrapper["kwargs"]
+    if isinstance(wrapper, Sequence) and not isinstance(wrapper, str) and len(wrapper) == 2:
         target, kwargs = wrapper
-    path = _import_path(target).replace(":", ".")
-    return MappingProxyType({"id": path, "kwargs": _freeze_mapping(kwargs, f"{path}'s kwargs")})
+        return target, kwargs
+    return wrapper, _EMPTY
 
 
-def _import_path(target: Any) -> str:
-    """Name a class or function by its shortest path, which is how a config would spell it."""
+def _as_import_path(target: object) -> str:
+    """Keep text as it is. Name a class or function by its shortest path, which is how a config would spell it."""
     if isinstance(target, str) and target.strip():
         return target.strip()
-    parts = (getattr(target, "__module__", None) or "").split(".")
-    name = getattr(target, "__qualname__", "")
-    for end in range(1, len(parts) + 1):
-        module = ".".join(parts[:end])
-        if name and getattr(sys.modules.get(module), name, None) is target:
-            return f"{module}.{name}"
+    name = getattr(target, "__qualname__", None)
+    defining_module = getattr(target, "__module__", None)
+    if name and defining_module:
+        parts = defining_module.split(".")
+        for length in range(1, len(parts) + 1):
+            module_name = ".".join(parts[:length])
+            if getattr(sys.modules.get(module_name), name, None) is target:
+                return f"{module_name}.{name}"
     raise TypeError(
         f"a recipe needs an id, an import path, or a class or function at the top level of a module, "
         f"not {target!r}. A closure can be passed in place of the recipe."

@@ -14,7 +14,8 @@ import platformdirs
 from ..common.files import RefusedFileError, write_json
 from .cache_keys import cache_key, name_key
 from .env_specs import EnvSpecs
-from .recipe import EnvRecipe, stored_recipe, thaw
+from .frozen_data import thaw
+from .recipe import EnvRecipe, stored_recipe
 from .source import EnvSource
 from .store import MALFORMED, Entry, Store, read_entries, version_for
 from .versions import versions_of

@@ -18,8 +18,9 @@ from ..common.captured_tensors import Captured, find_captured
 from ..common.serializable import from_serializable
 from ..common.transform_statistics import note_initial_statistics
 from .errors import BadDataError
+from .frozen_data import thaw
 from .masks import with_mask_in_info
-from .recipe import EnvRecipe, thaw
+from .recipe import EnvRecipe
 
 # Ids that work without `imports`: the pattern, the module that registers them, and our extra.
 _FAMILIES = [
