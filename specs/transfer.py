@@ -1,38 +1,54 @@
-"""Sending an `EnvSource` to another process."""
+"""Sending an `EnvSource` to another process: a collector's worker, or the one that `probe.py` starts.
+
+That process does not run the user's script. So what the script has defined or registered must travel with the source.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import pickle
-import re
 import sys
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from ..common.captured_tensors import mark_captured
 from ..common.pickling import dumps
-from .source import EnvSource, captured_by, paths_in_main
+from .import_paths import paths_in_main, split_import_path
+from .source import EnvSource, captured_by
+
+if TYPE_CHECKING:
+    import torch
+
+
+class _Parcel(NamedTuple):
+    """A source, and what only the sending process knows."""
+
+    source: EnvSource
+    captured_tensors: list[torch.Tensor]
+    own_registration: EnvSpec | None  # Gymnasium's entry for the source's id.
+    main_objects: dict[str, Any]  # What the recipe and the registrations name in `__main__`.
+    other_registrations: list[bytes]  # Each is pickled apart, so that one that fails does not stop the rest.
 
 
 def pack_source(source: EnvSource) -> bytes:
-    """Pickle this source with what only this process knows: `__main__`, and run-time registrations."""
-    known = source.factory is None and source.recipe.id in gym.registry
-    registrations = []
-    for spec in gym.registry.values():
-        # Unpickling another env's class could import anything, torch included.
-        if not known or isinstance(spec.entry_point, str):
-            with contextlib.suppress(Exception):  # an unrelated env may be unpicklable
-                registrations.append(cloudpickle.dumps(spec))
-    own = gym.registry.get(source.recipe.id)
-    paths = paths_in_main(source)
-    paths += [p for s in gym.registry.values() if (p := str(s.entry_point)).startswith("__main__:")]
-    main = {name: getattr(sys.modules["__main__"], name, None) for name in map(_top_name, paths)}
-    tensors = captured_by(source).tensors
+    """Pickle the source for `unpack_source`.
+
+    Raises:
+        TypeError: Its factory has captured something that cannot be pickled.
+    """
+    parcel = _Parcel(
+        source=source,
+        captured_tensors=captured_by(source).tensors,
+        own_registration=gym.registry.get(source.recipe.id),
+        main_objects=_main_objects(source),
+        other_registrations=_pickled_registrations(source),
+    )
     try:
-        return dumps((source, tensors, own, main, registrations))
+        return dumps(parcel)
     except Exception as error:
         raise TypeError(
             f"{source.label} cannot be sent to another process: {error}. Create such objects inside the "
@@ -41,21 +57,42 @@ def pack_source(source: EnvSource) -> bytes:
 
 
 def unpack_source(packed: bytes) -> EnvSource:
-    """Undo `pack_source`, in a process of our own."""
-    source, tensors, own, main, registrations = pickle.loads(packed)
-    mark_captured(tensors)
-    vars(sys.modules["__main__"]).update(main)
-    for registration in registrations:
+    """Undo `pack_source`. This changes `__main__` and gymnasium's registry, so it is for rollspec's own processes."""
+    parcel: _Parcel = pickle.loads(packed)
+    mark_captured(parcel.captured_tensors)
+    vars(sys.modules["__main__"]).update(parcel.main_objects)
+    for pickled in parcel.other_registrations:
         with contextlib.suppress(Exception):
-            spec = pickle.loads(registration)
-            gym.registry[spec.id] = spec
-    if own is not None:
-        gym.registry[own.id] = own
+            registration = pickle.loads(pickled)
+            gym.registry[registration.id] = registration
+    if parcel.own_registration is not None:
+        gym.registry[parcel.own_registration.id] = parcel.own_registration
     # A module that registers its ids on import will find them there already.
     warnings.filterwarnings("ignore", ".*Overriding environment")
-    assert isinstance(source, EnvSource)
-    return source
+    return parcel.source
 
 
-def _top_name(main_path: Any) -> str:
-    return re.split("[.:]", main_path)[1]
+def _pickled_registrations(source: EnvSource) -> list[bytes]:
+    """Return the entries of gymnasium's registry that the source might use."""
+    is_registered_id = source.factory is None and source.recipe.id in gym.registry
+    pickled = []
+    for registration in gym.registry.values():
+        # Unpickling another env's class could import anything, torch included. An import path costs nothing.
+        if is_registered_id and not isinstance(registration.entry_point, str):
+            continue
+        with contextlib.suppress(Exception):  # An unrelated env may be unpicklable.
+            pickled.append(cloudpickle.dumps(registration))
+    return pickled
+
+
+def _main_objects(source: EnvSource) -> dict[str, Any]:
+    paths = paths_in_main(source.recipe)
+    for registration in gym.registry.values():
+        entry_point = str(registration.entry_point)
+        if entry_point.startswith("__main__:"):
+            paths.append(entry_point)
+    objects = {}
+    for path in paths:
+        _, name, *_ = split_import_path(path)
+        objects[name] = getattr(sys.modules["__main__"], name, None)
+    return objects
