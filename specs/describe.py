@@ -1,4 +1,4 @@
-"""Reading specs, and the packages that they depend on, off a live env."""
+"""Reading the specs of a live env. `probe.py` does this to fill the cache, and each worker to check it."""
 
 from __future__ import annotations
 
@@ -8,52 +8,92 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from gymnasium.vector import VectorEnv
 
-from .agents import agent_specs
-from .env_specs import EnvSpecs
+from .agents import pettingzoo_leaves
+from .env_specs import EnvSpecs, specs_from_leaves, specs_from_spaces
 from .errors import BadDataError
-from .leaves import MASK, space_leaves
+from .leaves import MASK, MASK_NAME, space_leaves
 from .live_envs import is_pettingzoo, is_torchrl, layers, unbatch
-from .masks import flatten_mask
+from .masks import ActionMask, flatten_mask, observed_mask_space
 
 
 def describe(env: Any, info: Mapping[str, Any] | None) -> EnvSpecs:
-    """Return the specs of an env in the form that the cache would give. `info` is its first reset's, if any."""
+    """Return the env's specs, exactly as the cache would give them.
+
+    `info` is that of the env's first reset, and may hold an action mask. It is None if there has been no reset.
+    """
     if is_pettingzoo(env):
-        return agent_specs(env, info)
-    info = info or {}
-    if is_torchrl(env):
+        specs = specs_from_leaves(pettingzoo_leaves(env, info))
+    elif is_torchrl(env):
         return EnvSpecs.from_torchrl(env)
+    else:
+        specs = _gymnasium_specs(env, {} if info is None else info)
+    # The round trip refuses a space that cannot be stored, and turns a custom string space into `Text`.
+    return EnvSpecs.from_dict(specs.to_dict())
+
+
+def _gymnasium_specs(env: Any, info: Mapping[str, Any]) -> EnvSpecs:
+    if isinstance(env, VectorEnv):
+        observation_space = env.single_observation_space
+        action_space = env.single_action_space
+    else:
+        observation_space = env.observation_space
+        action_space = env.action_space
+    mask = _find_mask(env, info, observation_space, action_space)
+    return specs_from_spaces(observation_space, action_space, _find_reward_space(env), mask)
+
+
+def _find_mask(
+    env: Any, info: Mapping[str, Any], observation_space: Space[Any], action_space: Space[Any]
+) -> ActionMask | None:
+    mask_space = observed_mask_space(observation_space)
+    if mask_space is not None:
+        size = sum(leaf.size for leaf in space_leaves(mask_space, MASK))
+        return ActionMask("observation", size)
+
     batched = isinstance(env, VectorEnv)
-    observation_space = env.single_observation_space if batched else env.observation_space
-    action_space = env.single_action_space if batched else env.action_space
-    owners = list(layers(env))
-    for inner in getattr(owners[-1], "envs", [])[:1] if batched else []:
-        owners += layers(inner)
-    mask: Any = None
-    if isinstance(observation_space, spaces.Dict) and "action_mask" in observation_space.spaces:
-        mask = (
-            "observation",
-            sum(leaf.size for leaf in space_leaves(observation_space["action_mask"], MASK)),
-        )
-    elif info.get("action_mask") is not None:
-        given = unbatch(info["action_mask"], 0) if batched else info["action_mask"]
-        mask = ("info", flatten_mask(given, action_space).size)
-    elif batched and any(callable(getattr(owner, "action_masks", None)) for owner in owners):
+    mask = info.get(MASK_NAME)
+    if mask is not None:
+        if batched:
+            mask = unbatch(mask, 0)
+        return ActionMask("info", flatten_mask(mask, action_space).size)
+
+    # A single env that has this method was given a `MaskInInfo` wrapper when it was built.
+    if batched and any(callable(getattr(layer, "action_masks", None)) for layer in _all_layers(env)):
         raise BadDataError('its envs have action_masks(). Return that as info["action_mask"], or use batched=False.')
-    return EnvSpecs.from_dict(EnvSpecs(observation_space, action_space, _reward_space(owners), mask).to_dict())
+    return None
 
 
-def _reward_space(owners: list[Any]) -> Any:
-    """A wrapper that declares none may still change the reward's shape, as by summing it."""
+def _find_reward_space(env: Any) -> Space[Any] | None:
+    """Return the `reward_space` that holds outside all of the env's wrappers, if there is one."""
     space = None
-    for owner in reversed(owners):
-        if hasattr(owner, "reward_space"):
-            space = owner.reward_space
-        elif isinstance(space, spaces.Box) and isinstance(owner, gym.RewardWrapper):
-            ones: Any = np.ones(space.shape, space.dtype)
-            if (reward := np.asarray(copy.copy(owner).reward(ones))).size != ones.size:
-                space = spaces.Box(-np.inf, np.inf, reward.shape) if reward.size > 1 else None
+    for layer in reversed(_all_layers(env)):
+        if hasattr(layer, "reward_space"):
+            space = layer.reward_space
+        elif isinstance(space, spaces.Box) and isinstance(layer, gym.RewardWrapper):
+            space = _reward_space_after(layer, space)
     return space
+
+
+def _reward_space_after(wrapper: gym.RewardWrapper[Any, Any], inner_space: spaces.Box) -> spaces.Box | None:
+    """A wrapper that declares no space may still change the reward's shape, as by summing it. So try it on one."""
+    inner_reward: Any = np.ones(inner_space.shape, inner_space.dtype)
+    # The trial is made on a copy, since the wrapper may keep state.
+    outer_reward = np.asarray(copy.copy(wrapper).reward(inner_reward))
+    if outer_reward.size == inner_reward.size:
+        return inner_space
+    if outer_reward.size > 1:
+        return spaces.Box(-np.inf, np.inf, outer_reward.shape)
+    return None
+
+
+def _all_layers(env: Any) -> list[Any]:
+    """Return the env's layers from the outside in. A vector env's are followed by those of its first member."""
+    found = list(layers(env))
+    if isinstance(env, VectorEnv):
+        members = getattr(found[-1], "envs", [])
+        if len(members) > 0:
+            found += layers(members[0])
+    return found

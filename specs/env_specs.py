@@ -1,26 +1,24 @@
-"""An env's specs, as a value."""
+"""`EnvSpecs`: the shapes, dtypes and bounds of an env's data, as a value that can be compared and stored."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
-from ..common.text import format_table
-from .leaves import MASK, PRESENT, Array, Key, Leaf, binary_leaf, space_leaves
+from .leaves import MASK_NAME, Key, Leaf
 from .masks import ActionMask
-from .space_json import MAX_ELEMENTS, decode_space, encode_space
+from .space_json import check_total_size, decode_space, encode_space
 from .spec_leaves import SpecLeaves
+from .spec_table import spec_table
 
 if TYPE_CHECKING:
     from torchrl.data import Composite, TensorSpec
-
-ROLES = ("observation", "action", "reward")
+    from torchrl.envs import EnvBase
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,35 +29,26 @@ class EnvSpecs:
     properties are TorchRL's, unbatched and keyed as the batch is; torch is imported when one is first read.
     """
 
+    # A gymnasium env is described by these four fields.
     observation_space: Space[Any] | None
     action_space: Space[Any] | None
     reward_space: Space[Any] | None = None
-    _mask: tuple[Literal["observation", "info"], int] | None = field(default=None, repr=False)
-    _torchrl: Mapping[str, tuple[Leaf, ...]] | None = field(default=None, repr=False)
-    _counters: tuple[Key, ...] = field(default=(), repr=False)  # which built-in policies skip; no part of equality
-    _groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)  # nor is this
+    _mask: ActionMask | None = field(default=None, repr=False)
+    # Any other env has no spaces, and is described by this one.
+    _given_leaves: SpecLeaves | None = field(default=None, repr=False)
 
     @property
     def groups(self) -> dict[str, list[str]]:
         """The names of each group's agents. It is empty for an env with one agent."""
-        return {group: list(agents) for group, agents in self._groups.items()}
+        if self._given_leaves is None:
+            return {}
+        return {group: list(agents) for group, agents in self._given_leaves.groups.items()}
 
     def of_agent(self, group: str) -> EnvSpecs:
         """What one agent of a group observes, accepts and is paid, keyed as within the group."""
-        if group not in self._groups:
-            raise ValueError(f"there is no group {group!r}; there are {list(self._groups)}")
-
-        def one(leaf: Leaf) -> Leaf:
-            low, high = (np.asarray(bound[0]) for bound in (leaf.low, leaf.high))
-            return replace(leaf, key=leaf.key[1:], path=leaf.key[1:], shape=leaf.shape[1:], low=low, high=high)
-
-        own = {
-            role: tuple(one(x) for x in leaves if x.key[0] == group and x.shape)
-            for role, leaves in self._leaves.by_role.items()
-        }
-        ignored = [key[1:] for key in self._counters if key[0] == group]
-        ignored += [leaf.key for leaf in own["observation"] if leaf.key[:1] in (PRESENT, ("info",))]
-        return EnvSpecs(None, None, _torchrl=own, _counters=tuple(ignored))
+        if group not in self.groups:
+            raise ValueError(f"there is no group {group!r}; there are {list(self.groups)}")
+        return specs_from_leaves(self._leaves.of_agent(group))
 
     @property
     def observation_spec(self) -> Composite:
@@ -69,12 +58,12 @@ class EnvSpecs:
     @property
     def action_spec(self) -> TensorSpec:
         """A leaf, unless the action space is nested."""
-        return self._spec_under("action")
+        return self._spec_without_key("action")
 
     @property
     def reward_spec(self) -> TensorSpec:
         """Of shape `(1,)`, or `(k,)` for an env with a `reward_space`."""
-        return self._spec_under("reward")
+        return self._spec_without_key("reward")
 
     @property
     def full_action_spec(self) -> Composite:
@@ -89,138 +78,146 @@ class EnvSpecs:
     @property
     def reward_key(self) -> Key:
         """Where the reward is in the batch's `next`. Raises `ValueError` if there are several, and none is `reward`."""
-        if len(paid := self._leaves.returned_rewards) > 1:
+        rewards = self._leaves.returned_rewards
+        if len(rewards) > 1:
+            names = ", ".join(leaf.name for leaf in rewards)
             raise ValueError(
-                f"this env has the rewards {', '.join(leaf.name for leaf in paid)}. Which is to be learned from? Name "
+                f"this env has the rewards {names}. Which is to be learned from? Name "
                 "it 'reward', as with TorchRL's RenameTransform, or join them with LineariseRewards."
             )
-        return paid[0].key
+        return rewards[0].key
 
     def observation_size(self, key: str | None = None) -> int:
         """The numbers in the observation, or under a key such as `"observation.goal"`. An index counts as one-hot.
 
         With no key, text, action masks and a TorchRL env's counters are left out.
         """
-        leaves = [leaf for leaf in self._leaves.observation if leaf.kind != "text"]
-        return _size([x for x in leaves if key or not (MASK[0] in x.key or x.key in self._counters)], key)
+        leaves: Sequence[Leaf] = self._leaves.observation
+        if not key:
+            counters = self._leaves.counters
+            leaves = [leaf for leaf in leaves if MASK_NAME not in leaf.key and leaf.key not in counters]
+        return _count_numbers(leaves, key)
 
     def action_size(self, key: str | None = None) -> int:
         """The outputs that a network needs: one for each option of a discrete action, or for each number of another."""
-        return _size([leaf for leaf in self._leaves.action if leaf.kind != "text"], key)
-
-    def _composite(self, role: str) -> Composite:
-        from .torch_specs import to_composite
-
-        return to_composite(self._leaves.by_role[role], self._groups)
-
-    def _spec_under(self, role: str) -> TensorSpec:
-        leaves, composite = self._leaves.by_role[role], self._composite(role)
-        if self._torchrl is None:
-            return composite[role]
-        return composite[leaves[0].key] if len(leaves) == 1 else composite
-
-    @cached_property
-    def _leaves(self) -> SpecLeaves:
-        if self._torchrl is not None:
-            observation, action, reward = (self._torchrl[role] for role in ROLES)
-            return SpecLeaves(observation, action, reward, None, self._groups, self._counters)
-        assert self.observation_space is not None and self.action_space is not None
-        observation = tuple(space_leaves(self.observation_space, ("observation",)))
-        mask = None if self._mask is None else ActionMask(*self._mask)
-        if mask is not None:
-            observation += (binary_leaf(MASK, (mask.size,), bool),)
-        action = tuple(space_leaves(self.action_space, ("action",)))
-        (leaf,) = space_leaves(self.reward_space or spaces.Box(-np.inf, np.inf, (1,)), ("reward",))
-        low, high = (bound.astype(np.float32).ravel() for bound in (leaf.low, leaf.high))
-        reward = (replace(leaf, kind="box", shape=low.shape, dtype=low.dtype, low=low, high=high),)
-        return SpecLeaves(observation, action, reward, mask, self._groups, self._counters)
+        return _count_numbers(self._leaves.action, key)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the specs as JSON data."""
-        notes = {"counters": list(map(list, self._counters)), "groups": self.groups}
-        return self._compared() | {name: note for name, note in notes.items() if note}
-
-    def _compared(self) -> dict[str, Any]:
-        if self._torchrl is not None:
-            return {"torchrl": {role: [leaf.to_dict() for leaf in self._torchrl[role]] for role in ROLES}}
-        data: dict[str, Any] = {}
-        for role in ROLES:
-            space = getattr(self, f"{role}_space")
-            data[f"{role}_space"] = None if space is None else encode_space(space, role)
-        return data | {"action_mask": self._mask and {"source": self._mask[0], "size": self._mask[1]}}
-
-    @classmethod
-    def from_torchrl(cls, env: Any) -> EnvSpecs:
-        """Read those of a live TorchRL env; of one member, if it is batched."""
-        from .torch_specs import counters_of, env_leaves, groups_of
-
-        return cls(
-            None, None, _torchrl=(leaves := env_leaves(env)), _counters=counters_of(env, leaves), _groups=groups_of(env)
-        )
+        if self._given_leaves is not None:
+            return self._given_leaves.to_dict()
+        mask = None
+        if self._mask is not None:
+            mask = {"source": self._mask.source, "size": self._mask.size}
+        return {
+            "observation_space": _encode_optional_space(self.observation_space, "observation"),
+            "action_space": _encode_optional_space(self.action_space, "action"),
+            "reward_space": _encode_optional_space(self.reward_space, "reward"),
+            "action_mask": mask,
+        }
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> EnvSpecs:
         """Read `to_dict`'s data. Raises `ValueError` if it is anything else."""
         try:
-            if _elements(data) > MAX_ELEMENTS:
-                raise ValueError(f"they are past the size limit of {MAX_ELEMENTS} elements")
+            check_total_size(data)
             if "torchrl" in data:
-                leaves = {role: tuple(map(Leaf.from_dict, data["torchrl"][role])) for role in ROLES}
-                groups = {group: tuple(map(str, agents)) for group, agents in dict(data.get("groups", {})).items()}
-                return cls(None, None, None, None, leaves, tuple(map(tuple, data.get("counters", ()))), groups)
-            mask, reward = data["action_mask"], data["reward_space"]
+                return cls(None, None, _given_leaves=SpecLeaves.from_dict(data))
+            mask = data["action_mask"]
+            reward = data["reward_space"]
             return cls(
-                decode_space(data["observation_space"]),
-                decode_space(data["action_space"]),
-                reward and decode_space(reward),
-                mask and (mask["source"], int(mask["size"])),
+                observation_space=decode_space(data["observation_space"]),
+                action_space=decode_space(data["action_space"]),
+                reward_space=decode_space(reward) if reward else None,
+                _mask=ActionMask(mask["source"], int(mask["size"])) if mask else None,
             )
         except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"these are not valid specs: {type(error).__name__}: {error}") from None
 
+    @classmethod
+    def from_torchrl(cls, env: EnvBase) -> EnvSpecs:
+        """Read the specs of a live TorchRL env. If it is batched, they are those of one member."""
+        from .torch_specs import read_leaves  # This imports torch.
+
+        return cls(None, None, _given_leaves=read_leaves(env))
+
+    @cached_property
+    def _leaves(self) -> SpecLeaves:
+        if self._given_leaves is not None:
+            return self._given_leaves
+        assert self.observation_space is not None and self.action_space is not None
+        return SpecLeaves.from_spaces(self.observation_space, self.action_space, self.reward_space, self._mask)
+
+    def _composite(self, role: str) -> Composite:
+        from .torch_specs import to_composite  # This imports torch.
+
+        return to_composite(self._leaves.by_role[role], self._leaves.groups)
+
+    def _spec_without_key(self, role: str) -> TensorSpec:
+        """Take the action's or the reward's spec out of the composite, if it is all under one key there."""
+        composite = self._composite(role)
+        if self._given_leaves is None:
+            return composite[role]
+        leaves = self._given_leaves.by_role[role]
+        if len(leaves) == 1:
+            return composite[leaves[0].key]
+        return composite
+
     def __str__(self) -> str:
         """A table of the batch's keys."""
-        rows: list[Sequence[Any]] = [("key", "kind", "shape", "dtype", "low", "high")]
-        for leaf in (leaf for leaves in self._leaves.by_role.values() for leaf in leaves):
-            numbers = ("", "", "") if leaf.kind == "text" else (leaf.dtype, _bound(leaf.low), _bound(leaf.high))
-            kind = f"{leaf.kind} of {leaf.choices[0]}" if len(set(leaf.choices)) == 1 else leaf.kind
-            rows.append((leaf.name, kind, leaf.shape, *numbers))
-        return format_table(rows)
+        return spec_table(self._leaves)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, EnvSpecs) and self._compared() == other._compared()
+        return isinstance(other, EnvSpecs) and compared_fields(self) == compared_fields(other)
 
     def __hash__(self) -> int:
-        return hash(json.dumps(self._compared()))
+        return hash(json.dumps(compared_fields(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EnvSpecs.from_dict, (self.to_dict(),)
 
 
+# What follows is for the rest of rollspec. These are functions because a member of `EnvSpecs` is promised to users.
+
+
 def leaves_of(specs: EnvSpecs) -> SpecLeaves:
-    """The flat view of the specs, for the rest of rollspec. A member of `EnvSpecs` would be promised to users."""
+    """Return the specs as flat lists of arrays."""
     return specs._leaves
 
 
-def _size(leaves: Sequence[Leaf], key: str | None) -> int:
-    if not (found := [leaf for leaf in leaves if key is None or f".{key}." in f".{leaf.name}."]):
-        raise ValueError(f"these specs have no numbers under {key!r}; they have {[leaf.name for leaf in leaves]}")
-    return sum(sum(leaf.choices) if leaf.kind == "index" else leaf.size for leaf in found)
+def specs_from_spaces(
+    observation_space: Space[Any], action_space: Space[Any], reward_space: Space[Any] | None, mask: ActionMask | None
+) -> EnvSpecs:
+    """Return the specs of a gymnasium env."""
+    return EnvSpecs(observation_space, action_space, reward_space, _mask=mask)
 
 
-def _bound(values: Array) -> str:
-    if len(distinct := np.unique(values)) == 1:
-        return f"{distinct[0]:.4g}"
-    if 0 < values.size <= 6:
-        return f"[{' '.join(f'{value:.4g}' for value in values.ravel())}]"
-    return f"{distinct[0]:.4g} to {distinct[-1]:.4g}" if values.size else ""
+def specs_from_leaves(leaves: SpecLeaves) -> EnvSpecs:
+    """Return the specs of an env that has no spaces."""
+    return EnvSpecs(None, None, _given_leaves=leaves)
 
 
-def _elements(data: Any) -> float:
-    """Count what decoding would allocate, before it does."""
-    if isinstance(data, list):
-        return sum(_elements(item) for item in data if isinstance(item, Mapping))
-    if not isinstance(data, Mapping):
-        return 0
-    shape = data["n"] if data.get("type") == "MultiBinary" else data.get("shape", data.get("size", 0))
-    return abs(float(np.prod(shape, dtype=float))) + sum(map(_elements, data.values()))
+def compared_fields(specs: EnvSpecs) -> dict[str, Any]:
+    """Return the JSON data that decides equality. Counters and groups describe no array, so they are left out."""
+    data = specs.to_dict()
+    data.pop("counters", None)
+    data.pop("groups", None)
+    return data
+
+
+def _encode_optional_space(space: Space[Any] | None, role: str) -> dict[str, Any] | None:
+    return None if space is None else encode_space(space, role)
+
+
+def _count_numbers(leaves: Sequence[Leaf], key: str | None) -> int:
+    """Count the numbers in the leaves whose names hold the dotted `key`. An index counts as a one-hot vector."""
+    numeric = [leaf for leaf in leaves if leaf.kind != "text"]
+    selected = numeric
+    if key is not None:
+        selected = [leaf for leaf in numeric if f".{key}." in f".{leaf.name}."]
+    if not selected:
+        raise ValueError(f"these specs have no numbers under {key!r}; they have {[leaf.name for leaf in numeric]}")
+    count = 0
+    for leaf in selected:
+        count += sum(leaf.choices) if leaf.kind == "index" else leaf.size
+    return count

@@ -1,4 +1,4 @@
-"""The errors that an env can cause."""
+"""The errors that an env can cause. Collectors raise them too."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class SpecMismatchError(RuntimeError):
 
 
 class BadDataError(ValueError):
-    """An env broke its own contract. Reported without a traceback, which would only show our frames."""
+    """An env broke its own contract. It is reported without a traceback, which would show only rollspec's frames."""
 
 
 class EnvError(WorkerError):
@@ -27,8 +27,12 @@ class EnvError(WorkerError):
 
 
 def env_error(index: int, label: str, call: str, cause: BaseException | str) -> EnvError:
-    """Describe a fault as text, so that it crosses processes even if the cause cannot be pickled."""
+    """Return the error for a fault in an env's `call`, such as `"step()"`.
+
+    The cause is kept as text, so that the error can be sent between processes even if the cause cannot be pickled.
+    """
     if isinstance(cause, BaseException) and not isinstance(cause, BadDataError):
+        summary = traceback.format_exception_only(cause)[0].strip()
         trace = "".join(traceback.format_exception(cause))
-        cause = f"{traceback.format_exception_only(cause)[0].strip()}\n\n{trace}"
+        cause = f"{summary}\n\n{trace}"
     return EnvError(f"env {index} ({label}), {call}: {cause}", index)
