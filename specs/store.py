@@ -1,4 +1,4 @@
-"""The registry's folder: one JSON file for each entry, and one for each name."""
+"""The folder behind a `SpecRegistry`: one JSON file for each entry, and under `names/` one for each name."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..common.files import RefusedFileError, check_format, read_json, write_json
+from ..common.migrations.spec_cache import earlier_cache_keys
 from .cache_keys import cache_key, name_key
 from .env_specs import EnvSpecs
 from .recipe import EnvRecipe, stored_recipe
@@ -18,12 +19,23 @@ from .source import EnvSource
 from .versions import installed_version
 
 VERSION = 2
+_ENTRY_FORMAT = "rollspec-specs"
+_NAME_FORMAT = "rollspec-name"
+
+# What the reading of JSON data raises if that has the wrong structure.
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Cached specs: of a recipe, or of whatever a name stood for."""
+    """The cached specs of one env.
+
+    Attributes:
+        env: Its recipe. For an env that no recipe identifies, such as a function, this is its registered name.
+        versions: Those of the env's packages, when its specs were read.
+    """
 
     env: EnvRecipe | str
     specs: EnvSpecs
@@ -31,16 +43,20 @@ class Entry:
 
     @property
     def key(self) -> str:
-        key = name_key(self.env) if isinstance(self.env, str) else cache_key(EnvSource(self.env))
+        if isinstance(self.env, str):
+            return name_key(self.env)
+        key = cache_key(EnvSource(self.env))
         if key is None:
             raise ValueError(f"{self.env} names code in __main__, so it cannot be cached")
         return key
 
     @property
     def outdated(self) -> bool:
+        """Whether the env should be built again, because other versions of its packages are installed now."""
         installed = {package: installed_version(package) for package in self.versions}
-        # Where a package is absent the env cannot be built again, so the entry is all that there is.
-        return None not in installed.values() and installed != self.versions
+        if None in installed.values():
+            return False  # Without that package the env cannot be built again, so the entry is all that there is.
+        return installed != self.versions
 
     def to_dict(self) -> dict[str, Any]:
         env = self.env if isinstance(self.env, str) else self.env.to_dict()
@@ -53,89 +69,135 @@ class Entry:
         return cls(env, EnvSpecs.from_dict(data["specs"]), versions)
 
 
-# What reading JSON of the wrong structure raises.
-MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+class _NamedRecipe(NamedTuple):
+    """What a file under `names/` holds."""
 
+    name: str
+    recipe: EnvRecipe
 
-def version_for(body: Mapping[str, Any]) -> int:
-    """Only groups of agents need version 2, so earlier releases go on reading all else."""
-    entries = body["entries"] if isinstance(body.get("entries"), list) else [body]
-    specs = (entry.get("specs") for entry in entries if isinstance(entry, Mapping))
-    return VERSION if any(isinstance(own, Mapping) and "groups" in own for own in specs) else 1
-
-
-def read_entries(path: Path, kind: str) -> dict[str, Any]:
-    """A file whose version is higher than its contents need holds something that we do not know."""
-    return check_format(data := read_json(path, kind, VERSION), str(path), kind, version_for(data))
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> _NamedRecipe:
+        return cls(str(data["name"]), stored_recipe(data["recipe"]))
 
 
 class Store:
+    """Reads and writes the folder's files, and keeps nothing in memory.
+
+    A missing or corrupt file reads as absent. One from a newer release, or past a limit, raises `RefusedFileError`.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def _path(self, key: str, subfolder: str = "") -> Path:
-        return self.folder / subfolder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    def read_entry(self, key: str) -> Entry | None:
+        for path in self._possible_entry_paths(key):
+            entry = _read_if_valid(path, _ENTRY_FORMAT, Entry.from_dict)
+            if entry is not None and entry.key == key:
+                return entry
+        return None
 
-    def _entry_paths(self, key: str) -> list[Path]:
-        """The first release kept an import path's colon in the key."""
-        id = (data := json.loads(key)).get("id", "")
-        colons = [f"{id[:place]}:{id[place + 1 :]}" for place, letter in enumerate(id) if letter == "."]
-        return list(map(self._path, [key, *(json.dumps(data | {"id": id}, sort_keys=True) for id in colons)]))
-
-    def entry(self, key: str) -> Entry | None:
-        found = (_read(path, "rollspec-specs", Entry.from_dict) for path in self._entry_paths(key))
-        return next((entry for entry in found if entry is not None and entry.key == key), None)
-
-    def entries(self) -> list[Entry]:
-        found = (_read(path, "rollspec-specs", Entry.from_dict) for path in self.folder.glob("*.json"))
-        distinct = {entry.key: self.entry(entry.key) or entry for entry in found if entry is not None}
-        return sorted(distinct.values(), key=lambda entry: str(entry.env))
+    def all_entries(self) -> list[Entry]:
+        entries_by_key = {}
+        for path in self.folder.glob("*.json"):
+            entry = _read_if_valid(path, _ENTRY_FORMAT, Entry.from_dict)
+            if entry is None:
+                continue
+            # Two files may have one key. The one to list is the one that a lookup finds.
+            preferred = self.read_entry(entry.key)
+            entries_by_key[entry.key] = entry if preferred is None else preferred
+        return sorted(entries_by_key.values(), key=lambda entry: str(entry.env))
 
     def write_entry(self, entry: Entry) -> None:
-        write_json(self._path(entry.key), "rollspec-specs", version_for(body := entry.to_dict()), body)
+        write_registry_file(self._entry_path(entry.key), _ENTRY_FORMAT, entry.to_dict())
 
     def remove_entry(self, key: str) -> bool:
-        return any(list(map(_remove, self._entry_paths(key))))
+        """Return whether there was one."""
+        removed = [_remove_file(path) for path in self._possible_entry_paths(key)]
+        return any(removed)
 
-    def recipe(self, name: str) -> EnvRecipe | None:
-        binding = _read(self._path(json.dumps(name), "names"), "rollspec-name", _binding)
-        return binding and binding[1]
+    def read_name(self, name: str) -> EnvRecipe | None:
+        """Return the recipe that the name stands for."""
+        named = _read_if_valid(self._name_path(name), _NAME_FORMAT, _NamedRecipe.from_dict)
+        return None if named is None else named.recipe
 
-    def names(self) -> dict[str, EnvRecipe]:
-        found = (_read(path, "rollspec-name", _binding) for path in self.folder.glob("names/*.json"))
-        return dict(sorted((binding for binding in found if binding), key=lambda binding: binding[0]))
+    def all_names(self) -> dict[str, EnvRecipe]:
+        """Return the recipe of each name, in the order of the names."""
+        recipes = {}
+        for path in self.folder.glob("names/*.json"):
+            named = _read_if_valid(path, _NAME_FORMAT, _NamedRecipe.from_dict)
+            if named is not None:
+                recipes[named.name] = named.recipe
+        return {name: recipes[name] for name in sorted(recipes)}
 
     def write_name(self, name: str, recipe: EnvRecipe) -> None:
-        body = {"name": name, "recipe": recipe.to_dict()}
-        write_json(self._path(json.dumps(name), "names"), "rollspec-name", 1, body)
+        write_registry_file(self._name_path(name), _NAME_FORMAT, {"name": name, "recipe": recipe.to_dict()})
 
     def remove_name(self, name: str) -> bool:
-        return _remove(self._path(json.dumps(name), "names"))
+        """Return whether there was one."""
+        return _remove_file(self._name_path(name))
 
     def warn_unwritable(self, error: Exception) -> None:
         warnings.warn(
             f"cannot write to the spec cache {self.folder}: {error}. Going on without it; set "
             "ROLLSPEC_CACHE_DIR to a writable folder.",
-            stacklevel=4,
+            stacklevel=4,  # The line that called the registry.
         )
 
+    def _entry_path(self, key: str) -> Path:
+        return self.folder / _file_name(key)
 
-def _binding(data: Mapping[str, Any]) -> tuple[str, EnvRecipe]:
-    return str(data["name"]), stored_recipe(data["recipe"])
+    def _possible_entry_paths(self, key: str) -> list[Path]:
+        keys = [key, *earlier_cache_keys(key)]
+        return [self._entry_path(key) for key in keys]
+
+    def _name_path(self, name: str) -> Path:
+        return self.folder / "names" / _file_name(json.dumps(name))
 
 
-def _read(path: Path, kind: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
-    """A missing or corrupt file gives None."""
+def write_registry_file(path: Path, kind: str, body: dict[str, Any]) -> None:
+    """Write an entry, a name or an export, with the lowest format version that can hold it."""
+    write_json(path, kind, _version_needed(body), body)
+
+
+def read_registry_file(path: Path, kind: str) -> dict[str, Any]:
+    """Read what `write_registry_file` wrote. Raises `ValueError` or `OSError`."""
+    data = read_json(path, kind, VERSION)
+    # If its version is higher than the contents that we know would need, it holds something that we do not know.
+    return check_format(data, str(path), kind, _version_needed(data))
+
+
+def _version_needed(body: Mapping[str, Any]) -> int:
+    """Only groups of agents need version 2, so earlier releases can go on reading all else.
+
+    The body may be from a damaged file, so nothing in it is taken for granted.
+    """
+    is_export = isinstance(body.get("entries"), list)
+    entries = body["entries"] if is_export else [body]
+    for entry in entries:
+        specs = entry.get("specs") if isinstance(entry, Mapping) else None
+        if isinstance(specs, Mapping) and "groups" in specs:
+            return 2
+    return 1
+
+
+def _file_name(key: str) -> str:
+    digest = hashlib.sha256(key.encode()).hexdigest()
+    return f"{digest[:32]}.json"
+
+
+def _read_if_valid(path: Path, kind: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
+    """Return None for a missing or corrupt file."""
     try:
-        return parse(read_entries(path, kind))
+        return parse(read_registry_file(path, kind))
     except RefusedFileError:
         raise
     except (OSError, *MALFORMED):
         return None
 
 
-def _remove(path: Path) -> bool:
-    existed = path.exists()
-    if existed:
-        path.unlink(missing_ok=True)
-    return existed
+def _remove_file(path: Path) -> bool:
+    """Return whether it existed."""
+    if not path.exists():
+        return False
+    path.unlink(missing_ok=True)  # Another process may be removing it too.
+    return True
