@@ -182,7 +182,7 @@ class EnvSpecs:
 
 def leaves_of(specs: EnvSpecs) -> SpecLeaves:
     """Return the specs as flat lists of arrays."""
-    return specs._leaves
+    return specs._leaves  # noqa: SLF001
 
 
 def specs_from_spaces(

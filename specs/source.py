@@ -62,7 +62,7 @@ def captured_by(source: EnvSource) -> Captured:
     The answer is kept on the source and pickled with it. So in a worker it lists that worker's copies of the same
     tensors, in the same order. This is a function because a member of `EnvSource` would be promised to users.
     """
-    return source._captured
+    return source._captured  # noqa: SLF001
 
 
 def environ_of(source: EnvSource) -> dict[str, str]:
