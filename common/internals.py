@@ -113,6 +113,11 @@ def is_hooked(module: nn.Module, before_only: bool = False) -> bool:
     return not before_only and bool(module._forward_hooks)
 
 
+def convert_tensors(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Do to a module's tensors what `to` or `cuda` does, given the arguments that those pass to `Module._apply`."""
+    module._apply(*args, **kwargs)
+
+
 def member_dicts(module: nn.Module) -> list[dict[str, Any]]:
     """Return the dicts in which a module keeps its own parameters, buffers and children. They are not copies."""
     return [module._parameters, module._buffers, module._modules]

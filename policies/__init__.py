@@ -1,6 +1,9 @@
-"""Factories: functions from an env's specs to a TensorDict module.
+"""The built-in policies. Each is made by a factory, which is a function from an env's specs to a TensorDict module.
 
-Names are imported on first use: a worker unpickles only a policy's network, which needs torch alone.
+Start at `factories.py`. A factory builds a network in plain torch (`networks/`), and wraps it as a policy (`policy.py`)
+with the parts that TorchRL's losses take (`actor.py`, `critics.py`). The collector knows only `interface.py`.
+
+The factories are imported on first use, because a worker that unpickles a network must not import TorchRL.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,36 +1,55 @@
-"""The built-in policies, each a function of an env's specs."""
+"""The built-in policies, each a function of an env's specs.
+
+The order in which a factory builds its layers decides which initial weights a seed gives, so it cannot change.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
-from ..common.keys import as_key
+from ..common.keys import Key, as_key
 from ..common.origins import note_origin
 from ..specs import EnvSpecs
 from ..specs.env_specs import leaves_of
-from ..specs.leaves import PRESENT, Key
-from .networks.heads import EpsilonGreedy, SquashedGaussian, head_for
-from .networks.multi_agent import GroupNetwork, TeamNetwork
-from .networks.network import MLP, Body, Network, RowScorer, only_action
-from .networks.spec_signature import Fit
-from .policy import ActionCritic, ActorCritic, GroupCritic, QPolicy, SoftActorCritic, TeamActorCritic
+from ..specs.leaves import Leaf
+from .critics import ActionCritic, GroupCritic
+from .leaf_selection import central_leaves, observation_leaves, only_action
+from .networks.body import Body
+from .networks.continuous_heads import GaussianHead, SquashedGaussianHead
+from .networks.discrete_heads import BernoulliHead, CategoricalHead, EpsilonGreedyHead
+from .networks.heads import Head
+from .networks.layers import MLP, RowScorer
+from .networks.multi_agent import GroupNetwork, MultiAgentNetwork
+from .networks.network import Network
+from .networks.spec_signature import SpecSignature
+from .policy import ActorCritic, MultiAgentActorCritic, Policy, QPolicy, SoftActorCritic
 
-Factory = TypeVar("Factory", bound=Callable[..., Any])
+FactoryT = TypeVar("FactoryT", bound=Callable[..., Policy])
+
+_ON_POLICY_HIDDEN_SIZES = (64, 64)
+_OFF_POLICY_HIDDEN_SIZES = (256, 256)
 
 
-def _noting_origin(factory: Factory) -> Factory:
-    @functools.wraps(factory)
-    def build(specs: EnvSpecs, **options: Any) -> Any:
-        policy = factory(specs, **options)
-        note_origin(policy, {"id": f"{__package__}.{factory.__name__}", "kwargs": options}, specs.to_dict())
+def _factory(build: FactoryT) -> FactoryT:
+    """Make the function check that it is given specs, and note on its policy how to build that again."""
+
+    @functools.wraps(build)
+    def factory(specs: EnvSpecs, **options: Any) -> Policy:
+        if not isinstance(specs, EnvSpecs):
+            raise TypeError(
+                f"a policy is built from specs, such as collector.specs or SpecRegistry().get(env), not {specs!r}"
+            )
+        policy = build(specs, **options)
+        note_origin(policy, {"id": f"{__package__}.{build.__name__}", "kwargs": options}, specs.to_dict())
         return policy
 
-    return cast(Factory, build)
+    return cast(FactoryT, factory)
 
 
-@_noting_origin
+@_factory
 def actor_critic(
     specs: EnvSpecs,
     *,
@@ -45,20 +64,20 @@ def actor_critic(
     in_keys: Sequence[str | Sequence[str]] | None = None,
     share_weights: bool = True,
     central_critic: bool = False,
-) -> ActorCritic | TeamActorCritic:
+) -> ActorCritic | MultiAgentActorCritic:
     """Build a policy with an `.actor` and a `.critic` for TorchRL's on-policy losses.
 
     Images go through a CNN, indices become one-hot, other numbers are flattened, and text is ignored.
-    The actor and the critic share those encoders and the memory, and have an MLP each. The head is
-    categorical, Bernoulli or Gaussian, as the action spec says.
+    The actor and the critic share those encoders and any recurrent core, and have an MLP each. The head
+    is categorical, Bernoulli or Gaussian, as the action spec says.
 
     Args:
         specs: The env's.
         hidden_sizes: Of each MLP. By default (64, 64), or none if the observation is one image.
         activation: Of the MLPs.
-        recurrent: Put a memory between the encoders and the MLPs. Train it on `[sequences, time]`
+        recurrent: Put an LSTM or a GRU between the encoders and the MLPs. Train it on `[sequences, time]`
             batches under TorchRL's `set_recurrent_mode(True)`.
-        recurrent_size: The memory's width.
+        recurrent_size: The width of its state.
         previous_action: Also read the episode's previous action.
         normalize_observations: Standardise vectors by statistics that `update_normalization(batch)`
             keeps, and that are saved with the weights.
@@ -73,57 +92,25 @@ def actor_critic(
     Raises:
         ValueError: The action has several parts or is text, or the mask does not fit it.
     """
-
-    def network(specs: EnvSpecs) -> Network:
-        head = head_for(only_action(specs))
-        body = Body(
-            specs,
-            in_keys,
-            normalize=normalize_observations,
-            previous_action_size=head.encoded_size if previous_action else 0,
-            recurrent=recurrent,
-            recurrent_size=recurrent_size,
-        )
-        shapes = [leaf.shape for leaf in leaves_of(specs).observation if leaf.key in body.keys]
-        if score_rows and not (head.maskable and shapes == [(head.size, body.size / head.size)]):
-            raise ValueError(
-                f"score_rows needs discrete actions, neither recurrent nor previous_action, and one observation of "
-                f"{head.size} rows. The observation's shapes are {shapes}."
-            )
-        sizes = [body.size, *_hidden(hidden_sizes, body, (64, 64)), head.size]
-        return Network(body, (RowScorer if score_rows else MLP)(sizes, activation, 0.01), head, specs, masked)
-
-    def value(body: Body, outputs: int, more_inputs: int = 0) -> MLP:
-        return MLP([body.size + more_inputs, *_hidden(hidden_sizes, body, (64, 64)), outputs], activation, 1.0)
-
-    if not getattr(specs, "groups", None):
-        if central_critic or not share_weights:
-            raise ValueError("share_weights and central_critic are for an env with several agents")
-        return ActorCritic(own := network(specs), value(own.body, leaves_of(specs).returned_rewards[0].size))
-    groups, critics = [], []
-    for name, agents in specs.groups.items():
-        members = [network(specs.of_agent(name)) for _ in agents[: 1 if share_weights else None]]
-        central = Body(specs, _global_keys(specs), normalize=normalize_observations) if central_critic else None
-        groups.append(group := GroupNetwork(specs, name, members))
-        critics.append(GroupCritic(group, [value(m.body, 1, central.size if central else 0) for m in members], central))
-    reads = {key for critic in critics for key in map(as_key, critic.in_keys)} | {
-        k for g in groups for k in g.keys.masks
-    }
-    fit = Fit(specs, [leaf.key for leaf in leaves_of(specs).observation if leaf.key in reads], masked=False)
-    return TeamActorCritic(TeamNetwork(groups, fit), critics)
+    builder = _ActorCriticBuilder(
+        hidden_sizes=hidden_sizes,
+        activation=activation,
+        recurrent=recurrent,
+        recurrent_size=recurrent_size,
+        previous_action=previous_action,
+        normalize_observations=normalize_observations,
+        masked=masked,
+        score_rows=score_rows,
+        in_keys=in_keys,
+    )
+    if specs.groups:
+        return builder.multi_agent_policy(specs, share_weights, central_critic)
+    if central_critic or not share_weights:
+        raise ValueError("share_weights and central_critic are for an env with several agents")
+    return builder.single_agent_policy(specs)
 
 
-def _global_keys(specs: EnvSpecs) -> list[Key]:
-    leaves = [
-        leaf
-        for leaf in leaves_of(specs).observation
-        if leaf.kind != "text" and leaf.key not in leaves_of(specs).counters
-    ]
-    keys = [leaf.key for leaf in leaves if not {"action_mask", "info"} & {*leaf.key} and leaf.key[1:] != PRESENT]
-    return [key for key in keys if key[0] == "state"] or keys
-
-
-@_noting_origin
+@_factory
 def q_network(
     specs: EnvSpecs,
     *,
@@ -143,13 +130,15 @@ def q_network(
         masked: Obey the env's action mask, if it has one.
         in_keys: As for `actor_critic`.
     """
-    head, body = EpsilonGreedy(only_action(specs), epsilon), Body(specs, in_keys)
-    mlp = MLP([body.size, *_hidden(hidden_sizes, body, (256, 256)), head.size], activation, None)
-    network = Network(body, mlp, head, specs, masked)
-    return QPolicy(network, "one-hot" if head.one_hot else "categorical")
+    head = EpsilonGreedyHead(only_action(specs), epsilon)
+    body = Body(observation_leaves(specs, in_keys))
+    hidden_sizes = _hidden_sizes(hidden_sizes, body, default=_OFF_POLICY_HIDDEN_SIZES)
+    mlp = MLP(body.output_size, hidden_sizes, head.input_size, activation)
+    network = Network(body, mlp, head, specs, obey_mask=masked)
+    return QPolicy(network, action_space="one-hot" if head.is_one_hot else "categorical")
 
 
-@_noting_origin
+@_factory
 def soft_actor_critic(
     specs: EnvSpecs,
     *,
@@ -165,17 +154,124 @@ def soft_actor_critic(
         activation: Of the MLPs.
         in_keys: As for `actor_critic`.
     """
-    head, body = SquashedGaussian(action := only_action(specs)), Body(specs, in_keys)
-    hidden = _hidden(hidden_sizes, body, (256, 256))
-    network = Network(body, MLP([body.size, *hidden, head.size], activation, None), head, specs, masked=False)
-    sizes = [body.size + head.encoded_size, *hidden, 1]
-    qvalues = [ActionCritic(Body(specs, in_keys), MLP(sizes, activation, None), action) for _ in range(2)]
+    action = only_action(specs)
+    head = SquashedGaussianHead(action)
+    leaves = observation_leaves(specs, in_keys)
+    body = Body(leaves)
+    hidden_sizes = _hidden_sizes(hidden_sizes, body, default=_OFF_POLICY_HIDDEN_SIZES)
+    mlp = MLP(body.output_size, hidden_sizes, head.input_size, activation)
+    network = Network(body, mlp, head, specs, obey_mask=False)
+
+    qvalues = []
+    for _ in range(2):
+        critic_body = Body(leaves)
+        critic_mlp = MLP(critic_body.output_size + head.encoded_size, hidden_sizes, 1, activation)
+        qvalues.append(ActionCritic(critic_body, critic_mlp, action))
     return SoftActorCritic(network, qvalues)
 
 
-def _hidden(given: Sequence[int] | None, body: Body, default: Sequence[int]) -> Sequence[int]:
+@dataclass(frozen=True)
+class _ActorCriticBuilder:
+    """Builds the parts of `actor_critic`. It holds the options that apply to each agent's network."""
+
+    hidden_sizes: Sequence[int] | None
+    activation: str
+    recurrent: str | None
+    recurrent_size: int
+    previous_action: bool
+    normalize_observations: bool
+    masked: bool
+    score_rows: bool
+    in_keys: Sequence[str | Sequence[str]] | None
+
+    def single_agent_policy(self, specs: EnvSpecs) -> ActorCritic:
+        network = self._network(specs)
+        reward = leaves_of(specs).returned_rewards[0]
+        return ActorCritic(network, self._value_mlp(network.body, num_values=reward.size))
+
+    def multi_agent_policy(self, specs: EnvSpecs, share_weights: bool, central_critic: bool) -> MultiAgentActorCritic:
+        groups = []
+        critics = []
+        for name, agents in specs.groups.items():
+            num_members = 1 if share_weights else len(agents)
+            members = [self._network(specs.of_agent(name)) for _ in range(num_members)]
+            group = GroupNetwork(specs, name, members)
+            groups.append(group)
+            critics.append(self._group_critic(specs, group, central_critic))
+        network = MultiAgentNetwork(groups, _multi_agent_signature(specs, groups, critics))
+        return MultiAgentActorCritic(network, critics)
+
+    def _network(self, specs: EnvSpecs) -> Network:
+        """Build the network of one agent, whose specs these are."""
+        head = _head_for(only_action(specs))
+        leaves = observation_leaves(specs, self.in_keys)
+        body = Body(
+            leaves,
+            normalize=self.normalize_observations,
+            previous_action_size=head.encoded_size if self.previous_action else 0,
+            recurrent=self.recurrent,
+            recurrent_size=self.recurrent_size,
+        )
+        mlp_class = MLP
+        if self.score_rows:
+            _check_row_for_each_action(leaves, body, head)
+            mlp_class = RowScorer
+        hidden_sizes = _hidden_sizes(self.hidden_sizes, body, default=_ON_POLICY_HIDDEN_SIZES)
+        # With so small a gain, the first actions hardly depend on the observation.
+        mlp = mlp_class(body.output_size, hidden_sizes, head.input_size, self.activation, output_gain=0.01)
+        return Network(body, mlp, head, specs, obey_mask=self.masked)
+
+    def _group_critic(self, specs: EnvSpecs, group: GroupNetwork, central_critic: bool) -> GroupCritic:
+        central = None
+        central_size = 0
+        if central_critic:
+            central = Body(central_leaves(specs), normalize=self.normalize_observations)
+            central_size = central.output_size
+        values = [self._value_mlp(member.body, num_values=1, central_size=central_size) for member in group.members]
+        return GroupCritic(group, values, central)
+
+    def _value_mlp(self, body: Body, num_values: int, central_size: int = 0) -> MLP:
+        """Build a critic's MLP, which reads the body's features and `central_size` more."""
+        hidden_sizes = _hidden_sizes(self.hidden_sizes, body, default=_ON_POLICY_HIDDEN_SIZES)
+        return MLP(body.output_size + central_size, hidden_sizes, num_values, self.activation, output_gain=1.0)
+
+
+def _head_for(action: Leaf) -> Head:
+    if action.kind == "text":
+        raise ValueError(f"{action.name} is text, which the built-in policies cannot write. Use a policy of your own.")
+    if action.kind == "box":
+        return GaussianHead(action)
+    if action.kind == "binary":
+        return BernoulliHead(action)
+    return CategoricalHead(action)
+
+
+def _hidden_sizes(given: Sequence[int] | None, body: Body, default: Sequence[int]) -> Sequence[int]:
     if given is None:
-        return () if body.has_image and len(body.keys) == 1 else default
+        # An image's encoder already ends in a hidden layer.
+        return () if body.reads_one_image else default
     if not isinstance(given, Sequence) or isinstance(given, str):
         raise ValueError(f"hidden_sizes must be a list such as [64, 64], not {given!r}")
     return given
+
+
+def _check_row_for_each_action(leaves: Sequence[Leaf], body: Body, head: Head) -> None:
+    """Raise `ValueError` unless the body's features are one observation that has a row for each discrete action."""
+    shapes = [leaf.shape for leaf in leaves]
+    num_rows = head.input_size
+    if not head.can_mask or shapes != [(num_rows, body.output_size / num_rows)]:
+        raise ValueError(
+            f"score_rows needs discrete actions, neither recurrent nor previous_action, and one observation of "
+            f"{num_rows} rows. The observation's shapes are {shapes}."
+        )
+
+
+def _multi_agent_signature(
+    specs: EnvSpecs, groups: Sequence[GroupNetwork], critics: Sequence[GroupCritic]
+) -> SpecSignature:
+    """Return a signature of all the observations that any group's network or critic reads."""
+    read_keys: set[Key] = set()
+    for group, critic in zip(groups, critics, strict=True):
+        read_keys.update(group.keys.inputs)
+        read_keys.update(map(as_key, critic.in_keys))
+    return SpecSignature(specs, [leaf.key for leaf in leaves_of(specs).observation if leaf.key in read_keys])

@@ -1,267 +1,172 @@
-"""The TensorDict modules around a network: the policy, and the parts that TorchRL's losses take."""
+"""The policies that the factories return: TensorDict modules around a network, with the parts that a loss takes.
+
+Those parts share the policy's weights. They are set through `__dict__`, since assigning them would register them as
+submodules, and every weight would be stored twice.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
-import torch
-from tensordict import TensorDictBase
-from tensordict.nn import (
-    InteractionType,
-    ProbabilisticTensorDictModule,
-    ProbabilisticTensorDictSequential,
-    TensorDictModuleBase,
-    TensorDictSequential,
-    interaction_type,
-)
-from torch import nn
-from torchrl.data import Unbounded
+from tensordict import TensorDictBase, unravel_key, unravel_key_list
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torch import Tensor, nn
 from torchrl.envs import TensorDictPrimer
-from torchrl.modules import QValueModule, recurrent_mode
+from torchrl.modules import QValueModule
 
-from ..common.internals import is_hooked
+from ..common.internals import convert_tensors, is_hooked
+from ..common.keys import Key
 from ..specs import EnvSpecs
-from ..specs.leaves import Key, Leaf
+from . import networks
+from .actor import Actor, ArgumentsModule, state_primer, write_action
+from .critics import ActionCritic, Critic, GroupCritic
 from .interface import ActingNetwork, BuiltInPolicy
-from .networks.heads import LOG_PROB, Head, Units
-from .networks.multi_agent import GroupNetwork, TeamNetwork
-from .networks.network import MLP, Body, Keys, Network
+from .networks.discrete_heads import EpsilonGreedyHead
+from .networks.layers import MLP, module_list
+from .networks.multi_agent import MultiAgentNetwork
+from .networks.network import Network, NetworkKeys
 
-
-def _keys(*keys: Key) -> list[Any]:
-    return [key[0] if len(key) == 1 else key for key in keys]
-
-
-def _body_keys(body: Body) -> list[Any]:
-    return _keys(*body.keys, *body.state_sizes, *([("is_init",)] if body.memory else []))
-
-
-def _act(network: Any, data: TensorDictBase) -> TensorDictBase:
-    greedy = interaction_type() not in (InteractionType.RANDOM, None)
-    for key, value in network(data, greedy, bool(recurrent_mode())).items():
-        data.set(key, value.contiguous())
-    return data
-
-
-def _primer(state: dict[Key, tuple[int, ...]]) -> TensorDictPrimer:
-    """How TorchRL's envs, and our collector, learn of a recurrent state."""
-    return TensorDictPrimer({key: Unbounded(shape) for key, shape in state.items()}, expand_specs=True)
-
-
-def _as_built(module: nn.Module) -> bool:
-    """The quick ways to act read a layer's weights and do not call it, so it must be one that we know."""
-    if type(module) in (nn.Linear, nn.Conv2d):
-        return module.bias is not None
-    return type(module) is nn.ModuleList or type(module).__module__.startswith(f"{__package__}.")
+_NETWORKS_PREFIX = f"{networks.__name__}."
 
 
 class Policy(TensorDictModuleBase, BuiltInPolicy):
-    """Writes an action: a sample, or the likeliest under any exploration type but RANDOM."""
+    """Writes an action: a sample, or the likeliest action under any exploration type but `RANDOM`."""
 
-    def __init__(self, network: Any, parts: Sequence[Keys] = ()) -> None:
-        """`parts` are the keys of each group's network, if there are groups."""
+    def __init__(self, network: Network | MultiAgentNetwork, keys_by_group: Sequence[NetworkKeys]) -> None:
+        """`keys_by_group` has the network's keys for each group of agents, or one entry if the env has no groups."""
         super().__init__()
-        self.network, parts = network, parts or [network.keys]
-        self.in_keys = _keys(*dict.fromkeys(key for part in parts for key in (*part.reads, *part.masks)))
-        self.out_keys = _keys(*(key for part in parts for key in part.writes))
-        self._state = {key: shape for part in parts for key, shape in part.state.items()}
+        self.network = network
+
+        in_keys: list[Key] = []
+        out_keys: list[Key] = []
+        self._state_shapes: dict[Key, tuple[int, ...]] = {}
+        for keys in keys_by_group:
+            in_keys += [key for key in keys.inputs if key not in in_keys]
+            out_keys += keys.outputs
+            self._state_shapes |= keys.state_shapes
+        self.in_keys = unravel_key_list(in_keys)
+        self.out_keys = unravel_key_list(out_keys)
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        return _act(self.network, data)
+        return write_action(self.network, data)
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Add a batch to the observation statistics. Call it after optimising, so that PPO's first ratio is 1."""
         self.network.update_normalization(batch)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
-        return _primer(self._state)
+        return state_primer(self._state_shapes)
 
     def acting_network(self) -> ActingNetwork | None:
-        """What a collector may run in our place, unless that would skip some of the user's code."""
-        hooked = any(map(is_hooked, self.modules()))
-        return None if hooked or self._overridden() or not all(map(_as_built, self.network.modules())) else self.network
-
-    def _overridden(self) -> bool:
-        return type(self).forward is not Policy.forward
+        if self._overrides_forward() or any(map(is_hooked, self.modules())):
+            return None
+        if not all(map(_is_built_in, self.network.modules())):
+            return None
+        return self.network
 
     def check_specs(self, specs: EnvSpecs) -> None:
-        """Unless the user's code runs first, and may adapt the env to the network."""
-        if not self._overridden() and not is_hooked(self, before_only=True):
-            self.network.fit.check(specs)
+        # The user's code may adapt the env's data to the network, if it runs first.
+        if not self._overrides_forward() and not is_hooked(self, before_only=True):
+            self.network.signature.check(specs)
+
+    def _overrides_forward(self) -> bool:
+        return type(self).forward is not Policy.forward
+
+
+def _is_built_in(module: nn.Module) -> bool:
+    """Whether a factory could have put this module in a network.
+
+    The quick ways to act read a layer's weights and do not call it, so they would skip the code of any other.
+    """
+    module_class = type(module)
+    if module_class in (nn.Linear, nn.Conv2d):
+        return module.bias is not None
+    return module_class is nn.ModuleList or module_class.__module__.startswith(_NETWORKS_PREFIX)
 
 
 class ActorCritic(Policy):
-    """A policy whose `actor` and `critic` share its parameters."""
+    """A policy with an `actor` and a `critic` for TorchRL's on-policy losses."""
 
     actor: Actor
     critic: Critic
 
     def __init__(self, network: Network, value: MLP) -> None:
-        super().__init__(network)
+        super().__init__(network, [network.keys])
         self.value = value
-        # Not registered, or every tensor would be in the state dict twice.
         self.__dict__.update(actor=Actor(network), critic=Critic(network.body, value))
 
 
 class QPolicy(Policy):
-    """An epsilon-greedy policy whose `qvalue`, for `DQNLoss`, shares its parameters."""
+    """An epsilon-greedy policy with a `qvalue` for `DQNLoss`."""
 
+    network: Network
     qvalue: TensorDictSequential
 
     def __init__(self, network: Network, action_space: str) -> None:
-        super().__init__(network)
-        greedy = QValueModule(action_space, out_keys=[*_keys(network.head.key), "action_value", "chosen_action_value"])
+        """`action_space` is TorchRL's word for how the action is encoded: "categorical" or "one-hot"."""
+        super().__init__(network, [network.keys])
         self.action_space = action_space
-        self.__dict__["qvalue"] = TensorDictSequential(_Arguments(network), greedy)
+        out_keys = [unravel_key(network.head.action_key), "action_value", "chosen_action_value"]
+        take_best = QValueModule(action_space, out_keys=out_keys)
+        self.__dict__.update(qvalue=TensorDictSequential(ArgumentsModule(network), take_best))
 
     @property
-    def epsilon(self) -> torch.Tensor:
+    def epsilon(self) -> Tensor:
         """The chance of a random action. Change it in place: `policy.epsilon.fill_(0.1)`."""
-        return cast(torch.Tensor, self.network.head.epsilon)
+        head = self.network.head
+        assert isinstance(head, EpsilonGreedyHead)
+        return head.epsilon
 
 
 class SoftActorCritic(Policy):
-    """A policy with an `actor` and a list of two `qvalues` for `SACLoss`, which trains its own copy of those."""
+    """A policy with an `actor` and a list of two `qvalues` for `SACLoss`, which trains its own copy of those.
+
+    The `qvalues` are not among the policy's weights, since a collector needs none of them.
+    """
 
     actor: Actor
     qvalues: list[ActionCritic]
 
     def __init__(self, network: Network, qvalues: list[ActionCritic]) -> None:
-        super().__init__(network)
+        super().__init__(network, [network.keys])
         self.__dict__.update(actor=Actor(network), qvalues=qvalues)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        """The critics are not registered, since a collector needs none of them. They still follow `to`."""
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """torch calls this for `to`, `cuda` and the like, which must reach the `qvalues` too."""
         for qvalue in self.qvalues:
-            qvalue._apply(*args, **kwargs)
-        return super()._apply(*args, **kwargs)
+            convert_tensors(qvalue, *args, **kwargs)
+        super()._apply(*args, **kwargs)
+        return self
 
 
-class ActionCritic(TensorDictModuleBase):
-    def __init__(self, body: Body, value: MLP, action: Leaf) -> None:
-        super().__init__()
-        self.body, self.value, self.units = body, value, Units(action)
-        self.in_keys, self.out_keys = _body_keys(body) + _keys(action.key), ["state_action_value"]
+class ActorAndCritic(NamedTuple):
+    """What a loss takes for one group of agents."""
 
-    def forward(self, data: TensorDictBase) -> TensorDictBase:
-        features, _ = self.body(data)
-        action = self.units(data[self.in_keys[-1]])
-        return data.set("state_action_value", self.value(torch.cat([features, action], -1)))
-
-
-class _Arguments(TensorDictModuleBase):
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.network, keys = network, network.keys
-        self.in_keys, self.out_keys = _keys(*keys.reads, *keys.masks), _keys(*keys.arguments)
-
-    def forward(self, data: TensorDictBase) -> TensorDictBase:
-        arguments = self.network.arguments(data, bool(recurrent_mode()))
-        return data.update(dict(zip(self.out_keys, arguments, strict=True)))
-
-
-class _Distribution:
-    """Stands where TorchRL expects a distribution's class."""
-
-    def __init__(self, head: Head) -> None:
-        self._head = head
-
-    def __call__(self, **arguments: torch.Tensor) -> torch.distributions.Distribution:
-        return self._head.distribution(*(arguments[key] for key in self._head.keys))
-
-
-class Actor(ProbabilisticTensorDictSequential, BuiltInPolicy):
-    """A probabilistic actor as losses expect, with shorter ways to its distribution and to a sample."""
-
-    def __init__(self, network: Any) -> None:
-        keys = network.keys
-        sampler = ProbabilisticTensorDictModule(
-            in_keys=dict(zip(network.head.keys, _keys(*keys.arguments), strict=True)),
-            out_keys=_keys(keys.action),
-            distribution_class=_Distribution(network.head),
-            default_interaction_type=InteractionType.RANDOM,
-            return_log_prob=bool(keys.log_probs),
-            log_prob_key=_keys(*keys.log_probs, LOG_PROB)[0],
-        )
-        super().__init__(_Arguments(network), sampler)
-        self.__dict__["_network"] = network
-        self.out_keys: list[Any] = [*self.out_keys, *(("next", *key) for key in keys.state)]
-
-    def get_dist(self, tensordict: TensorDictBase, *_: Any, **__: Any) -> torch.distributions.Distribution:
-        network = self._network
-        arguments = network.arguments(tensordict, bool(recurrent_mode()))
-        for key, value in zip(network.keys.arguments, arguments, strict=True):
-            tensordict.set(key, value)
-        return cast(Head, network.head).distribution(*arguments)
-
-    def forward(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
-        return super().forward(tensordict, *args, **kwargs) if args or kwargs else _act(self._network, tensordict)
-
-    def make_tensordict_primer(self) -> TensorDictPrimer:
-        return _primer(self._network.keys.state)
-
-    def acting_network(self) -> None:
-        """An actor is called as TensorDict calls it."""
-
-    def check_specs(self, specs: EnvSpecs) -> None:
-        if not is_hooked(self, before_only=True):
-            self._network.fit.check(specs)
-
-
-class Critic(TensorDictModuleBase):
-    """Writes `state_value`, with an entry for each component of the reward."""
-
-    def __init__(self, body: Body, value: nn.Module) -> None:
-        super().__init__()
-        self.body, self.value = body, value
-        self.in_keys, self.out_keys = _body_keys(body), ["state_value"]
-
-    def forward(self, data: TensorDictBase) -> TensorDictBase:
-        features, _ = self.body(data, bool(recurrent_mode()))
-        return data.set("state_value", self.value(features).float())
-
-
-class GroupCritic(TensorDictModuleBase):
-    """Writes each agent's `state_value`, from its own features and, if there is a `central` body, from that one's."""
-
-    def __init__(self, network: GroupNetwork, values: Sequence[MLP], central: Body | None) -> None:
-        super().__init__()
-        self.bodies = nn.ModuleList(member.body for member in network.members)
-        self.values, self.central, self._agents = nn.ModuleList(values), central, network.agents
-        self.in_keys = _keys(*dict.fromkeys([*network.keys.reads, *(central.keys if central else ())]))
-        self.out_keys = [(network.agents.group, "state_value")]
-
-    def forward(self, data: TensorDictBase) -> TensorDictBase:
-        parts, dims = self._agents.split(data)
-        shared, values = None if self.central is None else self.central(data)[0], []
-        for part, body, value in zip(parts, self.bodies, self.values, strict=True):
-            features, _ = body(part, bool(recurrent_mode()) and dims > 1)
-            if shared is not None:
-                features = torch.cat([features, shared.expand(len(features), *shared.shape)], -1)
-            values.append(value(features).float())
-        return data.set(self.out_keys[0], self._agents.join(values, dims))
-
-
-class GroupParts(NamedTuple):
     actor: Actor
     critic: GroupCritic
 
 
-class TeamActorCritic(Policy):
-    """For several agents. `groups` has each group's `actor` and `critic`; with one group, so has the policy itself."""
+class MultiAgentActorCritic(Policy):
+    """A policy for several agents, whose `groups` has an `actor` and a `critic` under each group's name.
 
-    groups: dict[str, GroupParts]
+    If there is only one group, the policy has them itself too.
+    """
 
-    def __init__(self, network: TeamNetwork, critics: Sequence[GroupCritic]) -> None:
+    def __init__(self, network: MultiAgentNetwork, critics: Sequence[GroupCritic]) -> None:
         super().__init__(network, [group.keys for group in network.groups])
-        self.values = nn.ModuleList(critic.values for critic in critics)
-        self.centrals = nn.ModuleList(critic.central for critic in critics if critic.central is not None)
-        pairs = zip(network.groups, critics, strict=True)
-        self.groups = {group.agents.group: GroupParts(Actor(group), critic) for group, critic in pairs}
-        if len(critics) == 1:
-            self.__dict__.update(next(iter(self.groups.values()))._asdict())
+        # These two register the weights that the critics do not share with the network.
+        self.values = nn.ModuleList(cast(nn.Module, critic.values) for critic in critics)
+        self.centrals = module_list(critic.central for critic in critics if critic.central is not None)
+
+        self.groups: dict[str, ActorAndCritic] = {}
+        for group, critic in zip(network.groups, critics, strict=True):
+            self.groups[group.splitter.group] = ActorAndCritic(Actor(group), critic)
+        if len(self.groups) == 1:
+            (only_group,) = self.groups.values()
+            self.__dict__.update(actor=only_group.actor, critic=only_group.critic)
 
     def update_normalization(self, batch: TensorDictBase) -> None:
-        for part in (self.network, *self.centrals):
-            part.update_normalization(batch)
+        super().update_normalization(batch)
+        for body in self.centrals:
+            body.update_normalization(batch)

@@ -1,163 +1,272 @@
-"""Networks for several agents: each group runs the networks of one agent, on all of its own."""
+"""Networks for an env with several agents, built from the `Network` of one agent.
+
+Agents come in groups. A batch keeps a group's values under the group's name, with a dimension for its agents after
+the batch's own dimensions. A group's networks are called its members: one that all its agents share, or one for each.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...common.keys import Key, Values
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
-from ...specs.leaves import PRESENT, Key
-from ..interface import ActingNetwork
-from .heads import Head
-from .network import Keys, Network, Values
-from .spec_signature import Fit
+from ...specs.leaves import PRESENT, Array
+from ..interface import ActingNetwork, PolicyFn
+from .heads import Arguments, Head
+from .layers import module_list
+from .network import Network, NetworkKeys
+from .recurrent import IS_INIT
+from .spec_signature import SpecSignature
 
-_IS_INIT: Key = ("is_init",)
+KeyT = TypeVar("KeyT", str, Key)
 
 
-class Agents:
-    """Between a batch's keys and those of one agent, for `parts` networks that divide a group among them."""
+class SplitBatch(NamedTuple):
+    """A group's values as a part for each member. The agents' dimension comes first there, so that time stays last."""
 
-    def __init__(self, specs: EnvSpecs, group: str, member: Network, parts: int) -> None:
-        self.group, self.count, self._parts = group, len(specs.groups[group]), parts
-        self.reads = [*member.keys.reads, *member.keys.masks]
-        self._dims = next(len(x.shape) for x in leaves_of(specs).observation if x.key == (group, *self.reads[0]))
+    parts: list[Values]
+    batch_ndim: int
 
-    def outer(self, key: Key) -> Key:
-        return key if key == _IS_INIT else ("next", self.group, *key[1:]) if key[0] == "next" else (self.group, *key)
+    @property
+    def has_time(self) -> bool:
+        return self.batch_ndim > 1
 
-    def split(self, data: Any, more: Sequence[Key] = ()) -> tuple[list[Values], int]:
-        """Each network's inputs, with its agents first, so that time stays last; and the batch's dimensions."""
-        dims, own = data[self.outer(self.reads[0])].ndim - self._dims, {}
-        for key in (*self.reads, *more):
-            if (value := data.get(self.outer(key), None)) is not None:
-                own[key] = value.expand(self.count, *value.shape) if key == _IS_INIT else value.movedim(dims, 0)
-        if self._parts == 1:
-            return [own], dims
-        return [{key: value[agent, None] for key, value in own.items()} for agent in range(self.count)], dims
+    def join(self, results: Sequence[Tensor]) -> Tensor:
+        """Join a result from each member, and put the agents' dimension back where a batch has it."""
+        joined = results[0] if len(results) == 1 else torch.cat(list(results))
+        return joined.movedim(0, self.batch_ndim)
 
-    def join(self, parts: Sequence[Tensor], dims: int) -> Tensor:
-        return (torch.cat(list(parts)) if parts[1:] else parts[0]).movedim(0, dims)
+    def join_by_key(self, results: Sequence[Mapping[KeyT, Tensor]]) -> dict[KeyT, Tensor]:
+        joined = {}
+        for key in results[0]:
+            joined[key] = self.join([result[key] for result in results])
+        return joined
+
+
+class GroupSplitter:
+    """Translates between a batch and the members of one group, which know only the keys and shapes of one agent."""
+
+    def __init__(self, specs: EnvSpecs, group: str, member_inputs: Sequence[Key], num_members: int) -> None:
+        self.group = group
+        self.num_agents = len(specs.groups[group])
+        self.member_inputs = list(member_inputs)
+        self._num_members = num_members
+
+        # Comparing one observation with its spec shows how many dimensions a batch has.
+        self._reference_key = self.batch_key(member_inputs[0])
+        shapes = {leaf.key: leaf.shape for leaf in leaves_of(specs).observation}
+        self._reference_ndim = len(shapes[self._reference_key])
+
+    def batch_key(self, member_key: Key) -> Key:
+        """Return where a batch has what a member knows by this key. `is_init` is the env's, and not a group's."""
+        if member_key == IS_INIT:
+            return member_key
+        if member_key[0] == "next":
+            return ("next", self.group, *member_key[1:])
+        return (self.group, *member_key)
+
+    def with_batch_keys(self, member_values: Values) -> Values:
+        return {self.batch_key(key): value for key, value in member_values.items()}
+
+    def split(self, batch: Values, extra_keys: Sequence[Key] = ()) -> SplitBatch:
+        """Give each member its inputs, and any of the `extra_keys` that the batch has."""
+        batch_ndim = batch[self._reference_key].ndim - self._reference_ndim
+        values = {}
+        for key in (*self.member_inputs, *extra_keys):
+            value = batch.get(self.batch_key(key), None)
+            if value is None:
+                continue
+            if key == IS_INIT:
+                values[key] = value.expand(self.num_agents, *value.shape)
+            else:
+                values[key] = value.movedim(batch_ndim, 0)
+
+        if self._num_members == 1:
+            return SplitBatch([values], batch_ndim)
+        parts = []
+        for agent in range(self.num_agents):
+            parts.append({key: value[agent, None] for key, value in values.items()})
+        return SplitBatch(parts, batch_ndim)
 
 
 class GroupNetwork(nn.Module):
-    """Stands where a `Network` does. `members` has one that all agents share, or one for each."""
+    """Runs one group's members on a batch. An `Actor` takes it in place of a `Network`, whose methods these mirror."""
 
     def __init__(self, specs: EnvSpecs, group: str, members: Sequence[Network]) -> None:
         super().__init__()
-        self.members: Any = nn.ModuleList(members)
-        self.agents = agents = Agents(specs, group, members[0], len(members))
-        own = members[0].keys
-        reads, masks, arguments, log_probs = (
-            list(map(agents.outer, keys)) for keys in (own.reads, own.masks, own.arguments, own.log_probs)
-        )
-        state = {agents.outer(key): (agents.count, *shape) for key, shape in own.state.items()}
-        self.keys = Keys(reads, masks, state, arguments, agents.outer(own.action), log_probs)
-        self.fit = Fit(specs, [*map(agents.outer, members[0].body.keys), *masks], masked=False)
+        member_keys = members[0].keys
+        self.members = module_list(members)
+        self.splitter = GroupSplitter(specs, group, member_keys.inputs, len(members))
+        self.keys = _keys_in_batch(member_keys, self.splitter)
+
+        observation_keys = [self.splitter.batch_key(key) for key in members[0].body.observation_keys]
+        if self.keys.mask is not None:
+            observation_keys.append(self.keys.mask)
+        self.signature = SpecSignature(specs, observation_keys)
 
     @property
     def head(self) -> Head:
-        """Any member's gives the distribution, whose arguments say all."""
-        return self.members[0].head  # type: ignore[no-any-return]
+        """Any member's head can make the whole group's distribution, which depends only on its arguments."""
+        return self.members[0].head
 
-    def arguments(self, inputs: Any, sequences: bool = False) -> tuple[Tensor, ...]:
-        parts, dims = self.agents.split(inputs)
-        found = [
-            member.arguments(part, sequences and dims > 1) for member, part in zip(self.members, parts, strict=True)
-        ]
-        return tuple(self.agents.join(argument, dims) for argument in zip(*found, strict=True))
+    def arguments(self, inputs: Values, sequences: bool = False) -> Arguments:
+        split = self.splitter.split(inputs)
+        results = []
+        for member, part in zip(self.members, split.parts, strict=True):
+            results.append(member.arguments(part, sequences and split.has_time))
+        return split.join_by_key(results)
 
-    def _each(self, call: Callable[[Network, Values, int], Values], inputs: Any) -> Values:
-        parts, dims = self.agents.split(inputs)
-        found = [call(member, part, dims) for member, part in zip(self.members, parts, strict=True)]
-        return {self.agents.outer(key): self.agents.join([own[key] for own in found], dims) for key in found[0]}
+    def forward(self, inputs: Values, greedy: bool, sequences: bool = False) -> Values:
+        split = self.splitter.split(inputs)
+        results = []
+        for member, part in zip(self.members, split.parts, strict=True):
+            results.append(member(part, greedy, sequences and split.has_time))
+        return self.splitter.with_batch_keys(split.join_by_key(results))
 
-    def forward(self, inputs: Any, greedy: bool, sequences: bool = False) -> Values:
-        return self._each(lambda member, part, dims: member(part, greedy, sequences and dims > 1), inputs)
+    def greedy(self, inputs: Values) -> Values:
+        split = self.splitter.split(inputs)
+        results = [member.greedy(part) for member, part in zip(self.members, split.parts, strict=True)]
+        return self.splitter.with_batch_keys(split.join_by_key(results))
 
-    def greedy(self, inputs: Any) -> Values:
-        return self._each(lambda member, part, _: member.greedy(part), inputs)
+    def inference_fn(self, greedy: bool) -> PolicyFn:
+        member_fns = [member.inference_fn(greedy) for member in self.members]
+        return _GroupInference(self.splitter, member_fns).act
 
-    def inference_fn(self, greedy: bool) -> Callable[[Any], Values]:
-        """As a member's, to which each agent of each env is a row."""
-        calls, count = [member.inference_fn(greedy) for member in self.members], self.agents.count
-        reads = [(key, self.agents.outer(key)) for key in self.agents.reads if key != _IS_INIT]
+    def update_normalization(self, batch: Values) -> None:
+        """Update each member's statistics from its own agents, in the steps in which they are present."""
+        split = self.splitter.split(batch, extra_keys=[PRESENT])
+        for member, part in zip(self.members, split.parts, strict=True):
+            present = part.get(PRESENT)
+            if present is None:
+                member.update_normalization(part)
+            elif present.any():
+                member.update_normalization({key: part[key][present] for key in member.body.observation_keys})
 
-        def act(inputs: Any) -> Values:
-            own = {key: inputs[outer] for key, outer in reads if outer in inputs}
-            if len(calls) == 1:
-                found = calls[0]({key: value.flatten(0, 1) for key, value in own.items()})
-                return {self.agents.outer(key): v.reshape(-1, count, *v.shape[1:]) for key, v in found.items()}
-            each = [call({key: value[:, agent] for key, value in own.items()}) for agent, call in enumerate(calls)]
-            return {self.agents.outer(key): _stack([part[key] for part in each]) for key in each[0]}
+    def member_outputs(self, outputs: Values) -> Values:
+        """Pick this group's outputs from those of all groups, and give them a member's keys."""
+        picked = {}
+        for key in self.members[0].keys.outputs:
+            batch_key = self.splitter.batch_key(key)
+            if batch_key in outputs:
+                picked[key] = outputs[batch_key]
+        return picked
+
+
+def _keys_in_batch(member: NetworkKeys, splitter: GroupSplitter) -> NetworkKeys:
+    """Return a whole group's keys, from those of a member."""
+    batch_key = splitter.batch_key
+    return NetworkKeys(
+        body_inputs=[batch_key(key) for key in member.body_inputs],
+        mask=None if member.mask is None else batch_key(member.mask),
+        state_shapes={batch_key(key): (splitter.num_agents, *shape) for key, shape in member.state_shapes.items()},
+        arguments={name: batch_key(key) for name, key in member.arguments.items()},
+        action=batch_key(member.action),
+        log_prob=None if member.log_prob is None else batch_key(member.log_prob),
+    )
+
+
+class _GroupInference:
+    """Takes one step for a group with its members' inference functions. Values have the shape `[envs, agents, ...]`."""
+
+    def __init__(self, splitter: GroupSplitter, member_fns: Sequence[PolicyFn]) -> None:
+        self._splitter = splitter
+        self._member_fns = member_fns
+        # A single step does not read `is_init`.
+        self._batch_keys = {key: splitter.batch_key(key) for key in splitter.member_inputs if key != IS_INIT}
+
+    def act(self, inputs: Values) -> Values:
+        group_inputs = {}
+        for key, batch_key in self._batch_keys.items():
+            if batch_key in inputs:
+                group_inputs[key] = inputs[batch_key]
+        if len(self._member_fns) == 1:
+            return self._act_with_shared_member(group_inputs)
+        return self._act_with_own_members(group_inputs)
+
+    def _act_with_shared_member(self, inputs: Values) -> Values:
+        """To the one member, each agent of each env is a row."""
+        (member_fn,) = self._member_fns
+        rows = {key: value.flatten(0, 1) for key, value in inputs.items()}
+        outputs = {}
+        for key, value in member_fn(rows).items():
+            outputs[self._splitter.batch_key(key)] = value.reshape(-1, self._splitter.num_agents, *value.shape[1:])
+        return outputs
+
+    def _act_with_own_members(self, inputs: Values) -> Values:
+        results = []
+        for agent, member_fn in enumerate(self._member_fns):
+            results.append(member_fn({key: value[:, agent] for key, value in inputs.items()}))
+        outputs = {}
+        for key in results[0]:
+            outputs[self._splitter.batch_key(key)] = _stack_agents([result[key] for result in results])
+        return outputs
+
+
+def _stack_agents(values: list[Tensor] | list[Array]) -> Tensor | Array:
+    if isinstance(values[0], np.ndarray):
+        return np.stack(values, 1)
+    return torch.stack(values, 1)
+
+
+class MultiAgentNetwork(nn.Module, ActingNetwork):
+    """The networks of all groups. `ActingNetwork` describes the methods that a collector calls.
+
+    Mending, checking and finishing outputs needs no weights, so a group's first member does it for all its agents.
+    """
+
+    def __init__(self, groups: Sequence[GroupNetwork], signature: SpecSignature) -> None:
+        super().__init__()
+        self.groups = module_list(groups)
+        self.signature = signature
+
+    def update_normalization(self, batch: Values) -> None:
+        for group in self.groups:
+            group.update_normalization(batch)
+
+    def forward(self, inputs: Values, greedy: bool, sequences: bool = False) -> Values:
+        outputs: Values = {}
+        for group in self.groups:
+            outputs |= group(inputs, greedy, sequences)
+        return outputs
+
+    def greedy(self, inputs: Values) -> Values:
+        outputs: Values = {}
+        for group in self.groups:
+            outputs |= group.greedy(inputs)
+        return outputs
+
+    def inference_fn(self, greedy: bool) -> PolicyFn:
+        group_fns = [group.inference_fn(greedy) for group in self.groups]
+
+        def act(inputs: Values) -> Values:
+            outputs: Values = {}
+            for group_fn in group_fns:
+                outputs |= group_fn(inputs)
+            return outputs
 
         return act
 
-    def _as_one(self, call: Callable[[Values], None], outputs: Values) -> None:
-        """What a member does to its outputs needs no weights, so one can do it for all."""
-        keys = self.members[0].keys.writes
-        call(own := {key: outputs[outer] for key in keys if (outer := self.agents.outer(key)) in outputs})
-        outputs.update({self.agents.outer(key): value for key, value in own.items()})
-
-    def on_random_action(self, outputs: Values, log_prob: Tensor) -> None:
-        """The log-probability of all agents' actions together says nothing of any one's, which the caller adds."""
-        unknown = log_prob.new_full((len(log_prob), self.agents.count), math.nan)
-        self._as_one(lambda own: self.members[0].on_random_action(own, unknown), outputs)
-
-    def finish(self, outputs: Values) -> None:
-        self._as_one(self.members[0].finish, outputs)
-
-    def check(self, outputs: Values) -> None:
-        self._as_one(self.members[0].check, outputs)
-
-    def update_normalization(self, batch: Any) -> None:
-        for member, part in zip(self.members, self.agents.split(batch, [PRESENT])[0], strict=True):
-            if (present := part.get(PRESENT)) is None:
-                member.update_normalization(part)
-            elif present.any():
-                member.update_normalization({key: part[key][present] for key in member.body.keys})
-
-
-def _stack(parts: list[Any]) -> Any:
-    return np.stack(parts, 1) if isinstance(parts[0], np.ndarray) else torch.stack(parts, 1)
-
-
-class TeamNetwork(nn.Module, ActingNetwork):
-    """Every group's network. This is what a collector's workers get."""
-
-    def __init__(self, groups: Sequence[GroupNetwork], fit: Fit) -> None:
-        super().__init__()
-        self.groups: Any = nn.ModuleList(groups)
-        self.fit = fit
-
-    def forward(self, inputs: Any, greedy: bool, sequences: bool = False) -> Values:
-        return {key: value for group in self.groups for key, value in group(inputs, greedy, sequences).items()}
-
-    def greedy(self, inputs: Any) -> Values:
-        return {key: value for group in self.groups for key, value in group.greedy(inputs).items()}
-
-    def inference_fn(self, greedy: bool) -> Callable[[Any], Values]:
-        calls = [group.inference_fn(greedy) for group in self.groups]
-        return lambda inputs: {key: value for call in calls for key, value in call(inputs).items()}
-
     def on_random_action(self, outputs: Values, log_prob: Tensor) -> None:
         for group in self.groups:
-            group.on_random_action(outputs, log_prob)
-
-    def finish(self, outputs: Values) -> None:
-        for group in self.groups:
-            group.finish(outputs)
+            # `log_prob` is that of all agents' actions together. The caller fills in each agent's own afterwards.
+            unknown = log_prob.new_full((len(log_prob), group.splitter.num_agents), math.nan)
+            member_outputs = group.member_outputs(outputs)
+            group.members[0].on_random_action(member_outputs, unknown)
+            outputs.update(group.splitter.with_batch_keys(member_outputs))
 
     def check(self, outputs: Values) -> None:
         for group in self.groups:
-            group.check(outputs)
+            group.members[0].check(group.member_outputs(outputs))
 
-    def update_normalization(self, batch: Any) -> None:
+    def finish(self, outputs: Values) -> None:
         for group in self.groups:
-            group.update_normalization(batch)
+            member_outputs = group.member_outputs(outputs)
+            group.members[0].finish(member_outputs)
+            outputs.update(group.splitter.with_batch_keys(member_outputs))

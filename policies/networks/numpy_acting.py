@@ -1,115 +1,219 @@
-"""Acting in NumPy, which on a small network takes less than half of torch's time.
+"""Copies in NumPy of a network's parts. On a small network they take less than half of torch's time.
 
-Each function here is for today's weights, has no gradients, and is None where it does not apply.
-A policy with hooks or layers of the user's never comes here.
+`Network.inference_fn` chooses among them. Each is made for today's weights and a fixed number of rows, and has no
+gradients. A policy with hooks or layers of the user's never comes here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ...specs.leaves import MASK, Array, Key
-from .encoders import CLIP, Vector
-from .heads import ILLEGAL, Categorical, Gaussian
+from ...common.keys import Key, Values
+from ...specs.leaves import MASK, Array
+from ..interface import PolicyFn
+from .body import Body
+from .continuous_heads import GaussianHead
+from .discrete_heads import ILLEGAL, CategoricalHead
+from .encoders import VectorEncoder
+from .heads import Head, NoiseBuffer
+from .layers import MLP
+from .normalizer import CLIP
 
-_ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
-    "tanh": lambda values: np.tanh(values, values),
-    "relu": lambda values: np.maximum(values, 0, out=values),
-}
-_SMALL = 128 * 128  # weights in a layer; past this NumPy would start threads of its own
-NOISE_STEPS = 32  # how far ahead a collector draws noise
+# From a step's inputs, which are tensors, to an array with a row for each env.
+ArrayFn = Callable[[Values], Array]
+
+# For a layer with more weights than this, NumPy would start threads of its own.
+_MAX_LAYER_WEIGHTS = 128 * 128
 
 
-def layers_function(mlp: Any) -> Callable[[Array], Array] | None:
-    """An MLP, for a fixed number of rows."""
-    if mlp.activation not in _ACTIVATIONS or not all(
-        weight.is_cpu and weight.dtype is torch.float32 and weight.numel() <= _SMALL for weight in mlp.parameters()
-    ):
-        return None
-    activation, last = _ACTIVATIONS[mlp.activation], len(mlp.layers) - 1
-    layers: list[tuple[Array, Array, bool]] = []
+def _tanh_in_place(values: Array) -> None:
+    np.tanh(values, values)
 
-    def run(values: Array) -> Array:
-        if not layers:
-            for depth, layer in enumerate(mlp.layers):
-                bias = np.tile(layer.bias.numpy(force=True), (len(values), 1))  # adding is slower if it broadcasts
-                layers.append((layer.weight.numpy(force=True).T.copy(), bias, depth < last))
-        for weight, bias, hidden in layers:
-            values = values.dot(weight)
-            values += bias
-            if hidden:
-                activation(values)
+
+def _relu_in_place(values: Array) -> None:
+    np.maximum(values, 0, out=values)
+
+
+_ACTIVATIONS = {"tanh": _tanh_in_place, "relu": _relu_in_place}
+
+
+def _repeat_for_rows(vector: Tensor, num_rows: int) -> Array:
+    """NumPy's arithmetic is slower when it has to broadcast."""
+    return np.tile(vector.numpy(force=True), (num_rows, 1))
+
+
+class _InputArray:
+    """Reads one input as an array. A rollout gives the same tensor at each step, so the array that views it is kept."""
+
+    def __init__(self, key: Key) -> None:
+        self._key = key
+        self._tensor: Tensor | None = None
+        self._array: Array = np.empty(0)
+
+    def read(self, inputs: Values) -> Array:
+        tensor = inputs[self._key]
+        if tensor is not self._tensor:
+            self._tensor = tensor
+            self._array = tensor.numpy()
+        return self._array
+
+
+class NumpyBody:
+    """A body that has no state, and reads one flat vector which it does not scale."""
+
+    @staticmethod
+    def supports(body: Body) -> bool:
+        encoder, *other_encoders = body.encoders
+        if other_encoders or body.state_sizes or type(encoder) is not VectorEncoder:
+            return False
+        return encoder.leaf_ndim == 1 and encoder.scale == 1
+
+    def __init__(self, body: Body) -> None:
+        (encoder,) = body.encoders
+        assert isinstance(encoder, VectorEncoder)
+        self._observation = _InputArray(body.observation_keys[0])
+        self._mean: Array | None = None
+        self._inverse_std: Array | None = None
+        if encoder.normalizer is not None:
+            self._mean = encoder.normalizer.mean.numpy()
+            self._inverse_std = encoder.normalizer.inverse_std().numpy()
+
+    def features(self, inputs: Values) -> Array:
+        values = self._observation.read(inputs).astype(np.float32, copy=False)
+        if self._mean is None or self._inverse_std is None:
+            return values
+        values = (values - self._mean) * self._inverse_std
+        # These two are quicker than `np.clip`.
+        np.maximum(values, -CLIP, out=values)
+        np.minimum(values, CLIP, out=values)
         return values
 
-    return run
+
+@dataclass(slots=True)
+class _Layer:
+    """A linear layer, with its weight transposed and its bias repeated for each row."""
+
+    weight: Array
+    bias: Array
+    activate: Callable[[Array], None] | None
 
 
-def _reader(key: Key) -> Callable[[Any], Array]:
-    """A rollout gives the same tensor at each step, so its view as an array is kept."""
-    tensor: Any = None
-    view: Array = np.empty(0)
+class NumpyMLP:
+    """A small `MLP` in float32 on the CPU."""
 
-    def read(inputs: Any) -> Array:
-        nonlocal tensor, view
-        if inputs[key] is not tensor:
-            tensor = inputs[key]
-            view = tensor.numpy()
-        return view
+    @staticmethod
+    def supports(mlp: MLP) -> bool:
+        if type(mlp) is not MLP or mlp.activation not in _ACTIVATIONS:
+            return False
+        for weight in mlp.parameters():
+            if not weight.is_cpu or weight.dtype is not torch.float32 or weight.numel() > _MAX_LAYER_WEIGHTS:
+                return False
+        return True
 
-    return read
+    def __init__(self, mlp: MLP) -> None:
+        self._mlp = mlp
+        self._layers: list[_Layer] = []  # They are made by the first call, which shows the number of rows.
+
+    def forward(self, values: Array) -> Array:
+        if not self._layers:
+            self._copy_layers(num_rows=len(values))
+        for layer in self._layers:
+            values = values.dot(layer.weight)
+            values += layer.bias
+            if layer.activate is not None:
+                layer.activate(values)
+        return values
+
+    def forward_tensor(self, features: Tensor) -> Tensor:
+        return torch.from_numpy(self.forward(features.numpy()))
+
+    def _copy_layers(self, num_rows: int) -> None:
+        activate = _ACTIVATIONS[self._mlp.activation]
+        for linear in self._mlp.layers:
+            weight = linear.weight.numpy(force=True).T.copy()
+            self._layers.append(_Layer(weight, _repeat_for_rows(linear.bias, num_rows), activate))
+        self._layers[-1].activate = None
 
 
-def _features_function(body: Any) -> Callable[[Any], Array]:
-    encoder, read = body.encoders[0], _reader(body.keys[0])
-    if len(body.keys) > 1 or type(encoder) is not Vector or encoder.dims != 1 or encoder.scale != 1:
-        encode = body.inference_fn()
-        return lambda inputs: encode(inputs)[0].numpy()
-    if (normalizer := encoder.normalizer) is None:
-        return lambda inputs: read(inputs).astype(np.float32, copy=False)
-    mean, factor = normalizer.mean.numpy(), normalizer.factor().numpy()
-
-    def normalized(inputs: Any) -> Array:
-        values: Array = (read(inputs).astype(np.float32, copy=False) - mean) * factor
-        return np.minimum(np.maximum(values, -CLIP, out=values), CLIP, out=values)
-
-    return normalized
+def has_numpy_form(head: Head) -> bool:
+    """Whether the head's action is one index or one vector of numbers, which `numpy_policy_fn` can choose."""
+    if type(head) is CategoricalHead:
+        return head.action_shape == () and head.action_dtype is torch.int64
+    return type(head) is GaussianHead and len(head.action_shape) == 1
 
 
-def act_function(network: Any, layers: Callable[[Array], Array], greedy: bool) -> Callable[[Any], Any] | None:
-    """A whole network without memory, for one choice or a vector of numbers. It takes tensors and gives arrays."""
-    head, masked = network.head, network.masked
-    discrete = type(head) is Categorical and not head.shape and head.dtype is torch.int64
-    if network.body.state_sizes or not (discrete or (type(head) is Gaussian and len(head.shape) == 1)):
-        return None
-    features, mask, key = _features_function(network.body), _reader(MASK), head.key
-    ahead: Iterator[Array] = iter(())
-    constants: list[Array] = []
+def numpy_policy_fn(
+    features_fn: ArrayFn, mlp: NumpyMLP, head: Head, masked: bool, noise: NoiseBuffer | None
+) -> PolicyFn:
+    """Return a function that takes tensors and gives arrays. With no `noise`, it takes the likeliest action."""
+    if isinstance(head, GaussianHead):
+        return _GaussianPolicy(features_fn, mlp, head, noise).act
+    return _CategoricalPolicy(features_fn, mlp, head, masked, noise).act
 
-    def noise(shape: tuple[int, ...]) -> Array:
-        nonlocal ahead
-        if (drawn := next(ahead, None)) is None:
-            ahead = iter(head.noise((NOISE_STEPS, *shape), "cpu").numpy())
-            drawn = next(ahead)
-        return drawn
 
-    def choose(inputs: Any) -> dict[Key, Array]:
-        logits = layers(features(inputs))
-        if masked:
-            logits = np.where(mask(inputs), logits, ILLEGAL)
-        return {("logits",): logits, key: (logits if greedy else logits + noise(logits.shape)).argmax(-1)}
+class _CategoricalPolicy:
+    """Acts as a network with a `CategoricalHead` does."""
 
-    def sample(inputs: Any) -> dict[Key, Array]:
-        loc = layers(features(inputs))
-        if not constants:
-            tensors = head.scale(), head.units.size, head.units.center
-            constants.extend(np.tile(tensor.numpy(force=True), (len(loc), 1)) for tensor in tensors)
-        scale, size, center = constants
-        loc *= size
-        loc += center
-        return {("loc",): loc, ("scale",): scale, key: loc if greedy else loc + scale * noise(loc.shape)}
+    def __init__(
+        self, features_fn: ArrayFn, mlp: NumpyMLP, head: Head, masked: bool, noise: NoiseBuffer | None
+    ) -> None:
+        self._features_fn = features_fn
+        self._mlp = mlp
+        self._action_key = head.action_key
+        self._mask = _InputArray(MASK) if masked else None
+        self._noise = noise
 
-    return choose if discrete else sample
+    def act(self, inputs: Values) -> Values:
+        logits = self._mlp.forward(self._features_fn(inputs))
+        if self._mask is not None:
+            logits = np.where(self._mask.read(inputs), logits, ILLEGAL)
+        scores = logits
+        if self._noise is not None:
+            scores = logits + self._noise.next_like(logits)
+        return {("logits",): logits, self._action_key: scores.argmax(-1)}
+
+
+@dataclass(slots=True)
+class _GaussianConstants:
+    """A `GaussianHead`'s scale, and its scaler's size and center, each repeated for every row."""
+
+    scale: Array
+    size: Array
+    center: Array
+
+
+class _GaussianPolicy:
+    """Acts as a network with a `GaussianHead` does."""
+
+    def __init__(self, features_fn: ArrayFn, mlp: NumpyMLP, head: GaussianHead, noise: NoiseBuffer | None) -> None:
+        self._features_fn = features_fn
+        self._mlp = mlp
+        self._head = head
+        self._action_key = head.action_key
+        self._noise = noise
+        self._constants: _GaussianConstants | None = None  # They are made by the first call.
+
+    def act(self, inputs: Values) -> Values:
+        loc = self._mlp.forward(self._features_fn(inputs))
+        if self._constants is None:
+            self._constants = self._copy_constants(num_rows=len(loc))
+        constants = self._constants
+        loc *= constants.size
+        loc += constants.center
+        action = loc
+        if self._noise is not None:
+            action = loc + constants.scale * self._noise.next_like(loc)
+        return {("loc",): loc, ("scale",): constants.scale, self._action_key: action}
+
+    def _copy_constants(self, num_rows: int) -> _GaussianConstants:
+        scaler = self._head.units
+        return _GaussianConstants(
+            scale=_repeat_for_rows(self._head.scale(), num_rows),
+            size=_repeat_for_rows(scaler.size, num_rows),
+            center=_repeat_for_rows(scaler.center, num_rows),
+        )

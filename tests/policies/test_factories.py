@@ -15,7 +15,7 @@ from toy_spaces import LISTED, nested_spaces
 
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.policies.networks.encoders import image_axes
-from rollspec.policies.networks.recurrent import Memory
+from rollspec.policies.networks.recurrent import GRUCore, LSTMCore
 from rollspec.specs import EnvSpecs, SpecRegistry
 from rollspec.specs.env_specs import leaves_of
 
@@ -102,7 +102,7 @@ def test_unrolling_repeats_the_collected_steps(mode, kind):
 
 def test_the_cells_equal_torchs():
     features, state = torch.randn(5, 3), [torch.randn(5, 4), torch.randn(5, 4)]
-    gru, lstm = Memory("gru", 3, 4), Memory("lstm", 3, 4)
+    gru, lstm = GRUCore(3, 4), LSTMCore(3, 4)
     for ours, theirs, order in [
         (gru, torch.nn.GRUCell(3, 4), [0, 1, 2]),
         (lstm, torch.nn.LSTMCell(3, 4), [0, 1, 3, 2]),
@@ -113,7 +113,8 @@ def test_the_cells_equal_torchs():
                     getattr(theirs, f"{part}_{name}").data.unflatten(0, (-1, 4))[order].flatten(0, 1)
                 )
         expected = (theirs(features, state[0]),) if ours is gru else theirs(features, state)
-        torch.testing.assert_close(tuple(ours(features, state[: len(expected)])), expected)
+        next_state = ours(features, dict(zip(ours.state_keys, state, strict=False)))
+        torch.testing.assert_close(tuple(next_state[key] for key in ours.state_keys), expected)
 
 
 def test_statistics_are_frozen_while_collecting_shared_with_the_loss_and_saved(mode):
@@ -181,7 +182,7 @@ def test_what_a_factory_cannot_build_it_says(factory, action, message):
 
 
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
-def test_a_flat_batch_carries_memory_only_through_rows_that_follow_each_other(recurrent):
+def test_a_flat_batch_carries_recurrent_state_only_through_rows_that_follow_each_other(recurrent):
     policy = scrambled(SpecRegistry().get("CartPole-v1"), recurrent=recurrent)
     flat = collect("CartPole-v1", policy, num_workers=0, steps=6).reshape(-1)
     shuffled, slices = flat[torch.randperm(18)], flat[[1, 2, 3, 8, 9, 10]]

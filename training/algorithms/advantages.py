@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.objectives.value import GAE
 
 from ...common.keys import Key, Values
-from ...policies.networks.encoders import CLIP, Normalizer
+from ...policies.networks.normalizer import CLIP, Normalizer
 from ...specs import EnvSpecs
 
 VALUE_BYTES = 16 * 2**20  # of observations that the critic is given at once

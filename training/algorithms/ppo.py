@@ -17,9 +17,9 @@ from torchrl.objectives import ClipPPOLoss
 
 from ...common.arguments import whole_number
 from ...common.keys import Key, Values, as_key, nest
-from ...policies.networks.encoders import Normalizer
+from ...policies.networks.body import sharing_features
 from ...policies.networks.heads import LOG_PROB
-from ...policies.networks.network import sharing_features
+from ...policies.networks.normalizer import Normalizer
 from ...specs import EnvSpecs
 from ..compiled.loss_step import LossStep
 from .advantages import VALUE_BYTES, Advantages, RewardScaler
