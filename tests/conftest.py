@@ -32,13 +32,22 @@ MODES = {
 
 
 @pytest.fixture(scope="session", autouse=True)
-def warm_templates():
-    """Collectors that are open together share a template; holding them spares each test the import of torch."""
-    templates = [ForkServer.acquire(modules, {}) for modules in ((), *PRELOADS.values())]
-    gc.freeze()  # spares every later collection the imported modules
-    yield
-    for template in templates:
-        template.release()
+def shared_fork_servers():
+    """Collectors that are open together share a fork server. Holding these spares each test the import of torch."""
+    acquire = ForkServer.acquire
+
+    def acquire_with_preload(modules, environ):
+        if not environ:
+            modules = (*modules, "worker_preload")
+        return acquire(modules, environ)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ForkServer, "acquire", acquire_with_preload)
+        servers = [ForkServer.acquire(modules, {}) for modules in ((), *PRELOADS.values())]
+        gc.freeze()  # Later collections then skip the imported modules.
+        yield
+        for server in servers:
+            server.release()
 
 
 @pytest.fixture(autouse=True)
