@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 from tensordict.nn import TensorDictModule
+from warm_python import WarmProcess
 
 from rollspec.collectors import MultiSyncCollector
 from rollspec.policies import actor_critic
@@ -72,10 +73,14 @@ def _environ():
     }
 
 
-def start(*arguments, **options):
+def start(*arguments, warm=False, **options):
+    """Start Python. A `warm` one has imported torch and rollspec already, which saves several seconds."""
+    arguments = [str(argument) for argument in arguments]
+    if warm:
+        return WarmProcess(arguments, _environ(), **options)
     pipe = subprocess.PIPE
     return psutil.Popen(
-        [sys.executable, *map(str, arguments)], stdout=pipe, stderr=pipe, text=True, env=_environ(), **options
+        [sys.executable, *arguments], stdin=pipe, stdout=pipe, stderr=pipe, text=True, env=_environ(), **options
     )
 
 
@@ -91,8 +96,10 @@ def script(source, name="script.py"):
     return name
 
 
-def rollspec(*arguments, code=0):
-    return python("-P", "-m", "rollspec.cli", *arguments, code=code)
+def rollspec(*arguments, code=0, warm=False):
+    """Run the command as its installed script does, without the working folder on the import path."""
+    flags = [] if warm else ["-P"]  # A warm interpreter has this flag already.
+    return python(*flags, "-m", "rollspec.cli", *arguments, code=code, warm=warm)
 
 
 def wait_until(condition, seconds=40):

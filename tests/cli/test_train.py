@@ -121,7 +121,7 @@ def test_the_users_own_env_factory_loss_and_callback_plug_in():
         "1",
     ]
     assert Path("never-closed").read_text() == "xx"
-    assert json.loads(rollspec("eval", "run", "--json", "--episodes", "2").stdout)["returns"] == [4, 4]
+    assert json.loads(rollspec("eval", "run", "--json", "--episodes", "2", warm=True).stdout)["returns"] == [4, 4]
 
 
 def test_a_run_killed_or_told_to_stop_ends_as_one_that_never_was():
@@ -137,7 +137,7 @@ def test_a_run_killed_or_told_to_stop_ends_as_one_that_never_was():
     main([*arguments, "hydra.run.dir=whole"])
 
     def interrupted(arguments, frames, stop):
-        process = start("-m", "rollspec.cli", *arguments)
+        process = start("-m", "rollspec.cli", *arguments, warm=True)
         wait_until(lambda: Path("parts/metrics.csv").exists() and len(rows("parts/metrics.csv")) * 256 >= frames)
         stop(process)
         process.communicate()
@@ -254,9 +254,9 @@ def test_a_copied_run_logs_into_the_copy_and_a_refused_command_changes_nothing(c
 
 def test_a_run_that_is_resumed_from_another_folder_keeps_its_mlflow_store(monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    rollspec("train", *ONE_PROCESS, "logger=mlflow", "hydra.run.dir=run")
+    rollspec("train", *ONE_PROCESS, "logger=mlflow", "hydra.run.dir=run", warm=True)
     monkeypatch.chdir("run")
-    rollspec("train", "resume=.", "total_frames=768")
+    rollspec("train", "resume=.", "total_frames=768", warm=True)
     assert Path("../mlflow.db").exists() and not Path("mlflow.db").exists()
 
 

@@ -142,7 +142,7 @@ def test_statistics_are_frozen_while_collecting_shared_with_the_loss_and_saved(m
         policy.load_state_dict(weights)
         print(torch.equal(policy(TensorDict({"observation": observation}))["loc"], loc))
         """
-        assert python(script(source)).stdout == "True\n"
+        assert python(script(source), warm=True).stdout == "True\n"
 
 
 def test_epsilon_greedy_explores_only_legal_actions():

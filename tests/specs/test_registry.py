@@ -178,7 +178,7 @@ def test_an_export_lets_a_machine_without_the_simulator_build_the_policy(registr
     registry.import_file("specs.json")
     print(actor_critic(registry.get("task")).load_state_dict(torch.load("weights.pt")))
     """
-    assert "All keys matched" in python(script(source)).stdout
+    assert "All keys matched" in python(script(source), warm=True).stdout
 
 
 def huge_box(data):

@@ -89,7 +89,7 @@ def test_a_fault_in_mid_write_leaves_the_previous_checkpoint(fault):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
     support.run(callbacks=[support.At(128, limit)], evaluation={{"episodes": 0}})
     """
-    result = python(script(source), code=-signal.SIGXFSZ if fault == "kill" else 1)
+    result = python(script(source), warm=True, code=-signal.SIGXFSZ if fault == "kill" else 1)
     assert fault == "kill" or "File too large. The earlier checkpoints are intact" in result.stderr
     assert torch.load("run/checkpoints/000000000064.pt", weights_only=True)["frames"] == 64
     assert run(resume=True)["frames"] == 192 and not list(Path("run/checkpoints").glob(".*"))
@@ -187,7 +187,7 @@ def test_a_checkpoint_is_never_unpickled_blindly():
 def test_a_version_1_run_loads_and_resumes():
     shutil.copytree(SAMPLES / "run-v1", "run")
     assert evaluate("CartPole-v1", load_policy("run"), episodes=3).lengths.min() > 5
-    python("-m", "rollspec.cli", "train", "resume=run", "total_frames=96")
+    python("-m", "rollspec.cli", "train", "resume=run", "total_frames=96", warm=True)
     assert [row["frames"] for row in rows("run/metrics.csv")] == ["32", "64", "96"]
 
 

@@ -73,7 +73,7 @@ for check in graph_checks.CHECKS:
 
 
 def test_the_algorithms_and_graphs_run_on_a_stand_in_device_and_an_observation_goes_there_once():
-    assert python(script(ON_A_STAND_IN)).stdout.split() == ["6"] * 4
+    assert python(script(ON_A_STAND_IN), warm=True).stdout.split() == ["6"] * 4
 
 
 def test_graphs_are_refused_on_the_cpu():

@@ -237,7 +237,7 @@ def test_everything_ends_with_the_caller_even_while_an_env_is_stuck(process_mode
             break
     """
     shared_files = set(Path("/dev/shm").glob("*rollspec*"))
-    caller = start(script(source), stdin=-1, start_new_session=True)
+    caller = start(script(source), warm=True, start_new_session=True)
     wait_until(Path("stuck").exists)
     family = caller.children(recursive=True)
     assert len(family) == 4

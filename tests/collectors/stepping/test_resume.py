@@ -66,7 +66,7 @@ def test_in_a_new_process():
         torch.testing.assert_close(support.take(collector).to_dict(), torch.load("expected.pt"), rtol=0, atol=0)
     print("same")
     """
-    assert python(script(source)).stdout.endswith("same\n")
+    assert python(script(source), warm=True).stdout.endswith("same\n")
 
 
 EVENTS = {
