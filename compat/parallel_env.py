@@ -20,8 +20,8 @@ from ..common.arguments import whole_number
 from ..common.internals import unchecked_tensordict
 from ..common.keys import Values, as_key, nest
 from ..specs import SpecMismatchError
-from .arguments import bind, each, signature_of
-from .members import FLAG_KEYS, FLAGS, OTHERS, STEPS, build_member, load_env_state
+from .torchrl_arguments import bind, each, signature_of
+from .worker_env import FLAG_KEYS, FLAGS, OTHERS, STEPS, build_member, load_env_state
 
 _SUPPORTED = ("num_workers", "create_env_fn", "create_env_kwargs", "device", "serial_for_single", "num_sub_threads")
 _TRUE = {"metadata_from_workers": [True], "use_buffers": [True], "daemon": [True]}

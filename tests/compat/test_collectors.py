@@ -27,7 +27,7 @@ from torchrl.modules import LSTMModule
 
 from rollspec import compat
 from rollspec.collectors import EnvError
-from rollspec.compat.shortcut import shortcut
+from rollspec.compat.numpy_step import shortcut
 from rollspec.policies import actor_critic
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")

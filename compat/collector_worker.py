@@ -12,8 +12,8 @@ import torch
 from ..common.captured_tensors import apply_tensor_changes, mark_captured
 from ..common.transform_statistics import read_statistics, write_statistics
 from ..specs import EnvSpecs
-from .loop import Loop
-from .policies import copy_weights
+from .policy_caller import copy_weights
+from .tensordict_rollout import Loop
 
 
 class Worker:

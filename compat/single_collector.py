@@ -13,11 +13,11 @@ from tensordict import TensorDictBase
 
 from ..common.arguments import whole_number
 from ..specs import EnvSpecs
-from .arguments import bind, signature_of
-from .base import SUPPORTED, TRUE, Base
-from .loop import Loop
-from .multi import MultiAsyncCollector, MultiSyncCollector
-from .policies import from_factory
+from .compat_collector import SUPPORTED, TRUE, Base
+from .multi_collectors import MultiAsyncCollector, MultiSyncCollector
+from .policy_caller import from_factory
+from .tensordict_rollout import Loop
+from .torchrl_arguments import bind, signature_of
 
 
 class Collector(Base):

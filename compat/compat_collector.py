@@ -17,8 +17,8 @@ from torchrl.collectors.utils import split_trajectories
 from torchrl.envs import ExplorationType
 
 from ..common.arguments import whole_number
-from .loop import TRAJ_IDS
-from .policies import copy_weights
+from .policy_caller import copy_weights
+from .tensordict_rollout import TRAJ_IDS
 
 SUPPORTED = {"create_env_fn", "policy", "policy_factory", "frames_per_batch", "total_frames", "create_env_kwargs"}
 SUPPORTED |= {"device", "storing_device", "policy_device", "env_device", "max_frames_per_traj", "init_random_frames"}

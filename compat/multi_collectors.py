@@ -18,10 +18,10 @@ from ..collectors import WorkerPool
 from ..common.arguments import whole_number
 from ..common.captured_tensors import TensorWatcher, find_captured
 from ..common.transform_statistics import merge_statistics
-from .arguments import bind, each, signature_of
-from .base import SUPPORTED, TRUE, Base
-from .policies import from_factory
-from .worker import Worker
+from .collector_worker import Worker
+from .compat_collector import SUPPORTED, TRUE, Base
+from .policy_caller import from_factory
+from .torchrl_arguments import bind, each, signature_of
 
 _SUPPORTED = SUPPORTED | {
     "num_workers",

@@ -15,9 +15,9 @@ from torchrl.modules import get_primers_from_module
 from ..collectors import EnvError
 from ..common.keys import as_key
 from ..common.transform_statistics import note_initial_statistics
-from .members import load_env_state
-from .policies import accelerated, adapted
-from .shortcut import shortcut, transforms_of
+from .numpy_step import shortcut, transforms_of
+from .policy_caller import accelerated, adapted
+from .worker_env import load_env_state
 
 TRAJ_IDS = ("collector", "traj_ids")
 

@@ -13,8 +13,8 @@ import torch
 from torchrl.envs import Compose, DoubleToFloat, EnvBase, InitTracker, RewardSum, StepCounter, TransformedEnv
 
 from ..common.internals import unchecked_tensordict
-from .members import FLAG_KEYS, FLAGS, STEPS, GymMember, is_bare
 from .parallel_env import ParallelEnv
+from .worker_env import FLAG_KEYS, FLAGS, STEPS, GymMember, is_bare
 
 Arrays = dict[str, Any]
 
