@@ -10,7 +10,8 @@ from torchrl.objectives import A2CLoss, ClipPPOLoss
 from rollspec.collectors import evaluate
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.training import DQN, PPO, SAC
-from rollspec.training.algorithms.ppo import RewardScaler
+from rollspec.training.algorithms.advantages import AdvantageEstimator
+from rollspec.training.algorithms.reward_scaler import RewardScaler
 
 
 def trained(env, factory, algorithm, batches, steps=16):
@@ -87,7 +88,7 @@ def test_advantages_against_numbers_worked_on_paper():
     with make(partial(toy_envs.Counter, 2, True), policy_factory=actor_critic, steps=3, num_workers=0) as collector:
         batch, last = take(collector), collector.policy.value.layers[-1]
     last.weight.data.zero_(), last.bias.data.fill_(4)
-    PPO(collector.policy, collector.specs)._add_advantages(batch, {"gamma": 0.5, "lmbda": 0.5})
+    AdvantageEstimator(collector.policy.critic, collector.specs, (), None, None).add_to(batch, gamma=0.5, lmbda=0.5)
     assert batch["advantage"][0, :, 0].tolist() == [-1.25, -1, -1]  # each error is 1 + 0.5 * 4 - 4
 
 
@@ -129,10 +130,10 @@ def test_values_taken_from_following_rows_are_those_of_the_critic(env, recurrent
     with make(env, policy_factory=partial(actor_critic, recurrent=recurrent), num_workers=0, steps=32) as collector:
         ppo, batch = PPO(collector.policy, collector.specs), take(collector)
     assert batch["next", "done"][:, :-1].any()
-    for own in ppo._advantages:
+    for own in (each.advantages for each in ppo._actor_critics):
         expected = own._values(batch["next"])
         with monkeypatch.context() as patch:
-            patch.setattr("rollspec.training.algorithms.advantages._FEW_BYTES", 0)
+            patch.setattr("rollspec.training.algorithms.advantages._MIN_REUSE_BYTES", 0)
             torch.testing.assert_close(own._next_values(batch, own._values(batch)), expected)
 
 

@@ -13,6 +13,7 @@ from rollspec.cli import main
 from rollspec.collectors import evaluate
 from rollspec.policies import actor_critic
 from rollspec.training import PPO, export_policy, load_policy
+from rollspec.training.algorithms.advantages import AdvantageEstimator
 
 SHIFTS = "toy_agents:Shifts"
 pytestmark = pytest.mark.filterwarnings("error:.*runs plainly")
@@ -71,7 +72,7 @@ def test_each_agent_bootstraps_by_its_own_flags():
     last = policy.groups["red"].critic.values[0].layers[-1]
     last.weight.data.zero_(), last.bias.data.fill_(8)
     batch["next", "red", "reward"].fill_(1)
-    PPO(policy, specs)._add_advantages(batch, {"gamma": 0.5, "lmbda": 1.0})
+    AdvantageEstimator(policy.groups["red"].critic, specs, ("red",), None, None).add_to(batch, gamma=0.5, lmbda=1.0)
     targets = batch["red", "value_target"][0, :6, :, 0].T
     assert targets[0, :2].tolist() == [3.5, 5]  # truncated
     assert targets[1, :4].tolist() == [1.875, 1.75, 1.5, 1]

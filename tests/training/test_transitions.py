@@ -14,8 +14,8 @@ from support import SAMPLES, make, run, take
 
 from rollspec.policies import q_network
 from rollspec.training import DQN
-from rollspec.training.algorithms import transition_storage
-from rollspec.training.algorithms.transition_storage import Transitions
+from rollspec.training.algorithms import column
+from rollspec.training.algorithms.transition_storage import TransitionStorage
 
 OBSERVATION, FOLLOWING = ("observation",), ("next", "observation")
 
@@ -26,9 +26,9 @@ OBSERVATION, FOLLOWING = ("observation",), ("next", "observation")
     st.sampled_from([np.uint16, np.float32, bool]),
 )
 def test_any_batches_come_back_as_they_went_in_also_through_a_state(capacity, batches, dtype):
-    rng, buffer, rows, last = np.random.default_rng(0), Transitions([OBSERVATION], capacity), [], {}
+    rng, buffer, rows, last = np.random.default_rng(0), TransitionStorage([OBSERVATION], capacity), [], {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transition_storage, "_BLOCK_BYTES", 16)
+        patch.setattr(column, "_BLOCK_BYTES", 16)
         for envs, steps, resize in batches:
             seen = rng.integers(0, 9, (envs, steps + 1, 2)).astype(dtype)
             seen[:, 0] = last.get(envs, seen[:, 0])
@@ -37,12 +37,14 @@ def test_any_batches_come_back_as_they_went_in_also_through_a_state(capacity, ba
             values = {("id",): ids, OBSERVATION: seen[:, :-1].reshape(-1, 2), FOLLOWING: following.reshape(-1, 2)}
             state, old = buffer.state_dict(), buffer
             if resize is not None:
-                buffer = Transitions([OBSERVATION], max(1, buffer.capacity + resize))
+                buffer = TransitionStorage([OBSERVATION], max(1, buffer.capacity + resize))
                 buffer.load_state_dict(state)
                 old.extend({key: np.zeros_like(value) for key, value in values.items()}, envs)  # which shares memory
             buffer.extend(values, envs)
             rows = [*rows, *zip(*(value.tolist() for value in values.values()), strict=True)][-buffer.capacity :]
-            assert sorted(zip(*(v.tolist() for v in buffer[np.arange(buffer.count)].values()), strict=True)) == rows
+            assert (
+                sorted(zip(*(v.tolist() for v in buffer.read(np.arange(buffer.count)).values()), strict=True)) == rows
+            )
 
 
 def test_each_observation_is_stored_once_and_saving_and_loading_copy_none():
@@ -69,7 +71,7 @@ def test_a_buffer_of_version_1_opens_whole():
     with make("CartPole-v1", policy_factory=partial(q_network, hidden_sizes=[4]), num_workers=0) as collector:
         dqn = DQN(collector.policy, collector.specs, buffer_size=50)
     dqn.load_state_dict(stored)
-    found, rows = dqn._replay._buffer[np.arange(50)], stored["replay"]["transitions"]
+    found, rows = dqn.replay_buffer._storage.read(np.arange(50)), stored["replay"]["transitions"]
     oldest_first = np.roll(np.arange(50), -(stored["replay"]["frames"] % 50))
     assert (found[FOLLOWING] == rows["next"]["observation"].numpy()[oldest_first]).all()
     assert (found["action",] == rows["action"].numpy()[oldest_first]).all()

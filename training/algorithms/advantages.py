@@ -1,130 +1,180 @@
-"""Advantages and value targets for PPO: of one agent, or of each agent in a group."""
+"""Advantages and value targets for PPO, by TorchRL's `GAE`: of one agent, or of each agent in a group."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.objectives.value import GAE
 
 from ...common.keys import Key, Values
-from ...policies.networks.normalizer import CLIP, Normalizer
 from ...specs import EnvSpecs
+from .reward_scaler import RewardScaler
 
-VALUE_BYTES = 16 * 2**20  # of observations that the critic is given at once
-_FEW_BYTES = 4 * 2**20
+_MAX_CRITIC_BYTES = 16 * 2**20  # Of observations that the critic is given at once.
+# From this size of a batch's observations on, finding which next values are known is quicker than computing them all.
+_MIN_REUSE_BYTES = 4 * 2**20
 
 
-class Advantages:
-    """Each component of the reward has its own value and advantage; the weights then join the advantages.
+class AdvantageEstimator:
+    """Each component of the reward has its own value and advantage. The reward's weights then join the advantages.
 
-    `prefix` is that of its keys: nothing, or a group's name. To GAE, each agent of each env is an env.
+    Args:
+        critic: Writes `state_value`, with an entry for each component.
+        specs: The env's.
+        prefix: What the keys that it reads and writes begin with: nothing, or the name of a group of agents.
+        reward_weights: None is 1 for each component.
+        reward_scaler: None leaves the rewards as they are.
     """
 
     def __init__(
-        self, critic: Any, specs: EnvSpecs, prefix: Key, weights: Sequence[float] | None, scaler: RewardScaler | None
+        self,
+        critic: TensorDictModuleBase,
+        specs: EnvSpecs,
+        prefix: Key,
+        reward_weights: Sequence[float] | None,
+        reward_scaler: RewardScaler | None,
     ) -> None:
-        self.critic, self.prefix, device = critic, prefix, next(critic.parameters()).device
-        rewards = specs.full_reward_spec
-        own = bool(prefix) and (*prefix, "reward") in rewards.keys(True)
-        shared = bool(prefix) and rewards.get("reward", None) is not None
-        self._reward_key = (*prefix, "reward") if own else ("reward",) if shared else specs.reward_key
-        components = rewards[self._reward_key].shape[own:].numel()
-        given = np.ones(components) if weights is None else np.asarray(weights, float)
-        if given.shape != (components,):
-            raise ValueError(f"reward_weights is {weights}, but the reward has {components} components")
-        self._weights = torch.tensor(given, dtype=torch.float32, device=device)
+        self._critic = critic
+        self._prefix = prefix
+        self._reward_scaler = reward_scaler
+        self._reward_key = _find_reward_key(specs, prefix)
+
+        reward_shape = specs.full_reward_spec[self._reward_key].shape
+        if prefix and self._reward_key == (*prefix, "reward"):
+            reward_shape = reward_shape[1:]  # The first dimension is the agents'.
+        device = next(critic.parameters()).device
+        self._reward_weights = _checked_weights(reward_weights, reward_shape.numel()).to(device)
         self._gae = GAE(gamma=1.0, lmbda=1.0, value_network=None, vectorized=False, device=device)
-        self.scaler = scaler
 
     @torch.no_grad()
-    def add(self, batch: TensorDictBase, gamma: float, lmbda: float) -> float:
-        """Write `advantage`, `value_target` and `state_value`. Return the share of variance that the values explain."""
-        value, prefix = self._values(batch), self.prefix
-        present = batch.get((*prefix, "mask"), None) if prefix else None
-
-        def rows(tensor: Tensor) -> Tensor:
-            """`[envs * agents, steps, components]`, also of what all agents share."""
-            if not prefix:
-                return tensor.expand_as(value)
-            return (
-                (tensor if tensor.ndim == value.ndim else tensor[:, :, None])
-                .expand_as(value)
-                .movedim(2, 1)
-                .flatten(0, 1)
-            )
-
-        reward, after = batch["next", *self._reward_key].float(), batch["next"]
-        ends = {name: rows(after.get((*prefix, name), after[name])) for name in ("done", "terminated")}
-        ends["done"] = ends["done"] | rows(after["done"])
-        reward = rows(reward) if present is None else rows(reward) * rows(present[..., None])
-        if self.scaler is not None:
-            reward = self.scaler.scale(reward, self._weights, rows(batch["is_init"]), gamma)
-        following = {"state_value": rows(self._next_values(batch, value)), "reward": reward, **ends}
+    def add_to(self, batch: TensorDictBase, gamma: float, lmbda: float) -> None:
+        """Write `advantage`, `value_target` and `state_value` into a `[num_envs, steps]` batch."""
+        value = self._values(batch)
         self._gae.gamma.fill_(gamma)
         self._gae.lmbda.fill_(lmbda)
-        found = self._gae(
-            TensorDict({"state_value": rows(value), "next": following}, reward.shape[:2], names=[None, "time"])
-        )
-        advantage, target = (found["advantage"] * self._weights).sum(-1, keepdim=True), found["value_target"]
-        if prefix:
-            advantage, target = (each.unflatten(0, (len(value), -1)).movedim(1, 2) for each in (advantage, target))
-        for name, tensor in {"advantage": advantage, "value_target": target, "state_value": value}.items():
-            batch.set((*prefix, name), tensor)
-        target, value = (target, value) if present is None else (target[present], value[present])
-        return 1 - float((target - value).var() / (target.var() + 1e-12)) if target.numel() > 1 else math.nan
+        estimates = self._gae(self._gae_inputs(batch, value, gamma))
+
+        advantage = (estimates["advantage"] * self._reward_weights).sum(-1, keepdim=True)
+        batch.set((*self._prefix, "advantage"), self._rows_to_agents(advantage, len(batch)))
+        batch.set((*self._prefix, "value_target"), self._rows_to_agents(estimates["value_target"], len(batch)))
+        batch.set((*self._prefix, "state_value"), value)
+
+    def explained_variance(self, batch: TensorDictBase) -> float:
+        """The share of the value targets' variance that the values explain, in a batch that `add_to` has filled."""
+        target = batch.get((*self._prefix, "value_target"))
+        value = batch.get((*self._prefix, "state_value"))
+        is_present = self._presence(batch)
+        if is_present is not None:
+            target = target[is_present]
+            value = value[is_present]
+        if target.numel() < 2:
+            return math.nan
+        return 1 - float((target - value).var() / (target.var() + 1e-12))
+
+    def normalize(self, minibatch: Values) -> Values:
+        """Return the minibatch with advantages of mean 0 and spread 1, among the agents that are present."""
+        key = (*self._prefix, "advantage")
+        advantage = minibatch[key]
+        is_present = self._presence(minibatch)
+        counted = advantage if is_present is None else advantage[is_present]
+        if counted.numel() < 2:
+            return minibatch
+        spread, mean = torch.std_mean(counted)
+        return minibatch | {key: (advantage - mean) / (spread + 1e-8)}
+
+    def _presence(self, data: TensorDictBase | Values) -> Tensor | None:
+        """Which agents of the group take part in each step. None stands for all."""
+        if not self._prefix:
+            return None
+        return data.get((*self._prefix, "mask"), None)
+
+    def _gae_inputs(self, batch: TensorDictBase, value: Tensor, gamma: float) -> TensorDict:
+        def as_rows(tensor: Tensor) -> Tensor:
+            return self._agents_to_rows(tensor, value.shape)
+
+        after = batch["next"]
+        terminated = as_rows(after.get((*self._prefix, "terminated"), after["terminated"]))
+        agent_done = as_rows(after.get((*self._prefix, "done"), after["done"]))
+        done = agent_done | as_rows(after["done"])
+
+        reward = as_rows(after[self._reward_key].float())
+        is_present = self._presence(batch)
+        if is_present is not None:
+            reward = reward * as_rows(is_present[..., None])
+        if self._reward_scaler is not None:
+            reward = self._reward_scaler.scale(reward, self._reward_weights, as_rows(batch["is_init"]), gamma)
+
+        next_value = as_rows(self._next_values(batch, value))
+        inputs = {
+            "state_value": as_rows(value),
+            "next": {"state_value": next_value, "reward": reward, "done": done, "terminated": terminated},
+        }
+        return TensorDict(inputs, reward.shape[:2], names=[None, "time"])
+
+    def _agents_to_rows(self, tensor: Tensor, value_shape: torch.Size) -> Tensor:
+        """To `[num_envs * num_agents, steps, components]`, since to GAE each agent of each env is an env."""
+        if not self._prefix:
+            return tensor.expand(value_shape)
+        is_shared_by_agents = tensor.ndim != len(value_shape)
+        if is_shared_by_agents:
+            tensor = tensor.unsqueeze(2)
+        return tensor.expand(value_shape).movedim(2, 1).flatten(0, 1)
+
+    def _rows_to_agents(self, tensor: Tensor, num_envs: int) -> Tensor:
+        """Back to `[num_envs, steps, num_agents, components]`, if there is a group."""
+        if not self._prefix:
+            return tensor
+        return torch.unflatten(tensor, 0, (num_envs, -1)).movedim(1, 2)
 
     def _values(self, data: TensorDictBase) -> Tensor:
-        """A recurrent critic takes one step here, from each row's stored state."""
-        rows = data.select(*self.critic.in_keys, strict=False).reshape(-1)
-        chunks = rows.chunk(1 + sum(tensor.nbytes for tensor in rows.values(True, True)) // VALUE_BYTES)
-        values = torch.cat([self.critic(chunk)[*self.prefix, "state_value"] for chunk in chunks])
-        return values.view(*data.shape, *values.shape[1 : 1 + len(self.prefix)], -1)
+        """The critic's, for each frame. A recurrent critic takes one step here, from the frame's stored state."""
+        frames = data.select(*self._critic.in_keys, strict=False).reshape(-1)
+        chunks = frames.chunk(1 + _num_bytes(frames) // _MAX_CRITIC_BYTES)
+        values = torch.cat([self._critic(chunk)[*self._prefix, "state_value"] for chunk in chunks])
+        agents_shape = values.shape[1:2] if self._prefix else ()
+        return values.view(*data.shape, *agents_shape, -1)
 
     def _next_values(self, batch: TensorDictBase, value: Tensor) -> Tensor:
-        """Most are those of the following rows. For large observations, finding which is quicker than the critic."""
-        after = batch["next"].select(*self.critic.in_keys, strict=False)
-        if sum(tensor.nbytes for tensor in after.values(True, True)) < _FEW_BYTES:
-            return self._values(after)
-        new = torch.ones(batch.shape, dtype=torch.bool, device=value.device)
-        pairs = ((tensor[:, :-1], batch[key][:, 1:]) for key, tensor in after.items(True, True))
-        new[:, :-1] = torch.stack([(a != b)[..., None].flatten(2).any(2) for a, b in pairs]).any(0)
-        return value.roll(-1, 1).index_put_((new,), self._values(after[new]))
+        """The critic's, for what follows each frame. Most are the `value` of the following frame."""
+        next_inputs = batch["next"].select(*self._critic.in_keys, strict=False)
+        if _num_bytes(next_inputs) < _MIN_REUSE_BYTES:
+            return self._values(next_inputs)
 
-    def normalized(self, minibatch: Values) -> Values:
-        """The advantage with a mean of 0 and a spread of 1, among the agents that are present."""
-        advantage, present = minibatch[key := (*self.prefix, "advantage")], minibatch.get((*self.prefix, "mask"))
-        if (known := advantage[present] if self.prefix and present is not None else advantage).numel() < 2:
-            return {}
-        spread, mean = torch.std_mean(known)
-        return {key: (advantage - mean) / (spread + 1e-8)}
+        is_new = torch.zeros(batch.shape, dtype=torch.bool, device=value.device)
+        is_new[:, -1] = True
+        for key, next_input in next_inputs.items(include_nested=True, leaves_only=True):
+            differs = next_input[:, :-1] != batch[key][:, 1:]
+            is_new[:, :-1] |= differs.unsqueeze(-1).flatten(2).any(2)
+        next_value = value.roll(-1, dims=1)
+        next_value[is_new] = self._values(next_inputs[is_new])
+        return next_value
 
 
-class RewardScaler:
-    """One scale for all components, so that the weights keep their meaning."""
+def _find_reward_key(specs: EnvSpecs, prefix: Key) -> Key:
+    """A group's own reward goes before one that all agents share."""
+    if prefix:
+        rewards = specs.full_reward_spec
+        if (*prefix, "reward") in rewards.keys(include_nested=True):
+            return (*prefix, "reward")
+        if rewards.get("reward", None) is not None:
+            return ("reward",)
+    return specs.reward_key
 
-    def __init__(self) -> None:
-        self._statistics = Normalizer(1)
-        self._returns = torch.zeros(())
 
-    def scale(self, reward: Tensor, weights: Tensor, is_init: Tensor, gamma: float) -> Tensor:
-        returns = (reward @ weights).T.double().numpy(force=True).copy()
-        kept = gamma * ~is_init[..., 0].T.numpy(force=True)
-        running = self._returns.numpy()
-        for step in range(len(returns)):
-            running = returns[step] = returns[step] + kept[step] * running
-        self._returns = torch.tensor(running)
-        self._statistics.update(torch.from_numpy(returns), robust=False)  # a rare reward is no outlier
-        return (reward / math.sqrt(float(self._statistics.variance) + 1e-8)).clamp(-CLIP, CLIP)
+def _checked_weights(weights: Sequence[float] | None, num_components: int) -> Tensor:
+    if weights is None:
+        return torch.ones(num_components, dtype=torch.float32)
+    array = np.asarray(weights, float)
+    if array.shape != (num_components,):
+        raise ValueError(f"reward_weights is {weights}, but the reward has {num_components} components")
+    return torch.tensor(array, dtype=torch.float32)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"statistics": self._statistics.state_dict(), "returns": self._returns}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._statistics.load_state_dict({"floor": self._statistics.floor, **state["statistics"]})
-        self._returns = state["returns"]
+def _num_bytes(data: TensorDictBase) -> int:
+    return sum(tensor.nbytes for tensor in data.values(include_nested=True, leaves_only=True))

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.objectives import DQNLoss, HardUpdate
 
 from ...common.arguments import whole_number
+from ...common.keys import Values
 from ...specs import EnvSpecs
-from .base import Algorithm, build_loss, check_setting, part_of
-from .replay_buffer import Experience
+from .losses import LossFactory, build_loss, policy_part
+from .off_policy import OffPolicyAlgorithm
+from .settings import check_setting
 
 
-class DQN(Algorithm):
+class DQN(OffPolicyAlgorithm):
     """DQN for a policy with a `.qvalue` and an `.epsilon`.
 
     Args:
@@ -31,7 +33,7 @@ class DQN(Algorithm):
         max_grad_norm: None does not clip.
         schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}`.
         loss: Called with the Q-network, and those of `DQNLoss`'s keywords that it takes.
-        compile: As for `LossStep`. "auto" records on the CPU, for under a million parameters.
+        compile: As for `LossStep`. "auto" traces on the CPU, for under a million parameters.
     """
 
     def __init__(
@@ -52,41 +54,43 @@ class DQN(Algorithm):
         double: bool = False,
         max_grad_norm: float | None = 10.0,
         schedules: Mapping[str, str] | None = None,
-        loss: Callable[..., Any] = DQNLoss,
+        loss: LossFactory = DQNLoss,
         compile: bool | str = "auto",
     ) -> None:
-        qvalue, self._epsilon = (part_of(policy, name, "DQN", "q_network") for name in ("qvalue", "epsilon"))
-        options = {
-            "action_space": getattr(policy, "action_space", "categorical"),
-            "loss_function": "smooth_l1",
-        }
-        settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "final_epsilon": final_epsilon}
+        qvalue = policy_part(policy, "qvalue", needed_by="DQN", factory="q_network")
+        epsilon = policy_part(policy, "epsilon", needed_by="DQN", factory="q_network")
+        action_space = getattr(policy, "action_space", "categorical")
         super().__init__(
-            build_loss(loss, qvalue, double_dqn=double, **options), settings, schedules, max_grad_norm, compile
+            build_loss(loss, qvalue, double_dqn=double, action_space=action_space, loss_function="smooth_l1"),
+            specs,
+            {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "final_epsilon": final_epsilon},
+            buffer_size=buffer_size,
+            minibatch_size=minibatch_size,
+            learning_starts=learning_starts,
+            updates_per_frame=updates_per_frame,
+            schedules=schedules,
+            max_grad_norm=max_grad_norm,
+            compile=compile,
         )
-        self._estimator = self.loss.value_estimator
-        self._targets = HardUpdate(self.loss, value_network_update_interval=0)  # at each of our calls
-        self._target_every = whole_number("target_update_every", target_update_every, 1)
-        self._exploration = check_setting("exploration_fraction", exploration_fraction)
-        self._replay = Experience(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
-        self._updates = 0
+        # With an interval of 0 it copies at every call, so `num_updates` is the only count that has to be saved.
+        self._target_updater = HardUpdate(self.loss, value_network_update_interval=0)
+        self._target_update_every = whole_number("target_update_every", target_update_every, 1)
+        self._exploration_fraction = check_setting("exploration_fraction", exploration_fraction)
+        self._epsilon = epsilon  # The policy's own tensor, so writing it changes how the policy acts.
         self._epsilon.fill_(1.0)
 
-    def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
-        self._estimator.gamma.fill_(settings["gamma"])
-        for minibatch in self._replay.minibatches(batch, self._epsilon.device):
-            self._step(minibatch, len(minibatch["next", "done"]))
-            self._updates += 1
-            if self._updates % self._target_every == 0:
-                self._targets.step()
-        left = max(0.0, 1 - done / self._exploration) if self._exploration else 0.0
-        self._epsilon.fill_(left + (1 - left) * settings["final_epsilon"])
+    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
+        super().learn(batch, settings, done)
+        self._epsilon.fill_(self._epsilon_at(done, settings["final_epsilon"]))
         return {"epsilon": float(self._epsilon)}
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"replay": self._replay.state_dict(), "updates": self._updates}
+    def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
+        self.optimize(minibatch)
+        if self.num_updates % self._target_update_every == 0:
+            self._target_updater.step()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._replay.load_state_dict(state["replay"])
-        self._updates = state["updates"]
+    def _epsilon_at(self, done: float, final_epsilon: float) -> float:
+        if not self._exploration_fraction:
+            return final_epsilon
+        share_left = max(0.0, 1 - done / self._exploration_fraction)
+        return share_left + (1 - share_left) * final_epsilon

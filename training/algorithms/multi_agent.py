@@ -1,4 +1,4 @@
-"""One loss for several agents, made of a TorchRL loss for each group."""
+"""PPO with several agents: finding each group's networks, and joining a TorchRL loss for each group into one."""
 
 from __future__ import annotations
 
@@ -7,45 +7,71 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torchrl.objectives import LossModule
 
+from ...common.keys import as_key
 from ...specs import EnvSpecs
-from .base import part_of
+from .losses import policy_part
+
+# TorchRL's name for each key that a loss reads, and the batch's name for it inside a group.
+_LOSS_KEYS = {
+    "advantage": "advantage",
+    "value_target": "value_target",
+    "value": "state_value",
+    "sample_log_prob": "action_log_prob",
+}
 
 
-def networks_of(policy: Any, specs: EnvSpecs) -> dict[str, Any]:
-    """What has each group's `.actor` and `.critic`."""
+def policies_by_group(policy: Any, specs: EnvSpecs) -> dict[str, Any]:
+    """For each group of agents, the part of the policy that has its `.actor` and `.critic`."""
     if len(specs.groups) == 1 and not hasattr(policy, "groups"):
         return dict.fromkeys(specs.groups, policy)
-    groups = part_of(policy, "groups", "PPO on several groups of agents", "actor_critic")
-    if missing := [group for group in specs.groups if group not in groups]:
+    parts = policy_part(policy, "groups", needed_by="PPO on several groups of agents", factory="actor_critic")
+    missing = [group for group in specs.groups if group not in parts]
+    if missing:
         raise ValueError(f"the policy's `.groups` lack {missing}")
-    return {group: groups[group] for group in specs.groups}
+    return {group: parts[group] for group in specs.groups}
 
 
 class GroupLosses(torch.nn.Module):
-    """Each entry's name ends with its group's. An agent that is absent counts as padding, which TorchRL leaves out."""
+    """Runs each group's loss, and returns all their entries, with the group's name at the end of each name.
 
-    def __init__(self, losses: Mapping[str, Any], specs: EnvSpecs) -> None:
+    An agent that is absent counts as padding, which TorchRL leaves out.
+    """
+
+    def __init__(self, losses: Mapping[str, LossModule], specs: EnvSpecs) -> None:
         super().__init__()
-        self.losses: Any = torch.nn.ModuleList(losses.values())
-        self._sizes = {group: len(specs.groups[group]) for group in losses}
+        self.losses = torch.nn.ModuleList(losses.values())
+        self._num_agents = {group: len(specs.groups[group]) for group in losses}
         for group, loss in losses.items():
-            actions = [
-                (group, *key) if isinstance(key, tuple) else (group, key)
-                for key in specs.full_action_spec[group].keys(True, True)
-            ]
-            keys = {"advantage": "advantage", "value_target": "value_target", "value": "state_value"}
-            keys |= {"sample_log_prob": "action_log_prob"}
-            known = {name: (group, key) for name, key in keys.items() if hasattr(loss.tensor_keys, name)}
-            loss.set_keys(**known, **({"action": actions[0]} if len(actions) == 1 else {}))
+            _point_at_group(loss, group, specs)
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        results: dict[str, Any] = {}
-        for group, size in self._sizes.items():
-            if (own := data.get(group, None)) is not None:
-                own.batch_size = [*data.shape, size]
-        for group, loss in zip(self._sizes, self.losses, strict=True):
-            present = data.get((group, "mask"), None)
-            given = data if present is None else data.copy().set(("collector", "mask"), present)
-            results |= {f"{name}_{group}": value for name, value in loss(given).items()}
-        return TensorDict(results)
+        # A minibatch is rebuilt from plain tensors, so its groups have lost the agents' batch dimension.
+        for group, num_agents in self._num_agents.items():
+            group_data = data.get(group, None)
+            if group_data is not None:
+                group_data.batch_size = [*data.shape, num_agents]
+
+        entries = {}
+        for group, loss in zip(self._num_agents, self.losses, strict=True):
+            for name, value in loss(_with_padding_mask(data, group)).items():
+                entries[f"{name}_{group}"] = value
+        return TensorDict(entries)
+
+
+def _point_at_group(loss: LossModule, group: str, specs: EnvSpecs) -> None:
+    """Have the loss read its inputs from under the group's name."""
+    keys = {name: (group, key) for name, key in _LOSS_KEYS.items() if hasattr(loss.tensor_keys, name)}
+    action_keys = list(specs.full_action_spec[group].keys(include_nested=True, leaves_only=True))
+    if len(action_keys) == 1:
+        loss.set_keys(**keys, action=(group, *as_key(action_keys[0])))
+    else:
+        loss.set_keys(**keys)
+
+
+def _with_padding_mask(data: TensorDictBase, group: str) -> TensorDictBase:
+    is_present = data.get((group, "mask"), None)
+    if is_present is None:
+        return data
+    return data.copy().set(("collector", "mask"), is_present)

@@ -2,29 +2,47 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
 from torchrl.modules.utils import get_primers_from_module
-from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives import ClipPPOLoss, LossModule
 
 from ...common.arguments import whole_number
-from ...common.keys import Key, Values, as_key, nest
-from ...policies.networks.body import sharing_features
-from ...policies.networks.heads import LOG_PROB
+from ...common.keys import Key, Values, as_key
 from ...policies.networks.normalizer import Normalizer
 from ...specs import EnvSpecs
-from ..compiled.loss_step import LossStep
-from .advantages import VALUE_BYTES, Advantages, RewardScaler
-from .base import Algorithm, build_loss, part_of
-from .multi_agent import GroupLosses, networks_of
+from .advantages import AdvantageEstimator
+from .base import Algorithm
+from .losses import LossFactory, build_loss, fixed_keywords, policy_part
+from .minibatches import any_tensor, shuffle_and_split, to_samples
+from .multi_agent import GroupLosses, policies_by_group
+from .ppo_step import PPOStep, with_rounded_log_probs
+from .reward_scaler import RewardScaler
+
+# TorchRL's default critic loss is not the literature's. A functional loss is only needed to swap in target networks.
+_LOSS_DEFAULTS = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
+
+
+class _ActorCritic(NamedTuple):
+    """What PPO has for an env's one agent, or for one group of its agents."""
+
+    prefix: Key  # What its keys in a batch begin with: nothing, or the group's name.
+    actor: TensorDictModuleBase
+    critic: TensorDictModuleBase
+    advantages: AdvantageEstimator
+    reward_scaler: RewardScaler | None
+
+    def label(self, name: str) -> str:
+        """The name of its metric or its saved state, which ends with any group's name."""
+        return "_".join([name, *self.prefix])
 
 
 class PPO(Algorithm):
@@ -49,7 +67,7 @@ class PPO(Algorithm):
         accumulation: Compute each minibatch's gradient in this many parts, to save memory.
         mixed_precision: Run the loss under bfloat16 autocast.
         loss: Called with the actor, the critic, and those of `ClipPPOLoss`'s keywords that it takes.
-        compile: As for `LossStep`. "auto" records on the CPU, for under a million parameters.
+        compile: As for `LossStep`. "auto" traces on the CPU, for under a million parameters.
     """
 
     def __init__(
@@ -74,167 +92,189 @@ class PPO(Algorithm):
         sequence_length: int | None = None,
         accumulation: int = 1,
         mixed_precision: bool = False,
-        loss: Callable[..., Any] = ClipPPOLoss,
+        loss: LossFactory = ClipPPOLoss,
         compile: bool | str = "auto",
     ) -> None:
         self._policy = policy
-        owners: dict[Key, Any] = (
-            {(group,): own for group, own in networks_of(policy, specs).items()} if specs.groups else {(): policy}
+        self._actor_critics = _find_actor_critics(policy, specs, reward_weights, normalize_rewards)
+        losses = [build_loss(loss, each.actor, each.critic, **_LOSS_DEFAULTS) for each in self._actor_critics]
+
+        coefficients = {"clip_epsilon": clip_epsilon, "entropy_coeff": entropy_coeff, "critic_coeff": critic_coeff}
+        # One that a user's loss lacks, or was given a value for, is no setting of ours to log, schedule or tune.
+        self._coefficient_names = [name for name in coefficients if _is_adjustable(name, losses[0], loss)]
+        settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda}
+        schedules = dict(schedules) if schedules else {}
+        for name, value in coefficients.items():
+            if name in self._coefficient_names:
+                settings[name] = value
+            else:
+                schedules.pop(name, None)
+
+        accumulation = whole_number("accumulation", accumulation, 1)
+        super().__init__(
+            _join_losses(losses, specs),
+            settings,
+            schedules=schedules,
+            max_grad_norm=max_grad_norm,
+            compile=compile,
+            adam_epsilon=1e-5,
+            make_step=functools.partial(PPOStep, accumulation=accumulation, mixed_precision=mixed_precision),
         )
-        pairs = [[part_of(own, name, "PPO", "actor_critic") for name in ("actor", "critic")] for own in owners.values()]
-        self._actors = [actor for actor, _ in pairs]
-        self._advantages = [
-            Advantages(critic, specs, prefix, reward_weights, RewardScaler() if normalize_rewards else None)
-            for prefix, (_, critic) in zip(owners, pairs, strict=True)
-        ]
-        self._device = next(pairs[0][1].parameters()).device
-        coefficients = {
-            "clip_epsilon": clip_epsilon,
-            "entropy_coeff": entropy_coeff,
-            "critic_coeff": critic_coeff,
-        }
-        # TorchRL's default critic loss is not the literature's. Not functional, since nothing is swapped.
-        options = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
-        losses = [build_loss(loss, *pair, **options) for pair in pairs]
-        built = GroupLosses(dict(zip(specs.groups, losses, strict=True)), specs) if specs.groups else losses[0]
-        # One that the user's loss lacks, or was given a value for, is no setting of ours to log or change.
-        given = getattr(loss, "keywords", {})
-        theirs = {
-            name for name in coefficients if name in given or not isinstance(getattr(losses[0], name, None), Tensor)
-        }
-        self._coefficients = {name: value for name, value in coefficients.items() if name not in theirs}
-        settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda, **self._coefficients}
-        schedules = {name: shape for name, shape in (schedules or {}).items() if name not in theirs}
-        step = functools.partial(_StepInParts, whole_number("accumulation", accumulation, 1), mixed_precision)
-        super().__init__(built, settings, schedules, max_grad_norm, compile, 1e-5, step)
-        self._own_loss = loss is not ClipPPOLoss  # a loss of the user's may read anything
-        self._keys = {
-            as_key(key) for actor, critic in pairs for key in (*actor.in_keys, *critic.in_keys, *actor.out_keys)
-        }
-        self._keys |= {
-            (*prefix, name) for prefix in owners for name in ("advantage", "value_target", *["mask"] * len(prefix))
-        }
         self._epochs = whole_number("epochs", epochs, 1)
         self._minibatch_size = whole_number("minibatch_size", minibatch_size, 2)
-        self._sequence_length = sequence_length and whole_number("sequence_length", sequence_length, 1)
-        self._recurrent = ("is_init",) in self._keys and _has_state(policy)
-        self._normalize_advantage, self._mixed_precision = normalize_advantage, mixed_precision
-        for part in built.modules() if specs.groups else self._actors[0].modules():
-            if isinstance(part, Normalizer):
-                part.blind()
+        self._sequence_length = whole_number("sequence_length", sequence_length, 1) if sequence_length else None
+        self._normalize_advantage = normalize_advantage
+        self._mixed_precision = mixed_precision
+        self._has_custom_loss = loss is not ClipPPOLoss
+        self._device = next(self._actor_critics[0].critic.parameters()).device
+        self._loss_keys = _keys_read_by_loss(self._actor_critics)
+        self._is_recurrent = ("is_init",) in self._loss_keys and _has_recurrent_state(policy)
+        self._batch_dims = 2 if self._is_recurrent else 1
+        _blind_new_normalizers(self.loss if specs.groups else self._actor_critics[0].actor)
 
-    @property
-    def _losses(self) -> list[Any]:
-        return list(self.loss.losses) if isinstance(self.loss, GroupLosses) else [self.loss]
+    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
+        for loss in self._torchrl_losses():
+            for name in self._coefficient_names:
+                getattr(loss, name).fill_(settings[name])
 
-    def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
-        for loss, name in itertools.product(losses := self._losses, self._coefficients):
-            getattr(loss, name).fill_(settings[name])
-        batch = (batch.to(self._device) if self._device.type != "cpu" else batch).copy()
-        explained = self._add_advantages(batch, settings)
-        with set_recurrent_mode(self._recurrent):
-            for minibatch, shape, last_epoch in self._minibatches(batch):
-                for loss in () if self._own_loss else losses:  # an entropy with no weight is only a metric
-                    vars(loss)["entropy_bonus"] = last_epoch or settings["entropy_coeff"] > 0
-                self._step(minibatch, *shape, diagnostics=last_epoch or self._own_loss)
+        if self._device.type != "cpu":
+            batch = batch.to(self._device)
+        batch = batch.copy()  # The caller's batch gets no new keys.
+        metrics = {}
+        for each in self._actor_critics:
+            each.advantages.add_to(batch, settings["gamma"], settings["lmbda"])
+            metrics[each.label("explained_variance")] = each.advantages.explained_variance(batch)
+
+        with set_recurrent_mode(self._is_recurrent):
+            self._run_epochs(batch, settings)
         if hasattr(self._policy, "update_normalization"):
             self._policy.update_normalization(batch)
-        return explained
+        return metrics
 
-    def _add_advantages(self, batch: TensorDictBase, settings: Mapping[str, float]) -> dict[str, float]:
-        gamma, lmbda = settings["gamma"], settings["lmbda"]
-        return {"_".join(["explained_variance", *own.prefix]): own.add(batch, gamma, lmbda) for own in self._advantages}
-
-    def _minibatches(self, batch: TensorDictBase) -> Iterator[tuple[Values, list[int], bool]]:
-        """Of frames; for a recurrent policy, of sequences."""
-        steps, shape = batch.shape[1], []
-        if self._recurrent:
-            shape = [self._sequence_length or steps]
-            if steps % shape[0]:
-                raise ValueError(f"sequence_length={shape[0]} does not divide the {steps} steps of a batch")
-        if not self._own_loss:
-            keys = [key for key in self._keys if key[0] != "next"]
-            batch = batch.select(*keys, strict=False)
-        # Indexing plain tensors is several times quicker than indexing a TensorDict.
-        columns = {as_key(key): value.reshape(-1, *shape, *value.shape[2:]) for key, value in batch.items(True, True)}
-        count = len(_any(columns))
-        size = max(1, self._minibatch_size * count // batch.numel())
+    def _run_epochs(self, batch: TensorDictBase, settings: Mapping[str, float]) -> None:
+        samples = self._to_samples(batch)
+        num_samples = len(any_tensor(samples))
+        frames_per_sample = batch.numel() // num_samples
+        samples_per_minibatch = max(1, self._minibatch_size // frames_per_sample)
+        num_minibatches = math.ceil(num_samples / samples_per_minibatch)
         if self._mixed_precision:
-            for actor, loss in zip(self._actors, self._losses, strict=True):
-                self._round_log_probs(actor, loss.tensor_keys, columns, size, shape)
-        whole = [self._normalized(columns)] if size >= count and not self._own_loss else None  # in any order
-        for epoch in range(self._epochs, 0, -1):
-            for values in whole or map(self._normalized, _shuffled(columns, count, -(-count // size))):
-                yield values, [len(_any(values)), *shape], epoch == 1
+            for each, loss in zip(self._actor_critics, self._torchrl_losses(), strict=True):
+                samples = with_rounded_log_probs(samples, each.actor, loss, samples_per_minibatch, self._batch_dims)
 
-    def _normalized(self, values: Values) -> Values:
-        for own in self._advantages if self._normalize_advantage else ():
-            values = values | own.normalized(values)
-        return values
+        # The order inside a single minibatch cannot matter to our own loss, so that is prepared only once.
+        must_shuffle = num_minibatches > 1 or self._has_custom_loss
+        minibatches: Iterable[Values] = [] if must_shuffle else [self._normalize_advantages(samples)]
+        for epoch in range(self._epochs):
+            if must_shuffle:
+                minibatches = map(self._normalize_advantages, shuffle_and_split(samples, num_minibatches))
+            diagnostics = epoch == self._epochs - 1 or self._has_custom_loss
+            if not self._has_custom_loss:
+                # With no weight the entropy is only a diagnostic, which other epochs need not compute.
+                self._set_entropy_bonus(diagnostics or settings["entropy_coeff"] > 0)
+            for minibatch in minibatches:
+                self.optimize(minibatch, batch_dims=self._batch_dims, diagnostics=diagnostics)
 
-    @torch.no_grad()
-    def _round_log_probs(self, actor: Any, keys: Any, columns: Values, size: int, shape: list[int]) -> None:
-        """Give the batch's log-probabilities the rounding of the loss's, or that alone would move the ratios."""
-        shifts = []
-        for parts in zip(*(column.split(size) for column in columns.values()), strict=True):
-            data, both = TensorDict(nest(dict(zip(columns, parts, strict=True))), [len(parts[0]), *shape]), []
-            for rounded in (True, False):
-                with torch.autocast(self._device.type, torch.bfloat16, enabled=rounded):
-                    both.append(actor.get_dist(data.copy()).log_prob(data[keys.action]).float())
-            shifts.append(both[0] - both[1])
-        key = as_key(getattr(keys, "sample_log_prob", LOG_PROB))
-        if key in columns:
-            columns[key] = columns[key] + torch.cat(shifts).view_as(columns[key])
+    def _to_samples(self, batch: TensorDictBase) -> Values:
+        """A sample is a frame; for a recurrent policy, a sequence of frames."""
+        if not self._has_custom_loss:  # A user's loss may read anything.
+            batch = batch.select(*self._loss_keys, strict=False)
+        if not self._is_recurrent:
+            return to_samples(batch, sequence_length=None)
+        num_steps = batch.shape[1]
+        sequence_length = num_steps if self._sequence_length is None else self._sequence_length
+        if num_steps % sequence_length:
+            raise ValueError(f"sequence_length={sequence_length} does not divide the {num_steps} steps of a batch")
+        return to_samples(batch, sequence_length)
 
-    @property
-    def _scalers(self) -> dict[str, Any]:
-        return {"_".join(["reward_scaler", *own.prefix]): own.scaler for own in self._advantages}
+    def _normalize_advantages(self, minibatch: Values) -> Values:
+        if self._normalize_advantage:
+            for each in self._actor_critics:
+                minibatch = each.advantages.normalize(minibatch)
+        return minibatch
+
+    def _set_entropy_bonus(self, enabled: bool) -> None:
+        for loss in self._torchrl_losses():
+            vars(loss)["entropy_bonus"] = enabled  # A module's own `__setattr__` is slow.
+
+    def _torchrl_losses(self) -> list[LossModule]:
+        """One for each of the actor-critics. They are looked up each time, since the user may replace `loss`."""
+        loss = self.loss
+        return list(loss.losses) if isinstance(loss, GroupLosses) else [loss]
 
     def inherit(self, state: Mapping[str, Any]) -> None:
-        for name, scaler in self._scalers.items():
-            if scaler is not None and state.get(name):  # the critic's values are in these units
-                scaler.load_state_dict(state[name] | {"returns": torch.zeros(())})
+        """Take another PPO's scale of rewards, since the critic's values are in those units."""
+        for each in self._actor_critics:
+            scaler_state = state.get(each.label("reward_scaler"))
+            if each.reward_scaler is not None and scaler_state:
+                each.reward_scaler.inherit(scaler_state)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {name: own and own.state_dict() for name, own in self._scalers.items()}
+        state = super().state_dict()
+        for each in self._actor_critics:
+            state[each.label("reward_scaler")] = None if each.reward_scaler is None else each.reward_scaler.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        for name, scaler in self._scalers.items():
-            if scaler is not None and state[name] is not None:
-                scaler.load_state_dict(state[name])
+        for each in self._actor_critics:
+            name = each.label("reward_scaler")
+            if each.reward_scaler is not None and state[name] is not None:
+                each.reward_scaler.load_state_dict(state[name])
 
 
-def _any(values: Values) -> Tensor:
-    return next(iter(values.values()))  # type: ignore[no-any-return]
+def _find_actor_critics(
+    policy: Any, specs: EnvSpecs, reward_weights: Sequence[float] | None, normalize_rewards: bool
+) -> list[_ActorCritic]:
+    policies: dict[Key, Any] = {(): policy}
+    if specs.groups:
+        policies = {(group,): part for group, part in policies_by_group(policy, specs).items()}
+
+    actor_critics = []
+    for prefix, part in policies.items():
+        actor = policy_part(part, "actor", needed_by="PPO", factory="actor_critic")
+        critic = policy_part(part, "critic", needed_by="PPO", factory="actor_critic")
+        reward_scaler = RewardScaler() if normalize_rewards else None
+        advantages = AdvantageEstimator(critic, specs, prefix, reward_weights, reward_scaler)
+        actor_critics.append(_ActorCritic(prefix, actor, critic, advantages, reward_scaler))
+    return actor_critics
 
 
-def _shuffled(columns: Values, count: int, parts: int) -> Iterator[Values]:
-    order = torch.randperm(count).to(_any(columns).device)
-    if sum(column.nbytes for column in columns.values()) < VALUE_BYTES:  # all at once
-        for own in zip(
-            *(column.index_select(0, order).tensor_split(parts) for column in columns.values()), strict=True
-        ):
-            yield dict(zip(columns, own, strict=True))
-    else:
-        for rows in order.tensor_split(parts):
-            yield {key: column.index_select(0, rows) for key, column in columns.items()}
+def _join_losses(losses: Sequence[LossModule], specs: EnvSpecs) -> LossModule:
+    if not specs.groups:
+        return losses[0]
+    return GroupLosses(dict(zip(specs.groups, losses, strict=True)), specs)
 
 
-class _StepInParts(LossStep):
-    def __init__(self, parts: int, mixed_precision: bool, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._parts, self._mixed_precision = parts, mixed_precision
-
-    def _losses(self, data: TensorDictBase) -> Iterator[tuple[TensorDictBase, float]]:
-        sharing: Any = sharing_features if type(self.loss) is ClipPPOLoss else contextlib.nullcontext
-        device = self._parameters[0].device.type
-        for part in data.chunk(self._parts) if self._parts > 1 else [data]:
-            with sharing(), torch.autocast(device, torch.bfloat16, enabled=self._mixed_precision):
-                results = self.loss(part)
-            yield results, len(part) / len(data)
+def _is_adjustable(coefficient: str, loss: LossModule, factory: LossFactory) -> bool:
+    is_tensor = isinstance(getattr(loss, coefficient, None), Tensor)
+    return is_tensor and coefficient not in fixed_keywords(factory)
 
 
-def _has_state(policy: Any) -> bool:
-    found = get_primers_from_module(policy, warn=False) if isinstance(policy, torch.nn.Module) else None
-    return found is not None and any(len(primer.primers.keys()) for primer in getattr(found, "transforms", [found]))
+def _keys_read_by_loss(actor_critics: Sequence[_ActorCritic]) -> list[Key]:
+    """The keys of a batch that `ClipPPOLoss` needs."""
+    keys = []
+    for each in actor_critics:
+        keys += [*each.actor.in_keys, *each.critic.in_keys, *each.actor.out_keys]
+        keys += [(*each.prefix, "advantage"), (*each.prefix, "value_target")]
+        if each.prefix:
+            keys.append((*each.prefix, "mask"))
+    distinct_keys = dict.fromkeys(map(as_key, keys))
+    return [key for key in distinct_keys if key[0] != "next"]
+
+
+def _has_recurrent_state(policy: Any) -> bool:
+    """A TorchRL module declares its recurrent state in a primer. Several primers come as one `Compose`."""
+    if not isinstance(policy, torch.nn.Module):
+        return False
+    found = get_primers_from_module(policy, warn=False)
+    if found is None:
+        return False
+    primers = getattr(found, "transforms", [found])
+    return any(len(primer.primers.keys()) > 0 for primer in primers)
+
+
+def _blind_new_normalizers(network: torch.nn.Module) -> None:
+    """A normaliser that has no statistics yet gives zeros, until `learn` has shown it the first batch."""
+    for module in network.modules():
+        if isinstance(module, Normalizer):
+            module.blind()

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded
-from torchrl.objectives import SACLoss, SoftUpdate
+from torchrl.objectives import LossModule, SACLoss, SoftUpdate
 
 from ...common.internals import move_towards
+from ...common.keys import Values
 from ...common.migrations.weights import upgrade_weights
 from ...common.weights import load_weights, weights_of
 from ...specs import EnvSpecs
-from .base import Algorithm, build_loss, check_setting, part_of
-from .replay_buffer import Experience
+from .losses import LossFactory, build_loss, policy_part
+from .off_policy import OffPolicyAlgorithm
+from .settings import check_setting
 
 
-class SAC(Algorithm):
+class SAC(OffPolicyAlgorithm):
     """SAC, with a learned entropy weight, for a policy with an `.actor` and a list of `.qvalues`.
 
     Args:
@@ -33,7 +35,7 @@ class SAC(Algorithm):
         max_grad_norm: None does not clip.
         schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}`.
         loss: Called with the actor, the critics, and those of `SACLoss`'s keywords that it takes.
-        compile: As for `LossStep`. "auto" records on the CPU, for under a million parameters.
+        compile: As for `LossStep`. "auto" traces on the CPU, for under a million parameters.
     """
 
     def __init__(
@@ -51,57 +53,90 @@ class SAC(Algorithm):
         updates_per_frame: float = 1.0,
         max_grad_norm: float | None = None,
         schedules: Mapping[str, str] | None = None,
-        loss: Callable[..., Any] = SACLoss,
+        loss: LossFactory = SACLoss,
         compile: bool | str = "auto",
     ) -> None:
-        actor, qvalues = (part_of(policy, name, "SAC", "soft_actor_critic") for name in ("actor", "qvalues"))
-        self._device = next(actor.parameters()).device
-        options = {"num_qvalue_nets": len(qvalues), "loss_function": "l2", "action_spec": specs.action_spec}
-        if isinstance(box := specs.action_spec, Bounded):  # a component whose bounds are equal is a constant
-            options["target_entropy"] = -float((box.space.high > box.space.low).sum())
-        module = build_loss(loss, actor, [qvalue.to(self._device) for qvalue in qvalues], **options)
-        settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma}
-        super().__init__(module, settings, schedules, max_grad_norm, compile)
-        self._estimator = self.loss.value_estimator
+        super().__init__(
+            _build_sac_loss(loss, policy, specs),
+            specs,
+            {"lr": lr, "weight_decay": weight_decay, "gamma": gamma},
+            buffer_size=buffer_size,
+            minibatch_size=minibatch_size,
+            learning_starts=learning_starts,
+            updates_per_frame=updates_per_frame,
+            schedules=schedules,
+            max_grad_norm=max_grad_norm,
+            compile=compile,
+        )
         self._tau = check_setting("tau", tau)
-        SoftUpdate(self.loss, tau=self._tau)  # which gives the targets their first values
-        self._replay = Experience(specs, buffer_size, minibatch_size, learning_starts, updates_per_frame)
-        self.loss.target_entropy  # noqa: B018 (it becomes a buffer when first read, and checkpoints hold buffers)
+        SoftUpdate(self.loss, tau=self._tau)  # Building it gives the target networks their first values.
+        self._target_weights = _find_target_weights(self.loss)
+        # TorchRL makes this a buffer when it is first read. It must exist before a checkpoint's weights are loaded.
+        self.loss.target_entropy  # noqa: B018
 
-    def _learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
-        self._estimator.gamma.fill_(settings["gamma"])
-        targets, sources = self._target_pairs()
-        for minibatch in self._replay.minibatches(batch, self._device):
-            self._step(minibatch, len(minibatch["next", "done"]))
-            if targets:
-                move_towards(targets, sources, self._tau)
-        return {}
+    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
+        self._target_weights = _find_target_weights(self.loss)  # The user may have replaced the loss.
+        return super().learn(batch, settings, done)
 
-    def _target_pairs(self) -> tuple[list[Tensor], list[Tensor]]:
-        """To be moved in one call: `SoftUpdate.step` takes as long as a small network's gradient."""
-        own = weights_of(self.loss)
-        pairs = [
-            (tensor, own.get(name.removeprefix("target_")))
-            for name, tensor in own.items()
-            if name.startswith("target_")
-        ]
-        moved = [
-            (target.data, source.data) for target, source in pairs if source is not None and source.is_floating_point()
-        ]
-        return [target for target, _ in moved], [source for _, source in moved]
+    def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
+        self.optimize(minibatch)
+        targets, sources = self._target_weights
+        if targets:
+            # One call moves them all. `SoftUpdate.step` would take as long as a small network's gradient.
+            move_towards(targets, sources, self._tau)
 
     def inherit(self, state: Mapping[str, Any]) -> None:
-        """The critics and the entropy's weight live in the loss, and new ones would undo the actor."""
-        own, stored = weights_of(self.loss), state.get("loss", {})
-        if "log_alpha" in stored:
-            kept = {name: tensor for name, tensor in upgrade_weights(stored, own).items() if name in own}
-            load_weights(
-                self.loss, own | {n: tensor for n, tensor in kept.items() if "qvalue" in n or n == "log_alpha"}
-            )
+        """Take another SAC's critics and entropy weight. They live in the loss, and new ones would undo the actor."""
+        stored_weights = state.get("loss", {})
+        if "log_alpha" not in stored_weights:
+            return
+        weights = weights_of(self.loss)
+        for name, tensor in upgrade_weights(stored_weights, weights).items():
+            if name in weights and ("qvalue" in name or name == "log_alpha"):
+                weights[name] = tensor
+        load_weights(self.loss, weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"replay": self._replay.state_dict()}
+        """SAC's saved state has no count of updates. The optimiser's count of its steps serves on loading."""
+        state = super().state_dict()
+        del state["updates"]
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._replay.load_state_dict(state["replay"])
+        step_counts = [int(entry.get("step", 0)) for entry in state["optimizer"]["state"].values()]
+        super().load_state_dict({**state, "updates": max(step_counts, default=0)})
+
+
+def _build_sac_loss(factory: LossFactory, policy: Any, specs: EnvSpecs) -> LossModule:
+    actor = policy_part(policy, "actor", needed_by="SAC", factory="soft_actor_critic")
+    qvalues = policy_part(policy, "qvalues", needed_by="SAC", factory="soft_actor_critic")
+    device = next(actor.parameters()).device
+    qvalues = [qvalue.to(device) for qvalue in qvalues]
+
+    action_spec = specs.action_spec
+    defaults = {"num_qvalue_nets": len(qvalues), "loss_function": "l2", "action_spec": action_spec}
+    if isinstance(action_spec, Bounded):
+        # A component whose bounds are equal is a constant, and has no entropy to aim at.
+        can_vary = action_spec.space.high > action_spec.space.low
+        defaults["target_entropy"] = -float(can_vary.sum())
+    return build_loss(factory, actor, qvalues, **defaults)
+
+
+class _TargetWeights(NamedTuple):
+    """The tensors of a loss's target networks, and in the same order the trained tensors that they follow."""
+
+    targets: list[Tensor]
+    sources: list[Tensor]
+
+
+def _find_target_weights(loss: LossModule) -> _TargetWeights:
+    weights = weights_of(loss)
+    found = _TargetWeights([], [])
+    for name, target in weights.items():
+        if not name.startswith("target_"):
+            continue
+        source = weights.get(name.removeprefix("target_"))
+        if source is not None and source.is_floating_point():
+            found.targets.append(target.data)
+            found.sources.append(source.data)
+    return found

@@ -1,154 +1,179 @@
-"""A replay buffer that stores each observation once, and is saved and loaded without a copy."""
+"""The arrays of a `ReplayBuffer`, which hold each observation once.
+
+A transition's next observation is usually the observation of the same env's following transition, so each row has a
+link in place of a copy. A link of 0 or more is the following row. Where no row follows, as at the end of an episode or
+of a batch, the next observation is a "final" one: it is kept apart, and the link is `~place` for its place there.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ...common.keys import Key
+from .column import Array, Column
 
-Array = NDArray[Any]
 FORMAT = "rollspec-transitions"
-_BLOCK_BYTES = 8 * 2**20
+VERSION = 2
+_REFILL_ROWS = 256  # Copied at a time, so that a refill needs little extra memory.
+
+Transitions = Mapping[Key, Array]  # Each array has a row for each transition.
 
 
-class Column:
-    """Rows in blocks, which are allocated when first written, and copied before a write if a state shares them."""
+class Ring(Protocol):
+    """Rows of transitions, of which the oldest is overwritten first."""
 
-    def __init__(self, shape: Sequence[int], dtype: Any, capacity: int) -> None:
-        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
-        self._length = max(1, min(capacity, _BLOCK_BYTES // max(1, math.prod(shape) * self.dtype.itemsize)))
-        self._blocks: list[Array] = []
-        self._shared: set[int] = set()
+    count: int  # The rows in use.
+    cursor: int  # The row that is written next.
 
-    def __getitem__(self, rows: Array) -> Array:
-        if len(self._blocks) == 1:
-            return self._blocks[0].take(rows, 0)
-        values, (blocks, places) = np.empty((len(rows), *self.shape), self.dtype), np.divmod(rows, self._length)
-        for block in np.unique(blocks).tolist():
-            values[blocks == block] = self._blocks[block][places[blocks == block]]
-        return values
-
-    def __setitem__(self, rows: Array, values: Array) -> None:
-        blocks, places = np.divmod(rows, self._length)
-        for block in np.unique(blocks).tolist():
-            while block >= len(self._blocks):
-                self._blocks.append(self._new_block())
-            if block in self._shared:
-                self._shared.remove(block)
-                old, self._blocks[block] = self._blocks[block], self._new_block()
-                self._blocks[block][: len(old)] = old
-            self._blocks[block][places[blocks == block]] = values[blocks == block]
-
-    def _new_block(self) -> Array:
-        return np.zeros((self._length, *self.shape), self.dtype)
-
-    def state_dict(self, count: int) -> dict[str, Any]:
-        """Of the first `count` rows, as bytes: torch cannot store every dtype."""
-        used = [block[: count - n * self._length] for n, block in enumerate(self._blocks) if n * self._length < count]
-        self._shared = set(range(len(used)))
-        blocks = [torch.from_numpy(block.reshape(len(block), -1).view(np.uint8)) for block in used]
-        return {"shape": self.shape, "dtype": self.dtype.str, "length": self._length, "blocks": blocks}
-
-    @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> Column:
-        self = cls(state["shape"], state["dtype"], 1)
-        self._blocks = [block.numpy().view(self.dtype).reshape(len(block), *self.shape) for block in state["blocks"]]
-        self._length, self._shared = state["length"], set(range(len(self._blocks)))
-        return self
+    def read(self, rows: Array) -> Transitions: ...
 
 
-class Transitions:
-    """A ring of rows. A row's next observation is that of a later row where the two are equal, and else a final one.
+class TransitionStorage:
+    """A `Ring` of up to `capacity` transitions. Each has the `observation_keys`, and the same keys under `next`."""
 
-    `observed` are the keys that `next` has too.
-    """
+    def __init__(self, observation_keys: Sequence[Key], capacity: int) -> None:
+        self.capacity = capacity
+        self.count = 0
+        self.cursor = 0
+        self._observation_keys = list(observation_keys)
+        self._next_keys = {("next", *key): key for key in observation_keys}
+        # The column of one of `_next_keys` has only the final observations, by place. All others go by row.
+        self._columns: dict[Key, Column] = {}
+        self._links = np.zeros(capacity, np.int64)
+        self._place_is_used = np.zeros(0, bool)
+        self._last_rows = np.zeros(0, np.int64)  # Each env's latest, which the next batch may go on from.
 
-    def __init__(self, observed: Sequence[Key], capacity: int) -> None:
-        self._observed, self.capacity = list(observed), capacity
-        self.count = self._cursor = 0
-        self._columns: dict[Key, Column] = {}  # a key of `observed` has its final observations under `next`
-        self._links = np.zeros(capacity, np.int64)  # the following row, or the complement of a final one's place
-        self._finals = np.zeros(0, bool)  # which places are in use
-        self._open = np.zeros(0, np.int64)  # each env's last row, which the next batch may go on from
-
-    def extend(self, values: Mapping[Key, Array], num_envs: int) -> None:
-        """Add the rows of each env in turn."""
-        size = len(next(iter(values.values())))
-        if size > self.capacity:
-            return self.extend({key: value[-self.capacity :] for key, value in values.items()}, 1)
-        self._columns = self._columns or {k: Column(v.shape[1:], v.dtype, self.capacity) for k, v in values.items()}
-        rows, steps = (self._cursor + np.arange(size)) % self.capacity, size // num_envs
-        if len(self._open) == num_envs:
-            places = ~self._links[self._open]
-            goes_on = self._equal(
-                {k: self._columns["next", *k][places] for k in self._observed}, values, np.s_[::steps]
-            )
-            self._finals[places[goes_on]], self._links[self._open[goes_on]] = False, rows[::steps][goes_on]
-        dropped = self._links[rows[rows < self.count]]
-        self._finals[~dropped[dropped < 0]] = False
-        following = {key: values["next", *key] for key in self._observed}
-        final = ~np.append(self._equal({k: v[:-1] for k, v in following.items()}, values, np.s_[1:]), False)
-        final[steps - 1 :: steps] = True
-        self._links[rows], places = np.roll(rows, -1), self._claim(int(final.sum()))
-        self._links[rows[final]] = ~places
+    def read(self, rows: Array) -> dict[Key, Array]:
+        links = self._links[rows]
+        is_final = links < 0
+        following_rows = np.maximum(links, 0)
+        final_places = ~links[is_final]
+        transitions = {}
         for key, column in self._columns.items():
-            if key[0] == "next" and key[1:] in following:
-                column[places] = values[key][final]
+            if key in self._next_keys:
+                observations = self._columns[self._next_keys[key]].read(following_rows)
+                observations[is_final] = column.read(final_places)
+                transitions[key] = observations
             else:
-                column[rows] = values[key]
-        self._open, self._cursor = rows[steps - 1 :: steps], int(rows[-1] + 1) % self.capacity
-        self.count = min(self.count + size, self.capacity)
+                transitions[key] = column.read(rows)
+        return transitions
 
-    def _equal(self, following: Mapping[Key, Array], values: Mapping[Key, Array], rows: slice) -> Array:
-        same = [(one == values[key][rows]).all(tuple(range(1, one.ndim))) for key, one in following.items()]
-        return np.all(same, 0)  # type: ignore[no-any-return]
+    def extend(self, transitions: Transitions, num_envs: int) -> None:
+        """Add an equal number of transitions from each env: all of the first env's, then all of the second's."""
+        num_rows = len(next(iter(transitions.values())))
+        if num_rows > self.capacity:
+            latest = {key: array[-self.capacity :] for key, array in transitions.items()}
+            self.extend(latest, num_envs=1)
+            return
+        if not self._columns:
+            for key, array in transitions.items():
+                self._columns[key] = Column(array.shape[1:], array.dtype, self.capacity)
 
-    def _claim(self, count: int) -> Array:
-        if (lacking := count - int((~self._finals).sum())) > 0:
-            self._finals = np.append(self._finals, np.zeros(lacking, bool))
-        places = np.flatnonzero(~self._finals)[:count]
-        self._finals[places] = True
+        rows = (self.cursor + np.arange(num_rows)) % self.capacity
+        num_steps = num_rows // num_envs
+        first_steps = slice(0, None, num_steps)
+        last_steps = slice(num_steps - 1, None, num_steps)
+
+        if len(self._last_rows) == num_envs:
+            self._link_last_rows(rows[first_steps], self._observations(transitions, first_steps))
+        self._free_places_of(rows[rows < self.count])
+
+        is_final = np.ones(num_rows, bool)
+        is_final[:-1] = ~self._leads_to_following_row(transitions)
+        is_final[last_steps] = True
+        self._write(rows, transitions, is_final)
+
+        self._last_rows = rows[last_steps]
+        self.cursor = (self.cursor + num_rows) % self.capacity
+        self.count = min(self.count + num_rows, self.capacity)
+
+    def _observations(self, transitions: Transitions, steps: slice) -> list[Array]:
+        return [transitions[key][steps] for key in self._observation_keys]
+
+    def _leads_to_following_row(self, transitions: Transitions) -> Array:
+        """For each row but the last, whether its next observation is the following row's observation."""
+        next_observations = [transitions[key][:-1] for key in self._next_keys]
+        return _equal_rows(next_observations, self._observations(transitions, slice(1, None)))
+
+    def _link_last_rows(self, new_rows: Array, new_observations: list[Array]) -> None:
+        """Where an env goes on from its last stored row, link that row to the new one, and drop its final copy."""
+        places = ~self._links[self._last_rows]
+        final_observations = [self._columns[key].read(places) for key in self._next_keys]
+        goes_on = _equal_rows(final_observations, new_observations)
+        self._place_is_used[places[goes_on]] = False
+        self._links[self._last_rows[goes_on]] = new_rows[goes_on]
+
+    def _free_places_of(self, overwritten_rows: Array) -> None:
+        links = self._links[overwritten_rows]
+        self._place_is_used[~links[links < 0]] = False
+
+    def _claim_places(self, count: int) -> Array:
+        num_lacking = count - np.count_nonzero(~self._place_is_used)
+        if num_lacking > 0:
+            self._place_is_used = np.append(self._place_is_used, np.zeros(num_lacking, bool))
+        places = np.flatnonzero(~self._place_is_used)[:count]
+        self._place_is_used[places] = True
         return places
 
-    def __getitem__(self, rows: Array) -> dict[Key, Array]:
-        links, values = self._links[rows], {}
+    def _write(self, rows: Array, transitions: Transitions, is_final: Array) -> None:
+        places = self._claim_places(int(is_final.sum()))
+        self._links[rows] = np.roll(rows, -1)
+        self._links[rows[is_final]] = ~places
         for key, column in self._columns.items():
-            if key[0] == "next" and key[1:] in self._observed:
-                values[key] = self._columns[key[1:]][np.maximum(links, 0)]
-                values[key][links < 0] = column[~links[links < 0]]
+            if key in self._next_keys:
+                column.write(places, transitions[key][is_final])
             else:
-                values[key] = column[rows]
-        return values
+                column.write(rows, transitions[key])
+
+    def refill(self, source: Ring) -> None:
+        """Copy as many of another ring's latest transitions as fit, the oldest first."""
+        oldest_first = np.roll(np.arange(source.count), -source.cursor)
+        rows = oldest_first[-self.capacity :]
+        for start in range(0, len(rows), _REFILL_ROWS):
+            self.extend(source.read(rows[start : start + _REFILL_ROWS]), num_envs=1)
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {("next", *key): len(self._finals) for key in self._observed}
-        arrays = {"links": self._links[: self.count], "finals": self._finals, "open": self._open}
+        columns = {}
+        for key, column in self._columns.items():
+            num_rows = len(self._place_is_used) if key in self._next_keys else self.count
+            columns[key] = column.state_dict(num_rows)
         return {
             "format": FORMAT,
-            "version": 2,
-            "ring": (self.capacity, self.count, self._cursor),
-            "columns": {key: column.state_dict(counts.get(key, self.count)) for key, column in self._columns.items()},
-            **{name: torch.tensor(array) for name, array in arrays.items()},
+            "version": VERSION,
+            "ring": (self.capacity, self.count, self.cursor),
+            "columns": columns,
+            "links": torch.tensor(self._links[: self.count]),
+            "finals": torch.tensor(self._place_is_used),
+            "open": torch.tensor(self._last_rows),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Into a buffer that is empty."""
+        """This storage must be empty. Its capacity may differ from the saved one."""
         capacity, count, cursor = state["ring"]
         if capacity != self.capacity:
-            (stored := Transitions(self._observed, capacity)).load_state_dict(state)
-            return self.refill(stored, count, cursor)
-        self.count, self._cursor = count, cursor
-        self._columns = {key: Column.from_state(column) for key, column in state["columns"].items()}
-        self._links[:count], self._finals, self._open = (state[n].numpy().copy() for n in ("links", "finals", "open"))
+            saved = TransitionStorage(self._observation_keys, capacity)
+            saved.load_state_dict(state)
+            self.refill(saved)
+            return
+        self.count = count
+        self.cursor = cursor
+        for key, column_state in state["columns"].items():
+            self._columns[key] = Column(column_state["shape"], column_state["dtype"], capacity)
+            self._columns[key].load_state_dict(column_state)
+        self._links[:count] = state["links"].numpy()
+        self._place_is_used = state["finals"].numpy().copy()
+        self._last_rows = state["open"].numpy().copy()
 
-    def refill(self, stored: Any, count: int, cursor: int) -> None:
-        """From another ring, oldest first."""
-        order = np.roll(np.arange(count), -cursor)[-self.capacity :]
-        for start in range(0, len(order), 256):
-            self.extend(stored[order[start : start + 256]], 1)
+
+def _equal_rows(arrays: Sequence[Array], others: Sequence[Array]) -> Array:
+    """For each row, whether every array equals its counterpart there."""
+    equal_by_array = []
+    for array, other in zip(arrays, others, strict=True):
+        within_row = tuple(range(1, array.ndim))
+        equal_by_array.append((array == other).all(axis=within_row))
+    all_equal: Array = np.all(equal_by_array, axis=0)
+    return all_equal

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...collectors import EnvError, MultiSyncCollector
 from ...common.files import MAX_YAML_BYTES, atomic_write, read_yaml
-from ..algorithms.base import check_setting
+from ..algorithms.settings import check_setting
 
 _SETTLE = 0.05  # seconds that a changed file must stay the same, in case it is still being written
 _HEADER = """\

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ...common.files import atomic_write, check_format
-from ..algorithms.transition_storage import FORMAT
+from ..algorithms.off_policy import state_for_best_checkpoint
 from .tables import reading
 
 VERSION = 1
@@ -132,10 +132,7 @@ def _whole(path: Path) -> dict[str, Any] | None:
 
 
 def _without_buffer(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    replay = state["algorithm"].get("replay") if isinstance(state["algorithm"], Mapping) else None
-    if not isinstance(replay, Mapping) or replay.get("format") != FORMAT:
-        return state
-    return {**state, "algorithm": {**state["algorithm"], "replay": {"frames": replay["frames"]}}}
+    return {**state, "algorithm": state_for_best_checkpoint(state["algorithm"])}
 
 
 def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:

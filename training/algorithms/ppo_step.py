@@ -1,0 +1,82 @@
+"""PPO's `accumulation` and `mixed_precision`, which change how its loss is run on a minibatch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.objectives import ClipPPOLoss, LossModule
+
+from ...common.keys import Values, as_key, nest
+from ...policies.networks.body import sharing_features
+from ...policies.networks.heads import LOG_PROB
+from ..compiled.loss_step import LossStep
+from .minibatches import any_tensor, split_by_size
+
+
+class PPOStep(LossStep):
+    """A `LossStep` that runs the loss on `accumulation` parts of the minibatch in turn, perhaps in bfloat16."""
+
+    def __init__(
+        self,
+        loss: LossModule,
+        optimizer: torch.optim.Optimizer,
+        max_grad_norm: float | None,
+        *,
+        compile: bool | str,
+        accumulation: int,
+        mixed_precision: bool,
+    ) -> None:
+        super().__init__(loss, optimizer, max_grad_norm, compile=compile)
+        self._accumulation = accumulation
+        self._mixed_precision = mixed_precision
+
+    def _losses(self, data: TensorDictBase) -> Iterator[tuple[TensorDictBase, float]]:
+        device = self.optimizer.param_groups[0]["params"][0].device
+        parts = data.chunk(self._accumulation) if self._accumulation > 1 else [data]
+        for part in parts:
+            with self._sharing_features(), _autocast(device, self._mixed_precision):
+                outputs = self.loss(part)
+            yield outputs, len(part) / len(data)
+
+    def _sharing_features(self) -> AbstractContextManager[None]:
+        """The actor and the critic share one pass through the encoders, unless a user's loss might act in between."""
+        if type(self.loss) is ClipPPOLoss:
+            return sharing_features()
+        return contextlib.nullcontext()
+
+
+@torch.no_grad()
+def with_rounded_log_probs(
+    samples: Values, actor: TensorDictModuleBase, loss: LossModule, minibatch_size: int, batch_dims: int
+) -> Values:
+    """Give the collected log-probabilities the rounding of mixed precision, or that alone would move PPO's ratios."""
+    errors = []
+    for minibatch in split_by_size(samples, minibatch_size):
+        like = any_tensor(minibatch)
+        data = TensorDict(nest(minibatch), like.shape[:batch_dims])
+        action = data[loss.tensor_keys.action]
+        with _autocast(like.device, enabled=True):
+            rounded = _log_prob(actor, data, action)
+        with _autocast(like.device, enabled=False):
+            exact = _log_prob(actor, data, action)
+        errors.append(rounded - exact)
+
+    key = as_key(getattr(loss.tensor_keys, "sample_log_prob", LOG_PROB))
+    if key not in samples:
+        return samples
+    return samples | {key: samples[key] + torch.cat(errors).view_as(samples[key])}
+
+
+def _log_prob(actor: TensorDictModuleBase, data: TensorDictBase, action: Tensor) -> Tensor:
+    log_prob: Tensor = actor.get_dist(data.copy()).log_prob(action)
+    return log_prob.float()
+
+
+def _autocast(device: torch.device, enabled: bool) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
