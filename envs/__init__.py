@@ -1,4 +1,8 @@
-"""Wrappers and adapters for particular games. Imports no torch, and a game only when it is built."""
+"""Adapters that make particular games into ordinary envs, and wrappers that a config can name.
+
+Each game stands alone: `tetris.py`, `two_player.py` for PettingZoo's games, `lux_game.py`, and `builders.py` for those
+that need only a function. Importing this package does not import torch, and a game is imported only when it is built.
+"""
 
 from .builders import lux, mario, procgen
 from .tetris import Tetris

@@ -1,4 +1,4 @@
-"""Functions that build games which need no more than that."""
+"""Functions that build a game from its own package. A recipe names one as its id, such as `rollspec.envs.mario`."""
 
 from __future__ import annotations
 
@@ -9,19 +9,28 @@ import gymnasium as gym
 from ..common.imports import require
 from .two_player import TwoPlayer
 
+_INSTALL_ENVPOOL = 'pip install "rollspec[envpool]", and on Debian: apt-get install libqt5gui5'
+_INSTALL_MARIO = "pip install gym-super-mario-bros (it needs Python 3.13, and its ROMs are under a proprietary licence)"
+
 
 def procgen(num_envs: int, seed: int, game: str = "CoinrunEasy-v0", level: int | None = None, **kwargs: Any) -> Any:
     """A Procgen game from EnvPool, for a batched recipe. `level` is an episode's `level_seed`, to play only that."""
-    envpool = require("envpool", 'pip install "rollspec[envpool]", and on Debian: apt-get install libqt5gui5')
-    levels = {} if level is None else {"start_level": int(level), "num_levels": 1}
-    return envpool.make_gymnasium(game, **{"num_threads": 1, **levels, **kwargs}, num_envs=num_envs, seed=seed)
+    envpool = require("envpool", _INSTALL_ENVPOOL)
+    options = {"num_threads": 1}
+    if level is not None:
+        options["start_level"] = int(level)
+        options["num_levels"] = 1
+    options.update(kwargs)
+    return envpool.make_gymnasium(game, num_envs=num_envs, seed=seed, **options)
 
 
 def mario(game: str = "SuperMarioBros-1-1-v0", moves: str = "SIMPLE_MOVEMENT", **kwargs: Any) -> Any:
-    """Super Mario Bros. with one of the package's lists of button combinations. The user installs it."""
-    command = "pip install gym-super-mario-bros (it needs Python 3.13, and its ROMs are under a proprietary licence)"
-    buttons = getattr(require("gym_super_mario_bros.actions", command), moves)
-    return require("nes_py.wrappers", command).JoypadSpace(gym.make(game, disable_env_checker=True, **kwargs), buttons)
+    """Super Mario Bros. `moves` names one of the package's lists of button combinations. The user installs it."""
+    button_lists = require("gym_super_mario_bros.actions", _INSTALL_MARIO)
+    buttons = getattr(button_lists, moves)
+    nes_wrappers = require("nes_py.wrappers", _INSTALL_MARIO)
+    env = gym.make(game, disable_env_checker=True, **kwargs)
+    return nes_wrappers.JoypadSpace(env, buttons)
 
 
 def lux(**kwargs: Any) -> TwoPlayer:

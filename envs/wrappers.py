@@ -14,26 +14,29 @@ class KeepEntries(gym.ObservationWrapper[Any, Any, Any]):
 
     def __init__(self, env: gym.Env[Any, Any], indices: Sequence[int]) -> None:
         super().__init__(env)
-        space: Any = env.observation_space
         self._indices = list(indices)
-        self.observation_space = gym.spaces.Box(space.low[self._indices], space.high[self._indices], dtype=space.dtype)
+        box: Any = env.observation_space
+        self.observation_space = gym.spaces.Box(box.low[self._indices], box.high[self._indices], dtype=box.dtype)
 
     def observation(self, observation: Any) -> Any:
         return observation[self._indices]
 
 
 class Silhouettes(gym.ObservationWrapper[Any, Any, Any]):
-    """An RGB picture's lack of blue: whatever stands against a blue sky is bright, and the sky is dark."""
+    """Observe an RGB picture's lack of blue: whatever stands against a blue sky is bright, and the sky is dark."""
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
-        self.observation_space = gym.spaces.Box(0, 255, (env.observation_space.shape or ())[:2], np.uint8)
+        box: Any = env.observation_space
+        height_and_width = box.shape[:2]
+        self.observation_space = gym.spaces.Box(0, 255, height_and_width, np.uint8)
 
     def observation(self, observation: Any) -> Any:
-        return 255 - observation[..., 2]
+        blue = observation[..., 2]
+        return 255 - blue
 
 
 def without_state(env: Any) -> Any:
-    """A PettingZoo parallel env whose global `state()` stays out of the batch, as when it is large or slow."""
+    """Keep a PettingZoo parallel env's global `state()` out of the batch, as when that is large or slow."""
     env.state = lambda: None
     return env
