@@ -1,27 +1,18 @@
-"""Tetris, from tetris-gymnasium, played one placement at a time."""
+"""Tetris, from the package tetris-gymnasium, played one placement at a time."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from ..common.imports import require
-from ..specs.leaves import Array
+from ..specs.leaves import MASK_NAME, Array
+from .tetris_placements import HEIGHT, NUM_FEATURES, NUM_ROTATIONS, WIDTH, Outcomes, PiecePlacements
 
 _INSTALL = "pip install --no-deps tetris-gymnasium opencv-python-headless"
-HEIGHT, WIDTH = 20, 10
-_ACTIONS, _FEATURES = 4 * WIDTH, 6
-
-
-class _Placements(NamedTuple):
-    """The distinct ways to drop one piece."""
-
-    actions: Array
-    rows: Array  # of its four cells, while it is at the top
-    columns: Array
-    moves: list[tuple[Any, int]]  # the game's rotated piece, and its x
+_NUM_ACTIONS = NUM_ROTATIONS * WIDTH
 
 
 class Tetris(gym.Env[Any, Any]):
@@ -38,83 +29,70 @@ class Tetris(gym.Env[Any, Any]):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
 
     def __init__(self, hole_penalty: float = 0.5, max_pieces: int = 500, render_mode: str | None = None) -> None:
-        game = require("tetris_gymnasium.envs", _INSTALL).Tetris
-        self._game = game(render_mode=render_mode, width=WIDTH, height=HEIGHT, gravity=False, render_upscale=10)
-        self._view = require("tetris_gymnasium.wrappers.observation", _INSTALL).RgbObservation(self._game)
-        self.hole_penalty, self.max_pieces, self.render_mode = hole_penalty, max_pieces, render_mode
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (_ACTIONS, _FEATURES))
-        self.action_space = gym.spaces.Discrete(_ACTIONS)
+        self.hole_penalty = hole_penalty
+        self.max_pieces = max_pieces
+        self.render_mode = render_mode
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (_NUM_ACTIONS, NUM_FEATURES))
+        self.action_space = gym.spaces.Discrete(_NUM_ACTIONS)
         self.reward_space = gym.spaces.Box(-np.inf, np.inf, (3,))
-        self._placements = {piece.id: self._ways_to_drop(piece) for piece in self._game.tetrominoes}
 
-    def _ways_to_drop(self, piece: Any) -> _Placements:
-        found, seen = [], set()
-        for rotation in range(4):
-            rows, columns = piece.matrix.nonzero()
-            left = columns.min()
-            if (shape := (*(rows - rows.min()), *(columns - left))) not in seen:
-                seen.add(shape)
-                for column in range(WIDTH - (columns.max() - left)):
-                    move = (piece, column - left + self._game.padding)
-                    found.append((rotation * WIDTH + column, rows, columns - left + column, move))
-            piece = self._game.rotate(piece)
-        actions, rows, columns, moves = zip(*found, strict=True)
-        return _Placements(np.array(actions), np.array(rows), np.array(columns), list(moves))
+        game_class = require("tetris_gymnasium.envs", _INSTALL).Tetris
+        renderer_class = require("tetris_gymnasium.wrappers.observation", _INSTALL).RgbObservation
+        self._game = game_class(render_mode=render_mode, width=WIDTH, height=HEIGHT, gravity=False, render_upscale=10)
+        self._renderer = renderer_class(self._game)
+        self._placements_by_piece = {piece.id: PiecePlacements(self._game, piece) for piece in self._game.tetrominoes}
+
+        self._outcomes: Outcomes | None = None  # Those of the piece that is to be dropped next.
+        self._num_pieces = 0
+        self._num_lines = 0
+        self._score = 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._game.reset(seed=int(self.np_random.integers(1, 2**31)))  # to the game, 0 is no seed
-        self._pieces = self._lines = self._score = 0
-        return self._look()
+        game_seed = int(self.np_random.integers(1, 2**31))  # The game takes 0 for no seed.
+        self._game.reset(seed=game_seed)
+        self._num_pieces = 0
+        self._num_lines = 0
+        self._score = 0
+        return self._look_at_next_piece()
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        game = self._game
-        (chosen,) = np.flatnonzero(self._current.actions == action)
-        (game.active_tetromino, game.x), game.y = (
-            self._current.moves[chosen],
-            max(int(self._falls[chosen]), 0),
-        )
-        holes = self._new_holes[chosen]
-        _, lost, lines = game.commit_active_tetromino()
-        self._pieces, self._lines, self._score = (
-            self._pieces + 1,
-            self._lines + int(lines),
-            self._score + int(game.score(lines)),
-        )
-        observation, info = self._look()
-        lost = bool(lost or not info["action_mask"].any())
-        reward = np.array([lines, -self.hole_penalty * holes, -lost], np.float32)
-        return observation, reward, lost, not lost and self._pieces >= self.max_pieces, info
+        if self._outcomes is None:
+            raise gym.error.ResetNeeded("call reset() before step()")
+        options = self._current_placements()
+        (index,) = np.flatnonzero(options.actions == action)
+        placement = options.placements[index]
+        new_holes = self._outcomes.new_holes[index]
 
-    def _look(self) -> tuple[Array, dict[str, Any]]:
-        """Drop the piece in every way at once."""
-        board = self._game.crop_padding(self._game.board) > 0
-        ways = self._current = self._placements[self._game.active_tetromino.id]
-        heights = _heights(board)
-        self._falls = (HEIGHT - 1 - heights[ways.columns] - ways.rows).min(1)
-        rows = ways.rows + np.maximum(self._falls, 0)[:, None]
-        boards = np.repeat(board[None], len(rows), 0)
-        boards[np.arange(len(rows))[:, None], rows, ways.columns] = True
-        full: Any = boards.all(2)
-        for way in np.flatnonzero(full.any(1)):
-            boards[way] = np.concatenate([np.zeros((full[way].sum(), WIDTH), bool), boards[way][~full[way]]])
-        after = _heights(boards)
-        self._new_holes = after.sum(1) - boards.sum((1, 2)) - (heights.sum() - board.sum())
-        features = [
-            full.sum(1),
-            self._new_holes,
-            (HEIGHT - rows.mean(1)) / 4,
-            abs(np.diff(after)).sum(1) / 4,
-            after.mean(1) / 10,
-            after.max(1) / 10,
-        ]
-        observation, mask = np.zeros((_ACTIONS, _FEATURES), np.float32), np.zeros(_ACTIONS, bool)
-        observation[ways.actions], mask[ways.actions] = np.stack(features, 1), self._falls >= 0
-        return observation, {"action_mask": mask, "lines": self._lines, "score": self._score}
+        self._game.active_tetromino = placement.piece
+        self._game.x = placement.x
+        self._game.y = max(int(self._outcomes.drop_distances[index]), 0)
+        _, game_over, lines = self._game.commit_active_tetromino()
+        self._num_pieces += 1
+        self._num_lines += int(lines)
+        self._score += int(self._game.score(lines))
+
+        observation, info = self._look_at_next_piece()
+        lost = bool(game_over) or not info[MASK_NAME].any()
+        truncated = not lost and self._num_pieces >= self.max_pieces
+        loss_reward = -1 if lost else 0
+        reward = np.array([lines, -self.hole_penalty * new_holes, loss_reward], np.float32)
+        return observation, reward, lost, truncated, info
 
     def render(self) -> Any:
-        return self._view.render()
+        return self._renderer.render()
 
+    def _current_placements(self) -> PiecePlacements:
+        return self._placements_by_piece[self._game.active_tetromino.id]
 
-def _heights(boards: Array) -> Array:
-    return np.where(boards.any(-2), HEIGHT - boards.argmax(-2), 0)
+    def _look_at_next_piece(self) -> tuple[Array, dict[str, Any]]:
+        """Work out the outcome of each placement, keep that for `step`, and return the observation and the info."""
+        board = self._game.crop_padding(self._game.board) > 0
+        options = self._current_placements()
+        self._outcomes = options.simulate(board)
+
+        observation = np.zeros((_NUM_ACTIONS, NUM_FEATURES), np.float32)
+        observation[options.actions] = self._outcomes.features
+        mask = np.zeros(_NUM_ACTIONS, bool)
+        mask[options.actions] = self._outcomes.drop_distances >= 0
+        return observation, {MASK_NAME: mask, "lines": self._num_lines, "score": self._score}
