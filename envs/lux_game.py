@@ -1,8 +1,12 @@
-"""Lux AI Season 3 as a parallel PettingZoo game, for `TwoPlayer`."""
+"""Lux AI Season 3 as a parallel PettingZoo game. `rollspec.envs.lux` gives it to `TwoPlayer`.
+
+A game, which is one episode, consists of several matches. The points start from 0 in each, and the map stays.
+"""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,16 +14,22 @@ from gymnasium import spaces
 
 from ..common.imports import require
 from ..specs.leaves import Array
-from .lux_views import MOVES, SIDE, UNITS, Moves, Units
+from .lux_views import GAME_MOVES, MAP_SIZE, NUM_MOVES, NUM_UNITS, LuxTurn, MovesView, UnitsView
 
 _INSTALL = 'pip install "rollspec[lux]"'
-_ParallelEnv = require("pettingzoo", _INSTALL).ParallelEnv
-_VIEWS = {"units": Units, "moves": Moves}
-_GROUND = np.array([[20, 20, 40], [80, 50, 110], [110, 110, 110]], np.uint8)  # space, nebula, asteroid
-_RELIC, _TEAMS = (255, 215, 0), [(240, 70, 70), (70, 160, 255)]
+_ParallelEnv: Any = require("pettingzoo", _INSTALL).ParallelEnv
+
+_AGENTS = ("player_0", "player_1")  # In the order of their teams.
+_VIEW_CLASSES: dict[str, type[UnitsView | MovesView]] = {"units": UnitsView, "moves": MovesView}
+_POINT_REWARD = 0.01
+
+_TILE_COLOURS = np.array([[20, 20, 40], [80, 50, 110], [110, 110, 110]], np.uint8)  # Space, nebula and asteroid.
+_TEAM_COLOURS = [(240, 70, 70), (70, 160, 255)]
+_RELIC_COLOUR = (255, 215, 0)
+_PIXELS_PER_TILE = 10
 
 
-class LuxGame(_ParallelEnv):  # type: ignore[valid-type, misc]
+class LuxGame(_ParallelEnv):
     """Each unit stays or moves; none saps. A side is paid 1 for a match won, and 0.01 for a point.
 
     Args:
@@ -29,70 +39,114 @@ class LuxGame(_ParallelEnv):  # type: ignore[valid-type, misc]
     """
 
     metadata = {"name": "lux_s3", "render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
-    possible_agents = ("player_0", "player_1")
+    possible_agents = _AGENTS
 
     def __init__(self, view: str = "units", sight_reward: float = 0.0, render_mode: str | None = None) -> None:
-        if view not in _VIEWS:
-            raise ValueError(f"view must be one of {list(_VIEWS)}, not {view!r}")
-        self._view, self._sight_reward, self.render_mode = _VIEWS[view], sight_reward, render_mode
-        self._wrappers = require("luxai_s3.wrappers", _INSTALL)
-        self._game = self._wrappers.LuxAIS3GymEnv(numpy_output=True)
+        if view not in _VIEW_CLASSES:
+            raise ValueError(f"view must be one of {list(_VIEW_CLASSES)}, not {view!r}")
+        self.render_mode = render_mode
+        self._view_class = _VIEW_CLASSES[view]
+        self._sight_reward = sight_reward
+        self._lux_wrappers = require("luxai_s3.wrappers", _INSTALL)
+        self._game = self._lux_wrappers.LuxAIS3GymEnv(numpy_output=True)
+
+        # Each reset replaces these.
+        self.agents: list[str] = []
+        self._recorded_game: Any = None
+        self._views: dict[str, UnitsView | MovesView] = {}
+        self._scoreboard = _Scoreboard()
 
     def observation_space(self, agent: str) -> spaces.Box:
-        return spaces.Box(-np.inf, np.inf, self._view.shape)
+        return spaces.Box(-np.inf, np.inf, self._view_class.shape)
 
     def action_space(self, agent: str) -> spaces.MultiDiscrete:
-        return spaces.MultiDiscrete([5] * UNITS)
+        return spaces.MultiDiscrete([NUM_MOVES] * NUM_UNITS)
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        self._recorder = self._wrappers.RecordEpisode(self._game, save_on_close=False, save_on_reset=False)
-        raw, _ = self._recorder.reset(seed=seed)
-        self.agents = list(self.possible_agents)
-        self._views = {agent: self._view(team) for team, agent in enumerate(self.agents)}
-        self._points, self._wins = np.zeros(2), np.zeros(2)
-        self._seen = np.zeros((2, SIDE, SIDE), bool)
-        return self._observe(raw), {agent: {} for agent in self.agents}
+        self._recorded_game = self._lux_wrappers.RecordEpisode(self._game, save_on_close=False, save_on_reset=False)
+        turns, _ = self._recorded_game.reset(seed=seed)
+        self.agents = list(_AGENTS)
+        self._views = {agent: self._view_class(team) for team, agent in enumerate(_AGENTS)}
+        self._scoreboard = _Scoreboard()
+        return self._observe(turns), {agent: {} for agent in _AGENTS}
 
     def step(self, actions: dict[str, Any]) -> tuple[dict[str, Any], ...]:
-        orders = {agent: np.zeros((UNITS, 3), np.int16) for agent in self.agents}
-        for team, agent in enumerate(self.agents):
-            orders[agent][:, 0] = MOVES[team][actions[agent]]
-        raw, _, _, truncated, _ = self._recorder.step(orders)
-        points, wins = (np.array(raw["player_0"][key], float) for key in ("team_points", "team_wins"))
-        rewards = wins - self._wins + 0.01 * np.maximum(points - self._points, 0)  # points start again each match
-        in_sight = np.stack([raw[agent]["sensor_mask"] for agent in self.agents])
-        rewards += self._sight_reward * (in_sight & ~self._seen).sum((1, 2))
-        self._seen = (self._seen | in_sight) & (raw["player_0"]["match_steps"] > 0)
-        self._points, self._wins, over = points, wins, bool(truncated["player_0"])
-        agents, observations = self.agents, self._observe(raw)
-        self.agents = [] if over else agents
-        infos = {
-            a: {"win": float(wins[team] > wins[1 - team]), "draw": 0.0} if over else {} for team, a in enumerate(agents)
-        }
-        # The game calls the end of its last match a truncation, but nothing follows it.
-        return (
-            observations,
-            dict(zip(agents, rewards, strict=True)),
-            dict.fromkeys(agents, over),
-            dict.fromkeys(agents, False),
-            infos,
-        )
+        orders = {agent: _orders(team, actions[agent]) for team, agent in enumerate(self.agents)}
+        turns, _, _, game_truncations, _ = self._recorded_game.step(orders)
+        team_rewards = self._scoreboard.update(turns, self._sight_reward)
+        rewards = dict(zip(_AGENTS, team_rewards, strict=True))
 
-    def _observe(self, raw: dict[str, Any]) -> dict[str, Array]:
-        return {agent: view(raw[agent]).astype(np.float32) for agent, view in self._views.items()}
+        # The game calls the end of its last match a truncation, but nothing follows it.
+        is_over = bool(game_truncations["player_0"])
+        terminations = dict.fromkeys(_AGENTS, is_over)
+        truncations = dict.fromkeys(_AGENTS, False)
+        infos: dict[str, dict[str, float]] = {agent: {} for agent in _AGENTS}
+        if is_over:
+            self.agents = []
+            for team, agent in enumerate(_AGENTS):
+                infos[agent] = {"win": float(self._scoreboard.is_ahead(team)), "draw": 0.0}
+        return self._observe(turns), rewards, terminations, truncations, infos
 
     def native_replay(self) -> dict[str, bytes]:
-        """In the JSON that the game's own visualiser opens."""
-        return {".lux.json": json.dumps(self._recorder.serialize_episode_data()).encode()}
+        """Return the episode as the JSON file that the game's own visualiser opens, under that file's suffix."""
+        episode = self._recorded_game.serialize_episode_data()
+        return {".lux.json": json.dumps(episode).encode()}
 
     def render(self) -> Array | None:
-        """The game's own renderer only opens a window."""
+        """Draw the map here, since the game's own renderer only opens a window."""
         if self.render_mode is None:
             return None
         state = self._game.state
-        picture: Array = _GROUND[np.asarray(state.map_features.tile_type)]
-        relics = np.asarray(state.relic_nodes)[np.asarray(state.relic_nodes_mask)]
-        for colour, places, present in zip(_TEAMS, state.units.position, state.units_mask, strict=True):
-            picture[tuple(np.asarray(places)[np.asarray(present)].T)] = colour
-        picture[tuple(relics.T)] = _RELIC
-        return picture.swapaxes(0, 1).repeat(10, 0).repeat(10, 1)
+        picture: Array = _TILE_COLOURS[np.asarray(state.map_features.tile_type)]
+        for team, colour in enumerate(_TEAM_COLOURS):
+            _paint(picture, state.units.position[team], state.units_mask[team], colour)
+        _paint(picture, state.relic_nodes, state.relic_nodes_mask, _RELIC_COLOUR)
+        picture = picture.swapaxes(0, 1)  # The game's maps have x first, and a picture has y first.
+        return picture.repeat(_PIXELS_PER_TILE, axis=0).repeat(_PIXELS_PER_TILE, axis=1)
+
+    def _observe(self, turns: Mapping[str, LuxTurn]) -> dict[str, Array]:
+        return {agent: view.observe(turns[agent]).astype(np.float32) for agent, view in self._views.items()}
+
+
+class _Scoreboard:
+    """What each team has achieved so far in one game. A team's reward is for what a step adds to that."""
+
+    def __init__(self) -> None:
+        self._wins = np.zeros(2)
+        self._points = np.zeros(2)
+        self._was_seen = np.zeros((2, MAP_SIZE, MAP_SIZE), bool)
+
+    def update(self, turns: Mapping[str, LuxTurn], sight_reward: float) -> Array:
+        """Take in the turns that follow a step, and return each team's reward."""
+        either_turn = turns["player_0"]  # Both sides are shown the score and the time.
+        wins = np.array(either_turn["team_wins"], float)
+        points = np.array(either_turn["team_points"], float)
+        in_sight = np.stack([turns[agent]["sensor_mask"] for agent in _AGENTS])
+
+        new_wins = wins - self._wins
+        new_points = np.maximum(points - self._points, 0)  # The points fall to 0 when a match ends.
+        new_tiles = (in_sight & ~self._was_seen).sum(axis=(1, 2))
+
+        self._wins = wins
+        self._points = points
+        self._was_seen |= in_sight
+        if either_turn["match_steps"] <= 0:
+            self._was_seen[:] = False
+        rewards: Array = new_wins + _POINT_REWARD * new_points + sight_reward * new_tiles
+        return rewards
+
+    def is_ahead(self, team: int) -> bool:
+        return bool(self._wins[team] > self._wins[1 - team])
+
+
+def _orders(team: int, moves: Array) -> Array:
+    """The game takes three numbers for each unit: its move, and two that aim a sap."""
+    orders = np.zeros((NUM_UNITS, 3), np.int16)
+    orders[:, 0] = GAME_MOVES[team][moves]
+    return orders
+
+
+def _paint(picture: Array, positions: Any, exists: Any, colour: tuple[int, int, int]) -> None:
+    """Colour the tile at each position that exists. The game's arrays have room for more than do."""
+    x, y = np.asarray(positions)[np.asarray(exists)].T
+    picture[x, y] = colour

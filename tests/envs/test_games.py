@@ -13,7 +13,7 @@ from support import make, take
 from rollspec.cli import main
 from rollspec.collectors import check
 from rollspec.envs import Tetris, lux, mario, procgen
-from rollspec.envs.lux_views import Moves
+from rollspec.envs.lux_views import MovesView
 from rollspec.specs import EnvRecipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut off at max_steps")
@@ -97,12 +97,12 @@ def lux_turn(step, place, points, mirrored):
 
 @pytest.mark.parametrize("team", [0, 1])
 def test_a_lux_units_moves_are_described_alike_for_both_sides(team):
-    view = Moves(team)
-    rows = view(lux_turn(0, (3, 3), 0, team))  # stay, up, right, down, left
+    view = MovesView(team)
+    rows = view.observe(lux_turn(0, (3, 3), 0, team))  # stay, up, right, down, left
     assert not rows[5:].any()
     assert rows[:5, :3].T.tolist() == [[1, 0, 0, 0, 0], [0, 1, 0, 0, 0], [0, -1, 1, -1, -1]]
-    view(lux_turn(1, (4, 3), 0, team))
-    assert view(lux_turn(2, (5, 3), 1, team))[:5, -1].tolist() == [1, 0.2, 0.2, 0.2, 0]
+    view.observe(lux_turn(1, (4, 3), 0, team))
+    assert view.observe(lux_turn(2, (5, 3), 1, team))[:5, -1].tolist() == [1, 0.2, 0.2, 0.2, 0]
 
 
 @needs("envpool")
