@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
+PYTEST := $(BIN)/pytest --quiet --numprocesses 2
 PACKAGES := cli collectors common compat conf envs policies specs training
 
 # The tests start many interpreters, and each would compile what it imports again.
@@ -12,11 +12,13 @@ unexport PYTHONDONTWRITEBYTECODE
 train: .venv/.core
 	$(BIN)/rollspec train $(ARGS)
 
+# With worksteal a file's tests stay together, so only one process imports what they need.
 test: .venv/.test
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) --dist worksteal -m "not slow" $(ARGS)
 
+# With loadgroup Ray's tests share one cluster, in order.
 test-all: test
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --dist loadgroup -m slow $(ARGS)
 
 # mypy cannot follow an editable install's mapping of folders, so it is shown the checkout as `rollspec`.
 lint: .venv/.test

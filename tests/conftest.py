@@ -1,3 +1,5 @@
+"""Fixtures import torch for themselves, since xdist's controller loads this file before it starts any test process."""
+
 import gc
 import os
 import random
@@ -6,17 +8,14 @@ import signal
 import cloudpickle
 import numpy as np
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
-
-from rollspec.collectors.collector import PRELOADS
-from rollspec.collectors.processes.fork_server import ForkServer
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-torch.set_num_threads(1)
+# Full collections took a tenth of the time of tests that import or trace much.
+gc.set_threshold(700, 10, 1000)
 # A shell ignores Ctrl-C in a background job, and the scripts that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.update(
@@ -34,6 +33,9 @@ MODES = {
 @pytest.fixture(scope="session", autouse=True)
 def shared_fork_servers():
     """Collectors that are open together share a fork server. Holding these spares each test the import of torch."""
+    from rollspec.collectors.collector import PRELOADS
+    from rollspec.collectors.processes.fork_server import ForkServer
+
     acquire = ForkServer.acquire
 
     def acquire_with_preload(modules, environ):
@@ -64,6 +66,8 @@ def classes_travel_as_a_notebooks_do(request):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    import torch
+
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
