@@ -1,4 +1,4 @@
-"""Reading `run.json`, which commands do before they import torch."""
+"""Finding and reading a run's `run.json`. It is here because commands do that before they import torch."""
 
 from __future__ import annotations
 
@@ -6,26 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from .files import read_json
+from .migrations.run_description import upgrade_run_description
 
+FORMAT = "rollspec-run"
 VERSION = 2
+# What a new run would write over, in a folder that has no run.json.
 _OUTPUTS = ("metrics.csv", "episodes.csv", "tuning.csv", "summary.json", "checkpoints/best.pt", "checkpoints/0*.pt")
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / "run.json").exists()
+
+
 def read_run(folder: Path) -> dict[str, Any]:
-    """In the terms of the current version."""
-    if not (path := folder / "run.json").exists():
+    """Return the folder's `run.json`, in the terms of the current version."""
+    if not is_run(folder):
         raise ValueError(f"{folder} is not a run folder: it has no run.json")
-    run = read_json(path, "rollspec-run", VERSION)
-    if run["version"] == 1:  # whose envs got every list as a tuple
-        env = run["config"].get("env") if isinstance(run["config"], dict) else None
-        for recipe in [*(run["envs"] or ()), *(env if isinstance(env, list) else [env])]:
-            if isinstance(recipe, dict):
-                recipe["tuples"] = True
-    return run
+    return upgrade_run_description(read_json(folder / "run.json", FORMAT, VERSION))
 
 
 def run_of(checkpoint: Path) -> Path:
-    if not ((folder := checkpoint.resolve().parent.parent) / "run.json").exists():
+    """Return the folder of the run that this checkpoint belongs to."""
+    folder = checkpoint.resolve().parent.parent
+    if not is_run(folder):
         raise ValueError(
             f"{checkpoint} is not in a run folder's checkpoints/. It needs the run.json beside that folder."
         )
@@ -33,7 +36,12 @@ def run_of(checkpoint: Path) -> Path:
 
 
 def check_unused(folder: Path) -> None:
-    if (folder / "run.json").exists():
+    """Raise `ValueError` if a new run in this folder would write over anything."""
+    if is_run(folder):
         raise ValueError(f"{folder} already holds a run. Resume it, or choose another folder.")
-    for path in (path for pattern in _OUTPUTS for path in folder.glob(pattern)):
-        raise ValueError(f"{path} is not from a run of rollspec's, and would be written over. Choose another folder.")
+    for pattern in _OUTPUTS:
+        path = next(folder.glob(pattern), None)
+        if path is not None:
+            raise ValueError(
+                f"{path} is not from a run of rollspec's, and would be written over. Choose another folder."
+            )
