@@ -1,4 +1,4 @@
-"""Writing the greedy policy as a file that runs without rollspec."""
+"""Writing the greedy policy as a file that runs without rollspec, for users and for `rollspec export`."""
 
 from __future__ import annotations
 
@@ -8,19 +8,28 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.export import ExportedProgram
 
 from ..collectors import PolicyRunner
 from ..common.files import new_output
 from ..common.imports import require
+from ..common.internals import tree_leaves
+from ..common.transform_statistics import statistics_of
 from ..specs import EnvSpecs
 
-Exported = Callable[[Sequence[Any]], list[Any]]  # from the module's inputs to its outputs, as flat arrays
+# Runs a written file: from the inputs, nested as the module takes them, to a flat list of the outputs.
+RunFile = Callable[[Sequence[Any]], list[NDArray[Any]]]
+
+_TRACED_BATCH_SIZE = 3
+_CHECKED_BATCH_SIZES = (1, 8)
+_CHECKED_STEPS = 4
 
 
 def export_policy(policy: Any, specs: EnvSpecs, path: str | os.PathLike[str]) -> dict[str, list[str]]:
@@ -34,98 +43,128 @@ def export_policy(policy: Any, specs: EnvSpecs, path: str | os.PathLike[str]) ->
         ValueError: The policy cannot be exported, or the file would act otherwise.
         FileExistsError: The file is there already.
     """
-    if (write := _WRITERS.get((path := Path(path)).suffix.lower())) is None:
+    path = Path(path)
+    if path.suffix.lower() not in (".onnx", ".pt2"):
         raise ValueError(f"a policy is exported as an .onnx or a .pt2 file, not as {path.name}")
     if not isinstance(policy, torch.nn.Module):
         raise ValueError(f"only a torch module can be exported, and this policy is a {type(policy).__name__}")
-    if getattr(policy, "env_statistics", None):
+    if statistics_of(policy):
         warnings.warn(
             "the file takes observations after the env's VecNormV2, whose statistics are in policy.env_statistics. For "
             "a file that normalises by itself, train with normalize_observations in its place.",
             stacklevel=2,
         )
-    for package in ("onnxscript", "onnxruntime") if write is _write_onnx else ():
-        require(package, 'pip install "rollspec[onnx]"')
-    with new_output(path) as partial, torch.random.fork_rng(devices=[]):
-        runner = PolicyRunner(copy.deepcopy(policy).cpu().eval(), specs, seed=0)
-        module, rng = runner.as_module().eval(), np.random.default_rng(0)
+    as_onnx = path.suffix.lower() == ".onnx"
+    if as_onnx:
+        require("onnxscript", 'pip install "rollspec[onnx]"')
+        require("onnxruntime", 'pip install "rollspec[onnx]"')
+
+    with new_output(path) as scratch_path, torch.random.fork_rng(devices=[]):
+        exporter = _Exporter(policy, specs)
         try:
             with _quietly():
-                inputs, shapes = module.example(3, rng)[2], torch.export.ShapesCollection()
-                for tensor in _flat(inputs):
-                    shapes[tensor] = {0: torch.export.Dim.AUTO}
-                program = torch.export.export(
-                    module, inputs, dynamic_shapes=shapes.dynamic_shapes(module, inputs), strict=False
-                )
-                problem: str | None = "its code fixes the batch size, as TorchRL's LSTMModule and GRUModule do"
-                if program.range_constraints:
-                    problem = _difference(write(program, module, partial), module, runner, rng)
+                problem = exporter.write_and_check(scratch_path, as_onnx)
         except OSError:
             raise
         except Exception as error:
-            problem = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
-        if problem:
+            first_line = str(error).strip().partition("\n")[0]
+            problem = f"{type(error).__name__}: {first_line}"
+        if problem is not None:
             raise ValueError(f"this policy cannot be exported as {path.suffix}: {problem}")
-    return {"inputs": module.input_names, "outputs": module.output_names}
+    return {"inputs": exporter.input_names, "outputs": exporter.output_names}
+
+
+class _Exporter:
+    """Traces a copy of the policy, writes it, and compares the file with a runner of that copy."""
+
+    def __init__(self, policy: torch.nn.Module, specs: EnvSpecs) -> None:
+        self._runner = PolicyRunner(copy.deepcopy(policy).cpu().eval(), specs, seed=0)
+        self._module = self._runner.as_module().eval()
+        self._rng = np.random.default_rng(0)
+        self.input_names: list[str] = self._module.input_names
+        self.output_names: list[str] = self._module.output_names
+
+    def write_and_check(self, path: Path, as_onnx: bool) -> str | None:
+        """Return why the file is not to be kept, or None if it acts as the policy does."""
+        program = self._trace()
+        if not program.range_constraints:
+            return "its code fixes the batch size, as TorchRL's LSTMModule and GRUModule do"
+        run_file = self._write_onnx(program, path) if as_onnx else self._write_pt2(program, path)
+        for batch_size in _CHECKED_BATCH_SIZES:
+            name = self._first_different_output(run_file, batch_size)
+            if name is not None:
+                return f"the file's {name} differs from the policy's. Is it random, or does it keep state in Python?"
+        return None
+
+    def _trace(self) -> ExportedProgram:
+        """The first dimension of every input is left free, if the policy's code allows that."""
+        _, _, inputs = self._module.example(_TRACED_BATCH_SIZE, self._rng)
+        shapes = torch.export.ShapesCollection()
+        for tensor in tree_leaves(inputs):
+            shapes[tensor] = {0: torch.export.Dim.AUTO}
+        dynamic_shapes = shapes.dynamic_shapes(self._module, inputs)
+        return torch.export.export(self._module, inputs, dynamic_shapes=dynamic_shapes, strict=False)
+
+    def _write_pt2(self, program: ExportedProgram, path: Path) -> RunFile:
+        with path.open("w+b") as file:
+            torch.export.save(program, file)
+            file.seek(0)
+            loaded = torch.export.load(file).module()
+
+        def run_file(inputs: Sequence[Any]) -> list[NDArray[Any]]:
+            return [tensor.numpy(force=True) for tensor in tree_leaves(loaded(*inputs))]
+
+        return run_file
+
+    def _write_onnx(self, program: ExportedProgram, path: Path) -> RunFile:
+        import onnxruntime
+
+        onnx_program = torch.onnx.export(
+            program, dynamo=True, verbose=False, input_names=self.input_names, output_names=self.output_names
+        )
+        assert onnx_program is not None
+        onnx_program.save(path, external_data=False)
+        session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+
+        def run_file(inputs: Sequence[Any]) -> list[NDArray[Any]]:
+            arrays = [tensor.numpy() for tensor in tree_leaves(inputs)]
+            return list(session.run(None, dict(zip(self.input_names, arrays, strict=True))))
+
+        return run_file
+
+    def _first_different_output(self, run_file: RunFile, batch_size: int) -> str | None:
+        """Compare the actions over a few steps, in each of which the file is given the state that it last returned."""
+        self._runner.reset()
+        state: list[torch.Tensor] = []
+        for _ in range(_CHECKED_STEPS):
+            observations, mask, inputs = self._module.example(batch_size, self._rng)
+            actions = tree_leaves(self._runner.act(observations, action_mask=mask))
+
+            # The state comes last among both the inputs and the outputs. An example's own state is zeros.
+            other_inputs = inputs[: len(inputs) - len(state)]
+            outputs = run_file([*other_inputs, *state])
+            state = [torch.from_numpy(array) for array in outputs[len(actions) :]]
+
+            for name, expected, found in zip(self.output_names, actions, outputs, strict=False):
+                if not _is_close(found, expected):
+                    return name
+        return None
+
+
+def _is_close(found: NDArray[Any], expected: NDArray[Any]) -> bool:
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return False
+    tolerance = 1e-4 * abs(expected).max() if expected.dtype.kind == "f" else 0
+    return np.allclose(found, expected, rtol=0, atol=tolerance)
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """The exporters print whole graphs, and notes on packages that we do not use."""
-    before = logging.root.manager.disable
+    previous_level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
-        logging.disable(before)
-
-
-def _flat(value: Any) -> list[Any]:
-    if isinstance(value, Mapping | tuple | list):
-        return [leaf for item in (value.values() if isinstance(value, Mapping) else value) for leaf in _flat(item)]
-    return [value]
-
-
-def _write_pt2(program: Any, module: Any, path: Path) -> Exported:
-    with path.open("w+b") as file:
-        torch.export.save(program, file)
-        file.seek(0)
-        loaded = torch.export.load(file).module()
-    return lambda inputs: [tensor.numpy(force=True) for tensor in _flat(loaded(*inputs))]
-
-
-def _write_onnx(program: Any, module: Any, path: Path) -> Exported:
-    import onnxruntime
-
-    names = {"input_names": module.input_names, "output_names": module.output_names}
-    exported: Any = torch.onnx.export(program, dynamo=True, verbose=False, **names)
-    exported.save(path, external_data=False)
-    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    return lambda inputs: session.run(
-        None, dict(zip(module.input_names, (t.numpy() for t in _flat(inputs)), strict=True))
-    )
-
-
-_WRITERS = {".onnx": _write_onnx, ".pt2": _write_pt2}
-
-
-def _difference(exported: Exported, module: Any, runner: PolicyRunner, rng: np.random.Generator) -> str | None:
-    """Over a few steps, in each of which the file is given the state that it last returned."""
-    for size in (1, 8):
-        runner.reset()
-        state: list[Any] = []
-        for _ in range(4):
-            observations, mask, inputs = module.example(size, rng)
-            actions = _flat(runner.act(observations, action_mask=mask))
-            outputs = exported([*inputs[: len(inputs) - len(state)], *state])
-            state = [torch.from_numpy(array) for array in outputs[len(actions) :]]
-            for name, expected, found in zip(module.output_names, actions, outputs, strict=False):
-                tolerance = 1e-4 * abs(expected).max() if expected.dtype.kind == "f" else 0
-                if (found.shape, found.dtype) != (expected.shape, expected.dtype) or not np.allclose(
-                    found, expected, 0, tolerance
-                ):
-                    return (
-                        f"the file's {name} differs from the policy's. Is it random, or does it keep state in Python?"
-                    )
-    return None
+        logging.disable(previous_level)
