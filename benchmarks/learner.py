@@ -19,8 +19,8 @@ def seconds(function, *args):
 def evaluation():
     """It must come first, since the command's imports are part of its time."""
     from rollspec.cli import main
-    from rollspec.training.callbacks.episode_replays import Replays
-    from rollspec.training.callbacks.evaluation import Evaluator
+    from rollspec.training.callbacks.episode_replays import EpisodeReplayCallback
+    from rollspec.training.callbacks.evaluator import Evaluator
 
     spent = {}
 
@@ -33,12 +33,15 @@ def evaluation():
         function = getattr(owner, name)
         setattr(owner, name, call)
 
-    timed(Evaluator, "during"), timed(Evaluator, "final"), timed(Replays, "after_checkpoint")
+    timed(Evaluator, "checkpoint_metrics")
+    timed(Evaluator, "final_metrics")
+    timed(EpisodeReplayCallback, "after_checkpoint")
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         main(["train", f"hydra.run.dir={folder}", "progress=false"])
     whole = time.time() - psutil.Process().create_time()
-    parts = "{during:.1f} s at checkpoints, {after_checkpoint:.1f} s of replays, {final:.1f} s at the end".format(
-        **spent
+    parts = (
+        f"{spent['checkpoint_metrics']:.1f} s at checkpoints, {spent['after_checkpoint']:.1f} s of replays, "
+        f"{spent['final_metrics']:.1f} s at the end"
     )
     print(f"Evaluation and replays: {sum(spent.values()) / whole:.0%} of {whole:.0f} s ({parts})")
 

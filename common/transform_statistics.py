@@ -46,6 +46,11 @@ def without_statistics(env_attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in env_attrs.items() if name != STATISTICS}
 
 
+def fits_reading(statistics: Mapping[str, Any], reading: Sequence[Any]) -> bool:
+    """Whether these statistics are of as many transforms as an env's reading from `read_statistics` is."""
+    return len(statistics["normalizers"]) == len(reading)
+
+
 def normalizers(env: Any) -> list[Any]:
     """Of a TorchRL env, or of the one that a stand-in holds as `torchrl_env`."""
     if (envs := sys.modules.get("torchrl.envs")) is None:

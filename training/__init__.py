@@ -1,13 +1,17 @@
-"""Algorithms on TorchRL's losses, the loop that they share, and the run folder."""
+"""Algorithms on TorchRL's losses, the loop that they share, and the run folder.
+
+Start at `trainer.py`. Each sub-package imports only those before it here: `compiled/` (one quick step on a loss),
+`algorithms/`, `runs/` (the run folder), `tracking/` (what a run reports) and `callbacks/`.
+"""
 
 from .algorithms.dqn import DQN
 from .algorithms.ppo import PPO
 from .algorithms.sac import SAC
+from .callbacks.base import Progress
 from .callbacks.self_play import SelfPlay
 from .compiled.loss_step import LossStep
 from .export import export_policy
-from .loop import train
 from .runs.stored_policy import load_policy
-from .trainer import Progress
+from .trainer import train
 
 __all__ = ["DQN", "PPO", "SAC", "LossStep", "Progress", "SelfPlay", "export_policy", "load_policy", "train"]

@@ -1,49 +1,49 @@
-"""Stopping between batches, so that a checkpoint can be written first; and one process for each run."""
+"""Putting off Ctrl-C and SIGTERM until the end of a batch, so that the trainer can write a checkpoint first."""
 
 from __future__ import annotations
 
-import contextlib
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, Self
 
-import filelock
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Note the first Ctrl-C or SIGTERM in the list, and raise for it when the block has ended."""
-    received: list[int] = []
+class DeferredSignals:
+    """Inside `with`, a signal only sets `stop_requested`. Its `KeyboardInterrupt` or `SystemExit` is raised at the end.
 
-    def note(number: int, _: Any) -> None:
-        if received and number == signal.SIGINT:
+    A Ctrl-C that follows another signal is raised at once. Outside the main thread, which alone can handle signals,
+    this does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._first_signal: int | None = None
+        self._previous_handlers: dict[int, Any] = {}
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._first_signal is not None
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                self._previous_handlers[number] = signal.signal(number, self._handle)
+        return self
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._first_signal is None:
+            self._first_signal = number
+        elif number == signal.SIGINT:
             raise KeyboardInterrupt
-        received.append(number)
         sys.stderr.write("\nSaving after this batch. Press Ctrl-C again to stop at once.\n")
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
-    if received:
-        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
-
-
-@contextlib.contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"another process is training in {folder}") from None
-    try:
-        yield
-    finally:
-        lock.release()
+        if error_type is not None or self._first_signal is None:
+            return
+        if self._first_signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + self._first_signal)  # A shell reports this code for a process that the signal killed.

@@ -1,221 +1,271 @@
-"""One process's part of a run: all that a checkpoint holds, or that a batch is reported to."""
+"""The training loop that every algorithm shares. `train` builds the parts of a run, and `Trainer` runs them."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
+import dataclasses
 import time
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensordict import TensorDictBase
-
-from ..collectors import MultiSyncCollector
+from ..collectors import MultiSyncCollector, keeping_workers
+from ..common.arguments import whole_number
 from ..common.global_rng import RngScope, get_global_rng_state, set_global_rng_state
+from ..common.runs import check_unused
 from ..common.seeds import SeedPurpose, derive_seed
-from ..common.serializable import from_serializable, jsonable, to_serializable
-from .callbacks.evaluation import Evaluator
-from .callbacks.tuning import Tuning
-from .runs.checkpoints import read_checkpoint
-from .runs.folder import RunFolder
-from .runs.stored_policy import restore_policy
-from .runs.tables import Table
-from .runs.warm_start import Origin
-from .tracking.loggers import Loggers
-from .tracking.trackers import Trackers, episode_row
+from ..common.serializable import from_serializable, to_serializable
+from .algorithms.adapter import adapt
+from .callbacks.base import Progress, is_checkpoint_due
+from .callbacks.episode_replays import EpisodeReplayCallback, EpisodeReplayOptions
+from .callbacks.evaluation import EvaluationCallback
+from .callbacks.evaluator import EvalOptions, Evaluator
+from .callbacks.options import options_from
+from .callbacks.tuning import TuningCallback
+from .callbacks.user_callbacks import UserCallbacks
+from .runs.checkpoints import Checkpoint
+from .runs.description import RunInputs, describe_run
+from .runs.folder import Folder, RunFolder
+from .runs.start import prepare_policy
+from .signals import DeferredSignals
+from .tracking.loggers import Loggers, LoggerSource
+from .tracking.progress_bar import ProgressBar
+from .tracking.run_log import RunLog
+from .tracking.trackers import TrackerOptions, Trackers
 
 
-@dataclass
-class Progress:
-    """What a callback is shown. `batch` is the last one collected."""
+def train(
+    collector: MultiSyncCollector,
+    algorithm: Callable[..., Any],
+    folder: Folder,
+    *,
+    resume: bool = False,
+    init_from: Folder | None = None,
+    checkpoint_every: int | None = None,
+    keep_checkpoints: int = 3,
+    evaluation: Mapping[str, Any] | None = None,
+    replays: Mapping[str, Any] | None = None,
+    trackers: Mapping[str, TrackerOptions | None] | None = None,
+    episode_keys: Sequence[str] = (),
+    loggers: Sequence[LoggerSource] = (),
+    callbacks: Sequence[Any] = (),
+    config: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Train the collector's policy for its `total_frames`, write a run folder, and return the summary.
 
-    folder: Path
-    collector: MultiSyncCollector
-    algorithm: Any
-    frames: int = 0
-    batch: TensorDictBase | None = None
+    Ctrl-C and SIGTERM write a checkpoint after the current batch, and then raise `KeyboardInterrupt` or
+    `SystemExit`. The collector is left open.
+
+    Args:
+        collector: With a policy or a factory, and an end.
+        algorithm: Called with the policy and the specs: `PPO`, or `partial(PPO, lr=1e-3)`. What it returns
+            needs `update(batch, done)`, `state_dict()` and `load_state_dict(state)`.
+        folder: The run folder.
+        resume: Go on from the folder's latest checkpoint.
+        init_from: Another run, or one of its checkpoints, whose weights and normalisation this one starts from. A
+            collector with no policy gets that run's.
+        checkpoint_every: Frames between evaluations and checkpoints. By default a tenth of the run.
+        keep_checkpoints: How many to keep besides the best.
+        evaluation: `episodes`, `final_episodes`, `key`, `greedy`, `num_envs`, `max_steps`, `env_attrs`.
+        replays: Episode replays for each checkpoint: `count` (5), `seed`, `video`, `opponent`.
+        trackers: By name, each with `key`, `statistic`, `window` and `per`.
+        episode_keys: Final-info keys to record for each episode.
+        loggers: TorchRL loggers, or functions that build one.
+        callbacks: Objects with any of `before_training(progress)`, `after_update(progress, metrics)`,
+            `after_checkpoint(progress, path)`, and `state_dict()` with `load_state_dict(state)`.
+        config: JSON data to store in `run.json` and give to the loggers.
+        progress: Show a progress bar.
+
+    Raises:
+        ValueError: An option is wrong, or the folder holds a run and `resume` is False.
+    """
+    run = RunFolder(folder)
+    _check_can_train(collector, run, resume, init_from)
+    start = prepare_policy(collector, run, resume, init_from)
+
+    if not checkpoint_every:
+        checkpoint_every = max(collector.total_frames // 10, 1)
+    checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
+    keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints, 1)
+    evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
+    replay_options = options_from(EpisodeReplayOptions, replays, "replays")
+    inputs = RunInputs(start, algorithm, dataclasses.asdict(evaluator.options), config)
+
+    with run.locked(), keeping_workers(), RngScope(derive_seed(collector.seed, SeedPurpose.LEARNER)):
+        learner = algorithm(collector.policy, collector.specs)  # The envs may still be starting meanwhile.
+        log = RunLog(run, Trackers(trackers, collector.specs.groups), Loggers(loggers), episode_keys)
+        collector.wait_for_envs()
+        evaluator.check_env_attrs()
+        all_callbacks = Callbacks(
+            tuning=TuningCallback(adapt(learner), run, log),
+            user=UserCallbacks(callbacks),
+            evaluation=EvaluationCallback(evaluator, run.checkpoints, log, checkpoint_every),
+            episode_replays=EpisodeReplayCallback(replay_options, evaluator, run, log),
+        )
+        trainer = Trainer(collector, learner, run, log, all_callbacks, checkpoint_every, keep_checkpoints)
+        return trainer.train(inputs, show_progress=progress)
 
 
-class Session:
+def _check_can_train(collector: MultiSyncCollector, run: RunFolder, resume: bool, init_from: Folder | None) -> None:
+    can_get_policy_from_run = resume or bool(init_from)
+    if collector.total_frames <= 0 or (collector.policy is None and not can_get_policy_from_run):
+        raise ValueError("training needs a collector with a policy or a policy_factory, and positive total_frames")
+    if resume:
+        return
+    check_unused(run.path)
+    if collector.stats()["frames"] >= collector.total_frames:
+        raise ValueError("the collector has already given all its total_frames")
+
+
+class Callbacks(NamedTuple):
+    """Every `Callback` of a run, in the order in which each hook is called on them."""
+
+    tuning: TuningCallback
+    user: UserCallbacks
+    evaluation: EvaluationCallback  # It follows the user's, which may change the policy or the envs.
+    episode_replays: EpisodeReplayCallback
+
+
+class Trainer:
+    """Runs one process's part of a run. It owns `Progress`, and gathers the other parts' states into checkpoints."""
+
     def __init__(
         self,
+        collector: MultiSyncCollector,
+        algorithm: Any,
         run: RunFolder,
-        origin: Origin,
-        progress: Progress,
-        evaluator: Evaluator,
-        trackers: Trackers,
-        episode_keys: Sequence[str],
-        callbacks: Sequence[Any],
-        keep: int,
+        log: RunLog,
+        callbacks: Callbacks,
+        checkpoint_every: int,
+        keep_checkpoints: int,
     ) -> None:
-        self._run, self._progress, self._evaluator, self._trackers = run, progress, evaluator, trackers
-        self._collector, self._algorithm = progress.collector, progress.algorithm
-        self._episode_keys = [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
-        self._unseen_keys = self._episode_keys
-        self.callbacks, self._keep, self._origin = list(callbacks), keep, origin
-        self._started = time.monotonic()
-        self._batches = iter(self._collector)
-        self.unsaved = False
-        self._summary: dict[str, Any] | None = None
+        self._collector = collector
+        self._algorithm = adapt(algorithm)
+        self._run = run
+        self._log = log
+        self._callbacks = callbacks
+        self._checkpoint_every = checkpoint_every
+        self._keep_checkpoints = keep_checkpoints
+        self._batches = iter(collector)
+        self._progress = Progress(run.path, collector, algorithm, frames=int(collector.stats()["frames"]))
+        self._has_unsaved_updates = False
 
-    @contextlib.contextmanager
-    def opened(
-        self, loggers: Sequence[Any], config: Mapping[str, Any] | None, about: Mapping[str, Any]
-    ) -> Iterator[None]:
-        """Nothing in the folder changes until the envs have started and the checkpoint has loaded."""
-        run, collector = self._run, self._collector
-        collector.wait_for_envs()
-        for name in self._evaluator.options.env_attrs or ():
-            try:
-                collector.get_env_attr(name)
-            except AttributeError as error:
-                raise ValueError(f"in the evaluation's env_attrs: {error}") from None
-        if saved := run.checkpoints.resume_point():
-            self._load(saved)
-        run.checkpoints.repair(saved, self._keep)
-        if saved and not (run.path / "checkpoints" / "best.pt").exists():
-            self._evaluator.best = self._evaluator.best_frames = None
-        saved = {name: part for name, part in saved.items() if name not in ("algorithm", "collector", "policy")}
-        earlier = (run.started and run.description().get("loggers")) or saved.get("loggers", {})
-        self._loggers = Loggers(loggers, earlier)
-        try:
-            run.describe(self._description(about) | {"config": config, "loggers": self._loggers.state_dict()})
-            self._tuning = Tuning(run.path / "tuning.yaml", self._algorithm, collector)
-            if saved:
-                self._tuning.load_state_dict(saved["tuning"])
-            (run.path / "summary.json").unlink(missing_ok=True)
-            self._open_tables(saved)
-            self._loggers.parameters(config or {})
-            self._notify("before_training")
-            if saved:
-                set_global_rng_state(from_serializable(saved["streams"]))
-            yield
-        finally:
-            self._loggers.close(self._summary)
+    def train(self, inputs: RunInputs, show_progress: bool) -> dict[str, Any]:
+        """Train to the collector's `total_frames`, and return the summary. A signal ends this with an exception."""
+        summary: dict[str, Any] = {}
+        with contextlib.closing(self._log):
+            self._start(inputs)
+            with DeferredSignals() as signals:
+                if inputs.start.is_warm_start:
+                    self._write_checkpoint()  # From here on, the run that it started from is not needed.
+                self._loop(signals, show_progress)
+                if not signals.stop_requested:
+                    summary = self._finish()
+                elif self._has_unsaved_updates:
+                    self._save()
+        return summary
 
-    def _description(self, about: Mapping[str, Any]) -> dict[str, Any]:
-        collector, (factory, specs) = self._collector, self._origin
-        own = specs == collector.specs
-        return {
-            "envs": self._evaluator.recipes(),
-            "specs": (specs if own else collector.specs).to_dict(),
-            "policy": factory,
-            **({} if own else {"policy_specs": specs.to_dict()}),
-            **about,
-            "total_frames": collector.total_frames,
-            "batch": [collector.num_envs, collector.frames_per_batch // collector.num_envs],
-            "seed": collector.seed,
-            "reset_options": jsonable(collector.reset_options, keep_arrays=True),
-            "evaluation": asdict(self._evaluator.options),
-        }
+    def _start(self, inputs: RunInputs) -> None:
+        """Resume from the folder's latest checkpoint, if it has one. No file changes until that has loaded."""
+        if isinstance(inputs.start.inherited_state, Mapping):
+            self._algorithm.inherit(inputs.start.inherited_state)
+        resume_point = self._run.checkpoints.find_resume_point()
+        checkpoint = resume_point.checkpoint
+        if checkpoint is not None:
+            self._load_checkpoint(checkpoint)
 
-    def _open_tables(self, saved: Mapping[str, Any]) -> None:
-        columns = {
-            "metrics": ["frames", "seconds", "episodes", *self._trackers.names],
-            "episodes": ["frames"],
-            "tuning": ["frames", "name", "value"],
-        }
-        self._tables = {name: Table(self._run.path / f"{name}.csv", first) for name, first in columns.items()}
-        for name, table in self._tables.items():
-            table.open(*(saved["rows"][name], saved["frames"], saved.get("tables", {}).get(name)) if saved else ())
+        self._run.checkpoints.repair(resume_point, self._keep_checkpoints)
+        self._log.open(describe_run(self._collector, inputs), checkpoint)
+        for callback in self._callbacks:
+            callback.before_training(self._progress)
+        if checkpoint is not None:
+            # This comes last, since anything above may draw random numbers that an unbroken run would not.
+            set_global_rng_state(from_serializable(checkpoint["streams"]))
 
-    def log_file(self, path: Path) -> None:
-        self._loggers.file(path)
+    def _loop(self, signals: DeferredSignals, show_progress: bool) -> None:
+        progress = self._progress
+        total_frames = self._collector.total_frames
+        with ProgressBar(progress.frames, total_frames, visible=show_progress) as progress_bar:
+            while progress.frames < total_frames and not signals.stop_requested:
+                for callback in self._callbacks:
+                    callback.before_batch(progress)
+                metrics = self._collect_and_learn()
+                for callback in self._callbacks:
+                    callback.after_update(progress, metrics)
 
-    def _notify(self, event: str, *args: Any) -> None:
-        for callback in self.callbacks:
-            if hasattr(callback, event):
-                getattr(callback, event)(self._progress, *args)
+                metrics["seconds"] = self._log.seconds
+                self._log.add_metrics(metrics)
+                if is_checkpoint_due(progress, self._checkpoint_every):
+                    self._save()
+                progress_bar.update(metrics)
 
-    def advance(self) -> dict[str, Any]:
-        """Collect a batch and learn from it."""
-        progress, collector = self._progress, self._collector
-        changes = self._tuning.poll()
-        self._tables["tuning"].append([{"frames": progress.frames, "name": k, "value": v} for k, v in changes.items()])
-        began = time.perf_counter()
+    def _collect_and_learn(self) -> dict[str, Any]:
+        """Take one batch, and return its metrics."""
+        progress = self._progress
+        start_time = time.perf_counter()
         progress.batch = next(self._batches)
-        collected = time.perf_counter()
-        learned = self._algorithm.update(progress.batch, progress.frames / collector.total_frames)
-        times = {"collect_seconds": collected - began, "learn_seconds": time.perf_counter() - collected}
-        progress.frames += collector.frames_per_batch
-        self.unsaved = True
-        keys = [*self._episode_keys, *self._trackers.keys]
-        episodes = [episode_row(episode, keys) for episode in collector.episodes]
-        named = ({"info.frames" if key == "frames" else key: value for key, value in row.items()} for row in episodes)
-        self._tables["episodes"].append([{"frames": progress.frames, **row} for row in named])
-        self._trackers.add(episodes)
-        self._unseen_keys = [key for key in self._unseen_keys if not any(key in row for row in episodes)]
-        if episodes and self._unseen_keys:
-            warnings.warn(f"no final info so far has the episode_keys {self._unseen_keys}", stacklevel=1)
-        for row in episodes if self._episode_keys else ():
-            self._loggers.row({"frames": progress.frames} | {f"episode/{k}": row.get(k) for k in self._episode_keys})
-        metrics: dict[str, Any] = {"frames": progress.frames, "episodes": self._tables["episodes"].rows}
-        metrics |= self._trackers.values() | {name: float(value) for name, value in learned.items()} | times
-        self._notify("after_update", metrics)
-        return metrics
+        collected_time = time.perf_counter()
+        learned = self._algorithm.update(progress.batch, progress.frames / self._collector.total_frames)
+        learned_time = time.perf_counter()
 
-    def record(self, metrics: dict[str, Any]) -> None:
-        metrics["seconds"] = time.monotonic() - self._started
-        self._tables["metrics"].append([metrics])
-        self._loggers.row(metrics)
+        progress.frames += self._collector.frames_per_batch
+        self._has_unsaved_updates = True
+        self._log.add_episodes(progress.frames, self._collector.episodes)
+        return {
+            "frames": progress.frames,
+            **self._log.episode_metrics(),
+            **{name: float(value) for name, value in learned.items()},
+            "collect_seconds": collected_time - start_time,
+            "learn_seconds": learned_time - collected_time,
+        }
 
-    def write_checkpoint(self) -> Path:
-        frames, evaluator, collector = self._progress.frames, self._evaluator, self._collector.state_dict()
-        state = {
-            "frames": frames,
-            "policy": collector.pop("policy"),
-            "collector": collector,
+    def _finish(self) -> dict[str, Any]:
+        """Write the summary, and return it."""
+        summary = {
+            "frames": self._progress.frames,
+            "seconds": self._log.seconds,
+            "seed": self._collector.seed,
+            **self._log.episode_metrics(),
+        }
+        for callback in self._callbacks:
+            callback.after_training(self._progress, summary)
+        self._log.add_summary(summary)
+        return summary
+
+    def _save(self) -> None:
+        """Write a checkpoint, and tell the loggers and the callbacks."""
+        path = self._write_checkpoint()
+        # A resumed run does not repeat what follows, so that must not draw from the algorithm's random generators.
+        with RngScope(derive_seed(self._collector.seed, SeedPurpose.LEARNER, self._progress.frames)):
+            self._log.add_file(path)
+            for callback in self._callbacks:
+                callback.after_checkpoint(self._progress, path)
+
+    def _write_checkpoint(self) -> Path:
+        collector_state = self._collector.state_dict()
+        policy_weights = collector_state.pop("policy")
+        checkpoint: Checkpoint = {
+            "frames": self._progress.frames,
+            "policy": policy_weights,
+            "collector": collector_state,
+            "env_attrs": collector_state["envs"][0]["attrs"],
             "algorithm": self._algorithm.state_dict(),
-            "seconds": time.monotonic() - self._started,
-            "best": evaluator.state_dict(),
-            "env_attrs": collector["envs"][0]["attrs"],
-            "trackers": self._trackers.state_dict(),
-            "tuning": self._tuning.state_dict(),
-            "rows": {name: table.rows for name, table in self._tables.items()},
-            "tables": {name: table.sync() for name, table in self._tables.items()},
-            "loggers": self._loggers.state_dict(),
-            "callbacks": {name: to_serializable(callback.state_dict()) for name, callback in self._stateful().items()},
+            **self._log.state_dict(),
+            "best": self._callbacks.evaluation.state_dict(),
+            "tuning": self._callbacks.tuning.state_dict(),
+            "callbacks": self._callbacks.user.state_dict(),
             "streams": to_serializable(get_global_rng_state()),
         }
-        path = self._run.checkpoints.save(state, self._keep)
-        self.unsaved = evaluator.superseded = False
+        path = self._run.checkpoints.save(checkpoint, self._keep_checkpoints)
+        self._has_unsaved_updates = False
         return path
 
-    def save(self) -> None:
-        path = self.write_checkpoint()
-        # What follows a checkpoint is not repeated on resuming, so it must not move the learner's streams.
-        with RngScope(derive_seed(self._collector.seed, SeedPurpose.LEARNER, self._progress.frames)):
-            self._loggers.file(path)
-            self._notify("after_checkpoint", path)
-
-    def _stateful(self) -> dict[str, Any]:
-        return {f"{n} {type(c).__name__}": c for n, c in enumerate(self.callbacks) if hasattr(c, "state_dict")}
-
-    def _load(self, saved: Mapping[str, Any]) -> None:
-        self._collector.load_state_dict({**saved["collector"], "policy": saved["policy"]})
-        self._algorithm.load_state_dict(saved["algorithm"])
-        self._trackers.load_state_dict(saved["trackers"])
-        self._evaluator.load_state_dict(saved["best"])
-        self._progress.frames = saved["frames"]
-        self._started -= saved["seconds"]
-        for name, callback in self._stateful().items():
-            if name in saved["callbacks"]:
-                callback.load_state_dict(from_serializable(saved["callbacks"][name]))
-
-    def summarize(self) -> dict[str, Any]:
-        summary = {"frames": self._progress.frames, "seconds": time.monotonic() - self._started}
-        summary |= {
-            "seed": self._collector.seed,
-            "episodes": self._tables["episodes"].rows,
-        } | self._trackers.values()
-        self._run.checkpoints.settle_best({"best": self._evaluator.state_dict()})
-        best, policy = read_checkpoint(self._run.checkpoints.find("best")), copy.deepcopy(self._collector.policy)
-        restore_policy(policy, best)
-        final = self._evaluator.final(policy)
-        self._run.summarize(summary := summary | {"best_frames": best["frames"]} | final)
-        self._loggers.row({"frames": summary["frames"]} | {f"final_{name}": value for name, value in final.items()})
-        self._summary = summary
-        return summary
+    def _load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Load all but the log's state and the random generators, which `_start` sees to."""
+        self._progress.frames = checkpoint["frames"]
+        self._collector.load_state_dict({**checkpoint["collector"], "policy": checkpoint["policy"]})
+        self._algorithm.load_state_dict(checkpoint["algorithm"])
+        self._callbacks.evaluation.load_state_dict(checkpoint["best"])
+        self._callbacks.tuning.load_state_dict(checkpoint["tuning"])
+        self._callbacks.user.load_state_dict(checkpoint["callbacks"])

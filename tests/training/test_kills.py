@@ -15,7 +15,7 @@ from support import rows, run
 
 from rollspec.policies import q_network
 from rollspec.training import DQN, load_policy
-from rollspec.training.runs.tables import Table
+from rollspec.training.runs.tables import Table, TableContents
 
 OPTIONS = {
     "factory": partial(q_network, hidden_sizes=[4]),
@@ -134,12 +134,12 @@ texts = st.text(st.sampled_from('\r\n",\t\0 a=\ufeff\x85é') | st.characters(cod
 @pytest.mark.filterwarnings("error")
 @given(st.lists(st.dictionaries(texts.map("k{}".format), texts, max_size=3), min_size=1, max_size=4))
 def test_any_text_stays_in_its_cell_across_a_resume(given_rows):
-    (table := Table(Path("table.csv"), ["frames"])).open()
+    (table := Table(Path("table.csv"), ["frames"])).create()
     for row in given_rows:
         table.append([{"frames": 1, **row}])
     contents = table.sync()
     table.append([{"frames": 2, "later": "\r" * 200_000 + "\ud800"}])
-    Table(Path("table.csv"), ["frames"]).open(len(given_rows), 1, contents)
+    Table(Path("table.csv"), ["frames"]).resume(len(given_rows), contents, frames=1)
     for found, row in zip(rows("table.csv"), given_rows, strict=True):
         assert all(found[key] == "'" * value.lstrip().startswith(tuple("=+-@")) + value for key, value in row.items())
 
@@ -147,7 +147,7 @@ def test_any_text_stays_in_its_cell_across_a_resume(given_rows):
 def test_a_resume_streams_the_tables():
     Path("table.csv").write_text("frames,return\n" + "1,123.456\n" * 30_000)
     tracemalloc.start()
-    Table(Path("table.csv"), ["frames"]).open(20_000, 1)
+    Table(Path("table.csv"), ["frames"]).resume(20_000, TableContents(20_000, None), frames=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 500_000 and len(rows("table.csv")) == 20_000

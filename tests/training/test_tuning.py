@@ -8,7 +8,7 @@ from support import At, rows, run
 from torchrl.objectives import ClipPPOLoss
 
 from rollspec.training import PPO, load_policy
-from rollspec.training.callbacks.tuning import _like
+from rollspec.training.callbacks.tuning_values import convert_like
 
 
 def edit(frames, text, encoding="utf-8"):
@@ -121,6 +121,6 @@ def test_a_coefficient_that_the_loss_was_given_is_not_logged_or_tuned_as_ours():
 def test_a_tuned_value_takes_the_attributes_type_or_is_refused(current, value, expected):
     if expected is None:
         with pytest.raises(ValueError, match="cannot be"):
-            _like(current, value, "x")
+            convert_like(current, value, "x")
     else:
-        assert repr(_like(current, value, "x")) == repr(expected)
+        assert repr(convert_like(current, value, "x")) == repr(expected)

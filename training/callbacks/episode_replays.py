@@ -1,84 +1,100 @@
-"""Recording replays with each checkpoint."""
+"""The callback that writes episode replays of the policy at each checkpoint."""
 
 from __future__ import annotations
 
 import subprocess
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ...collectors import record_replays
 from ...common.arguments import whole_number
 from ...common.imports import python_command
+from ...common.opponents import OPPONENTS
+from ..runs.checkpoint_folder import padded_frames
 from ..runs.folder import RunFolder
-from .evaluation import Evaluator
+from ..tracking.run_log import RunLog
+from .base import Callback, Progress
+from .evaluator import Evaluator
 
-SELF = "self"  # as an opponent: the checkpoint that is playing
+SELF = "self"  # As an opponent, this names the checkpoint that is playing.
 _RENDER_TIMEOUT = 600.0
 
 
-@dataclass(frozen=True)
-class ReplayOptions:
+@dataclass
+class EpisodeReplayOptions:
+    """`train`'s `replays`."""
+
     count: int = 5
-    seed: int = 0  # fixed, so that checkpoints and runs can be compared
-    video: bool = False  # also render the first as a GIF, and give that to the loggers
-    opponent: str | None = None  # for a two-player game: "self", or anything in its `opponents`
+    seed: int = 0  # It is fixed, so that checkpoints and runs can be compared.
+    video: bool = False  # Also render the first episode as a GIF, and give that to the loggers.
+    opponent: str | None = None  # For a two-player game: "self", or anything that its `opponents` may hold.
+
+    def __post_init__(self) -> None:
+        self.count = whole_number("count", self.count, 0)
+        self.seed = whole_number("seed", self.seed, 0)
 
 
-class Replays:
-    """The callback that records them. Whatever fails is a warning."""
+class EpisodeReplayCallback(Callback):
+    """The episodes are played under the evaluator's conditions. Whatever fails is a warning."""
 
-    def __init__(
-        self, run: RunFolder, evaluator: Evaluator, options: ReplayOptions, log: Callable[[Path], None]
-    ) -> None:
-        self._run, self._evaluator, self._options, self._log = run, evaluator, options, log
-        self._count, self._seed = (
-            whole_number("count", options.count, 0),
-            whole_number("seed", options.seed, 0),
-        )
+    def __init__(self, options: EpisodeReplayOptions, evaluator: Evaluator, run: RunFolder, log: RunLog) -> None:
+        self._options = options
+        self._evaluator = evaluator
+        self._run = run
+        self._log = log
 
-    def before_training(self, progress: Any) -> None:
-        written = {path.name.split(".")[0] for path in self._run.path.glob(f"replays/{progress.frames:012d}-*")}
-        if self._run.checkpoints.numbered() and len(written) < self._count:  # the run was killed in between
+    def before_training(self, progress: Progress) -> None:
+        """Make up for a process that was killed between its last checkpoint and that checkpoint's episodes."""
+        files = self._run.replays_path.glob(f"{_file_prefix(progress)}*")
+        episodes = {path.name.split(".")[0] for path in files}  # One episode may have several files.
+        if self._run.checkpoints.numbered() and len(episodes) < self._options.count:
             self.after_checkpoint(progress, self._run.checkpoints.find("latest"))
 
-    def after_checkpoint(self, progress: Any, path: Path) -> None:
-        if not self._count:
+    def after_checkpoint(self, progress: Progress, path: Path) -> None:
+        if not self._options.count:
             return
-        evaluator, attrs = self._evaluator, self._evaluator.env_attrs
-        if (opponent := self._options.opponent) is not None:
-            attrs["opponents"] = [str(path.resolve()) if opponent == SELF else opponent]
         try:
-            paths = record_replays(
-                evaluator.envs,
-                progress.collector.policy,
-                self._run.path / "replays",
-                prefix=f"{progress.frames:012d}-",
-                episodes=self._count,
-                seed=self._seed,
-                greedy=evaluator.options.greedy,
-                max_steps=evaluator.options.max_steps,
-                env_attrs=attrs,
-                reset_options=progress.collector.reset_options,
-            )
+            replay_paths = self._write_episodes(progress, path)
             if self._options.video:
-                self._log(_render(paths[0]))
+                self._log.add_file(_render_gif(replay_paths[0]))
         except Exception as error:
             warnings.warn(
-                f"recording replays at {progress.frames} frames failed, and training goes on: {error}",
-                stacklevel=1,
+                f"recording replays at {progress.frames} frames failed, and training goes on: {error}", stacklevel=1
             )
 
+    def _write_episodes(self, progress: Progress, checkpoint_path: Path) -> list[Path]:
+        env_attrs = self._evaluator.env_attrs()
+        if self._options.opponent == SELF:
+            env_attrs[OPPONENTS] = [str(checkpoint_path.resolve())]
+        elif self._options.opponent is not None:
+            env_attrs[OPPONENTS] = [self._options.opponent]
+        return record_replays(
+            self._evaluator.envs(),
+            progress.collector.policy,
+            self._run.replays_path,
+            prefix=_file_prefix(progress),
+            episodes=self._options.count,
+            seed=self._options.seed,
+            greedy=self._evaluator.options.greedy,
+            max_steps=self._evaluator.options.max_steps,
+            env_attrs=env_attrs,
+            reset_options=progress.collector.reset_options,
+        )
 
-def _render(path: Path) -> Path:
-    video = path.with_suffix(".gif")
+
+def _file_prefix(progress: Progress) -> str:
+    return f"{padded_frames(progress.frames)}-"
+
+
+def _render_gif(replay_path: Path) -> Path:
+    """Render in a new process, where an env that crashes or hangs cannot end the run."""
+    video_path = replay_path.with_suffix(".gif")
     code = "from rollspec.collectors import Replay; Replay.read(argument[0]).write_video(argument[1])"
-    command = python_command(code, [str(path), str(video)])
+    command = python_command(code, [str(replay_path), str(video_path)])
     result = subprocess.run(command, capture_output=True, text=True, timeout=_RENDER_TIMEOUT, start_new_session=True)
     if result.returncode:
-        raise RuntimeError(
-            f"rendering {path.name}: {(result.stderr.strip().splitlines() or [str(result.returncode)])[-1]}"
-        )
-    return video
+        error_lines = result.stderr.strip().splitlines()
+        reason = error_lines[-1] if error_lines else result.returncode
+        raise RuntimeError(f"rendering {replay_path.name}: {reason}")
+    return video_path

@@ -1,130 +1,95 @@
-"""Evaluating a policy during its run, and remembering which checkpoint was best."""
+"""The callback that evaluates the policy before each checkpoint, and the best checkpoint at the end of the run."""
 
 from __future__ import annotations
 
-import json
+import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from ...collectors import Evaluation, MultiSyncCollector, evaluate
-from ...common.arguments import whole_number
-from ...common.machine import can_fork
-from ...common.secrets import conceal
-from ...common.seeds import SeedPurpose, derive_seed
-from ...common.serializable import jsonable
-from ...common.transform_statistics import STATISTICS
+from ..runs.checkpoint_folder import CheckpointFolder
+from ..runs.checkpoints import BestScore, read_checkpoint
+from ..runs.stored_policy import restore_policy
+from ..tracking.run_log import RunLog
+from .base import Callback, Progress, is_checkpoint_due
+from .evaluator import Evaluator
 
 
-@dataclass(frozen=True)
-class EvalOptions:
-    episodes: int = 10  # at each checkpoint; 0 makes the last checkpoint the best
-    final_episodes: int = 100  # for the summary: the best checkpoint, on seeds that did not choose it
-    key: str | None = None  # a final-info key to choose the best by, in place of the return
-    greedy: bool = True
-    num_envs: int = 16
-    max_steps: int | None = 30_000
-    env_attrs: Mapping[str, Any] | None = None  # over those in force in training
+class EvaluationCallback(Callback):
+    """Owns the best score so far. Each checkpoint stores that, and `CheckpointFolder` writes `best.pt` by it."""
 
+    def __init__(self, evaluator: Evaluator, checkpoints: CheckpointFolder, log: RunLog, checkpoint_every: int) -> None:
+        self._evaluator = evaluator
+        self._checkpoints = checkpoints
+        self._log = log
+        self._checkpoint_every = checkpoint_every
+        self._best_score: float | None = None
+        self._best_frames: int | None = None
+        self._evaluation_settings = ""  # Those under which the best score was measured.
+        self._best_file_is_outdated = False  # Whether `best.pt` was chosen under settings that have changed since.
 
-class Evaluator:
-    def __init__(self, collector: MultiSyncCollector, options: EvalOptions) -> None:
-        self._collector = collector
-        counts = {name: whole_number(name, getattr(options, name), 0) for name in ("episodes", "final_episodes")}
-        counts["num_envs"] = whole_number("num_envs", options.num_envs, 1)
-        if options.max_steps is not None:
-            counts["max_steps"] = whole_number("max_steps", options.max_steps, 1)
-        self.options = replace(options, key=None if options.key == "return" else options.key, **counts)  # type: ignore[arg-type]
-        self.best: float | None = None
-        self.best_frames: int | None = None
-        self.superseded = False  # whether the stored best checkpoint was chosen in another way
-        self._measured_by = ""
+    def before_training(self, progress: Progress) -> None:
+        if not self._checkpoints.has_best():
+            self._forget_best()  # Any checkpoint that had the saved score is lost.
 
-    @property
-    def env_attrs(self) -> dict[str, Any]:
-        return {**self._collector.env_attrs[0], **(self.options.env_attrs or {})}
-
-    @property
-    def envs(self) -> Any:
-        """One env, or a list of the distinct ones."""
-        distinct = list({id(source): source for source in self._collector.sources}.values())
-        return distinct if any(source != distinct[0] for source in distinct) else distinct[0]
-
-    def _play(self, policy: Any, episodes: int, purpose: int) -> Evaluation:
-        options, collector, envs = self.options, self._collector, self.envs
-        return evaluate(
-            envs,
-            policy,
-            episodes=episodes,
-            seed=derive_seed(collector.seed, SeedPurpose.EVALUATION, 0, purpose),
-            num_envs=None if isinstance(envs, list) else options.num_envs,
-            # In another process, so that these envs cannot disturb the ones that are training.
-            num_workers=int(can_fork()),
-            greedy=options.greedy,
-            max_steps=options.max_steps,
-            env_attrs={name: value for name, value in self.env_attrs.items() if name != STATISTICS},  # the policy's own
-            reset_options=collector.reset_options,
-        )
-
-    def _metrics(self, result: Evaluation, keys: Sequence[str | None]) -> dict[str, float]:
-        metrics = {"eval_length_mean": float(result.lengths.mean())}
-        for key in [*keys, *(f"return_{group}" for group in result.group_returns)]:
-            summary = result.summary(key)
-            metrics[f"eval_{key or 'return'}_mean"] = summary["mean"]
-            if len(result.seeds) > 1:
-                metrics[f"eval_{key or 'return'}_standard_error"] = summary["standard_error"]
-        return metrics
-
-    def during(self, frames: int) -> dict[str, float]:
-        """Always on the same seeds. Of equal scores the later wins, having trained longer."""
-        if (yardstick := self._yardstick()) != self._measured_by:
-            self.superseded |= self.best_frames is not None
-            self.best, self.best_frames, self._measured_by = None, None, yardstick
-        if not self.options.episodes:
-            return {}
+    def after_update(self, progress: Progress, metrics: dict[str, Any]) -> None:
+        if not is_checkpoint_due(progress, self._checkpoint_every):
+            return
+        self._forget_best_if_settings_changed()
+        if not self._evaluator.options.episodes:
+            return
         try:
-            result = self._play(self._collector.policy, self.options.episodes, 0)
-            metrics = self._metrics(result, [None, self.options.key])
-        except Exception as error:  # the checkpoint that follows matters more
-            warnings.warn(f"evaluating at {frames} frames failed, and training goes on: {error}", stacklevel=1)
-            return {}
-        score = metrics[f"eval_{self.options.key or 'return'}_mean"]
-        if score >= (-math.inf if self.best is None else self.best):
-            self.best, self.best_frames = score, frames
-        return metrics
+            results = self._evaluator.checkpoint_metrics(progress.collector.policy)
+        except Exception as error:  # The checkpoint that follows matters more.
+            warnings.warn(f"evaluating at {progress.frames} frames failed, and training goes on: {error}", stacklevel=1)
+            return
+        metrics.update(results)
 
-    def state_dict(self) -> dict[str, Any]:
+        score = self._evaluator.score(results)
+        score_to_beat = -math.inf if self._best_score is None else self._best_score
+        if score >= score_to_beat:  # Of equal scores the later wins, having trained for longer. NaN never does.
+            self._best_score = score
+            self._best_frames = progress.frames
+
+    def _forget_best_if_settings_changed(self) -> None:
+        settings = self._evaluator.settings_text()
+        if settings == self._evaluation_settings:
+            return
+        if self._best_frames is not None:
+            self._best_file_is_outdated = True
+        self._forget_best()
+        self._evaluation_settings = settings
+
+    def _forget_best(self) -> None:
+        self._best_score = None
+        self._best_frames = None
+
+    def after_checkpoint(self, progress: Progress, path: Path) -> None:
+        self._best_file_is_outdated = False  # Saving has set it aside.
+
+    def after_training(self, progress: Progress, summary: dict[str, Any]) -> None:
+        self._checkpoints.settle_best(self.state_dict())  # The file may have been damaged or removed during the run.
+        best = read_checkpoint(self._checkpoints.find("best"))
+        summary["best_frames"] = best["frames"]
+
+        results: dict[str, float] = {}
+        if self._evaluator.options.final_episodes:
+            policy = copy.deepcopy(progress.collector.policy)
+            restore_policy(policy, best)
+            results = self._evaluator.final_metrics(policy)
+        summary.update(results)
+        self._log.add_final_evaluation(progress.frames, results)
+
+    def state_dict(self) -> BestScore:
         return {
-            "score": self.best,
-            "frames": self.best_frames,
-            "yardstick": self._measured_by,
-            "superseded": self.superseded,
+            "score": self._best_score,
+            "frames": self._best_frames,
+            "yardstick": self._evaluation_settings,
+            "superseded": self._best_file_is_outdated,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self.best_frames, self._measured_by = state["score"], state["frames"], state["yardstick"]
-
-    def _yardstick(self) -> str:
-        """All that must be the same for two scores to be compared. Self-play's changing opponents are let pass."""
-        options, attrs = self.options, self.env_attrs
-        attrs.pop(STATISTICS, None)
-        attrs["opponents"] = (options.env_attrs or {}).get("opponents")
-        recipes = self.recipes()
-        for recipe in recipes or ():
-            recipe.pop("tuples", None)
-        parts: list[Any] = [options.episodes, options.key, options.greedy, options.max_steps, attrs, recipes]
-        parts += [self._collector.reset_options] if self._collector.reset_options else []
-        return json.dumps(conceal(jsonable(parts)), sort_keys=True, default=lambda value: type(value).__name__)
-
-    def final(self, policy: Any) -> dict[str, float]:
-        if not self.options.final_episodes:
-            return {}
-        result = self._play(policy, self.options.final_episodes, 1)
-        return {"eval_episodes": len(result.seeds)} | self._metrics(result, [None, self.options.key])
-
-    def recipes(self) -> list[dict[str, Any]] | None:
-        """The envs as plain data, unless one is a callable."""
-        sources = envs if isinstance(envs := self.envs, list) else [envs]
-        return None if any(s.factory for s in sources) else [s.recipe.to_dict() for s in sources]
+    def load_state_dict(self, state: BestScore) -> None:
+        self._best_score = state["score"]
+        self._best_frames = state["frames"]
+        self._evaluation_settings = state["yardstick"]

@@ -1,42 +1,89 @@
-"""The run folder: what describes a run, and loading its policy."""
+"""The files of one run, for the trainer that writes them and for the commands that read them."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import filelock
+
+from ...common import runs
 from ...common.files import write_json
-from ...common.runs import VERSION, read_run, run_of
 from ...common.secrets import conceal
-from .checkpoints import Checkpoints
+from .checkpoint_folder import CheckpointFolder
 
 Folder = str | os.PathLike[str]
 
 
 class RunFolder:
+    """Knows where each file of a run is. The folder need not exist yet.
+
+    Attributes:
+        checkpoints: `checkpoints/`.
+        tuning_path: The file that a user edits to tune the run.
+        replays_path: The folder of episode replays.
+        opponents_path: The folder of self-play's opponents.
+    """
+
     def __init__(self, path: Folder) -> None:
         self.path = Path(path)
-        self.checkpoints = Checkpoints(self.path)
+        self.checkpoints = CheckpointFolder(self.path)
+        self.tuning_path = self.path / "tuning.yaml"
+        self.replays_path = self.path / "replays"
+        self.opponents_path = self.path / "opponents"
+        self._summary_path = self.path / "summary.json"
 
-    @property
-    def started(self) -> bool:
-        return (self.path / "run.json").exists()
+    def table_path(self, name: str) -> Path:
+        return self.path / f"{name}.csv"
 
-    def describe(self, description: dict[str, Any]) -> None:
-        specs = {key: value for key, value in description.items() if key.endswith("specs")}  # which stay as they are
-        write_json(self.path / "run.json", "rollspec-run", VERSION, conceal(description) | specs)
+    def has_description(self) -> bool:
+        return runs.is_run(self.path)
 
     def description(self) -> dict[str, Any]:
-        return read_run(self.path)
+        """`run.json`, whose keys `RunDescription` lists. Raises `ValueError` if there is none."""
+        return runs.read_run(self.path)
 
-    def summarize(self, summary: dict[str, Any]) -> None:
-        write_json(self.path / "summary.json", "rollspec-summary", 1, summary)
+    def write_description(self, description: Mapping[str, Any]) -> None:
+        """Secrets are left out of all but the specs, which must stay as they are to be compared."""
+        specs = {key: value for key, value in description.items() if key in ("specs", "policy_specs")}
+        write_json(self.path / "run.json", runs.FORMAT, runs.VERSION, conceal(description) | specs)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self._summary_path, "rollspec-summary", 1, summary)
+
+    def remove_summary(self) -> None:
+        self._summary_path.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder, and be the only process that trains in it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(f"another process is training in {self.path}") from None
+        try:
+            yield
+        finally:
+            lock.release()
 
 
-def locate(run: Folder, checkpoint: str | int) -> tuple[RunFolder, Path]:
-    """`run` is a run folder, or one of its checkpoints."""
-    if Path(run).is_file():
-        return RunFolder(run_of(Path(run))), Path(run)
-    (folder := RunFolder(run)).description()
-    return folder, folder.checkpoints.find(checkpoint)
+class CheckpointLocation(NamedTuple):
+    """A checkpoint's file, and the run that it belongs to."""
+
+    run: RunFolder
+    path: Path
+
+
+def locate(run: Folder, checkpoint: str | int) -> CheckpointLocation:
+    """Find a checkpoint by its name in a run folder. If `run` is itself a checkpoint, the name is ignored."""
+    path = Path(run)
+    if path.is_file():
+        return CheckpointLocation(RunFolder(runs.run_of(path)), path)
+    folder = RunFolder(path)
+    folder.description()  # For a folder that holds no run, this raises the better error.
+    return CheckpointLocation(folder, folder.checkpoints.find(checkpoint))

@@ -1,4 +1,4 @@
-"""Where a run's numbers go besides its folder: running statistics of episodes, loggers and the progress bar.
+"""All that a run reports: its CSV files, running statistics of episodes, TorchRL's loggers and the progress bar.
 
-Start at `trackers.py` for the statistics, and at `loggers.py` for TensorBoard, MLflow and the like.
+Start at `run_log.py`, through which the trainer and the callbacks reach everything but the progress bar.
 """

@@ -1,150 +1,110 @@
-"""Sending a run's metrics and files to TorchRL's loggers, none of which may end the run or hold it up."""
+"""Sending a run's config, metrics and files to all of its TorchRL loggers. `RunLog` calls this."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import threading
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from torchrl.record.loggers import MLFlowLogger
+from torchrl.record.loggers import Logger, MLFlowLogger, TensorboardLogger
 
-from ...common.secrets import TEMPLATE, conceal, mask_uri_passwords
-from .logger_adapters import MLflowSink, Row, Sink, going_on_in
+from ...common.secrets import TEMPLATE, conceal
+from .logger_adapters import LoggerAdapter, MetricsRow, Parameters, Summary, TensorBoardAdapter
+from .logger_thread import FileMessage, LoggerThread, Message, ParametersMessage, warn_of_failure
+from .mlflow import MLflowAdapter, build_mlflow_logger, is_mlflow_factory
 
-_PAUSE = 2.0  # seconds that rows gather, since one write to a database costs about as much as fifty
+LoggerSource: TypeAlias = Logger | Callable[[], Logger]
 
 
-def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping) and TEMPLATE not in value:
-            flat |= flattened(value, f"{prefix}{key}.")
-        else:
-            value = value[TEMPLATE] if isinstance(value, Mapping) else value
-            flat[f"{prefix}{key}"] = value if isinstance(value, int | float | str) else str(value)
-    return flat
+class MissingPackageError(ImportError):
+    """Unlike a logger's other failures this ends the run, which has not begun yet and is better mended now."""
 
 
 class Loggers:
-    """`state` is that of the run's earlier process, if any."""
+    """Each logger is written to from a thread of its own. A failure is a warning, and training goes on."""
 
-    def __init__(self, loggers: Sequence[Any], state: Mapping[str, Any]) -> None:
-        self._senders: list[_Sender] = []
-        self._mlflow_run = state.get("mlflow_run")
-        for logger in loggers:
-            with _warning_of(logger, set()):
-                sink = self._open(logger)
-                self._mlflow_run = sink.run if isinstance(sink, MLflowSink) else self._mlflow_run
-                self._senders.append(_Sender(sink))
+    def __init__(self, sources: Sequence[LoggerSource]) -> None:
+        self._sources = sources
+        self._threads: list[LoggerThread] = []
+        self._mlflow_run_id: str | None = None
 
-    def _open(self, logger: Any) -> Sink:
+    def open(self, earlier_state: Mapping[str, Any]) -> None:
+        """Build the loggers. `earlier_state` is from `state_dict` in the run's previous process, or is empty."""
+        self._mlflow_run_id = earlier_state.get("mlflow_run")
+        for source in self._sources:
+            try:
+                adapter = self._adapt(self._build(source))
+            except MissingPackageError:
+                raise
+            except Exception as error:
+                warn_of_failure(source, error)
+                continue
+            if isinstance(adapter, MLflowAdapter):
+                self._mlflow_run_id = adapter.run_id
+            self._threads.append(LoggerThread(adapter))
+
+    def _build(self, source: LoggerSource) -> Logger:
+        if not callable(source):
+            return source
         try:
-            if callable(logger):
-                with going_on_in(self._mlflow_run, logger):
-                    logger = logger()
+            if is_mlflow_factory(source):
+                return build_mlflow_logger(source, self._mlflow_run_id)
+            return source()
         except ImportError as error:
             raise MissingPackageError(
                 f'a logger needs a package: {error}. For ours, run: pip install "rollspec[tensorboard]" '
                 'or "rollspec[mlflow]"'
             ) from None
-        return MLflowSink(logger, self._mlflow_run) if isinstance(logger, MLFlowLogger) else Sink(logger)
 
-    def parameters(self, config: Mapping[str, Any]) -> None:
-        for sender in self._senders:
-            sender.send(partial(sender.sink.parameters, flattened(conceal(config))))
+    def _adapt(self, logger: Logger) -> LoggerAdapter:
+        if isinstance(logger, MLFlowLogger):
+            return MLflowAdapter(logger, self._mlflow_run_id)
+        if isinstance(logger, TensorboardLogger):
+            return TensorBoardAdapter(logger)
+        return LoggerAdapter(logger)
 
-    def row(self, metrics: Mapping[str, Any]) -> None:
-        for sender in self._senders:
-            sender.queue.append({k: v for k, v in metrics.items() if isinstance(v, int | float) and math.isfinite(v)})
+    def log_config(self, config: Mapping[str, Any]) -> None:
+        if self._threads:
+            self._send(ParametersMessage(_to_parameters(conceal(config))))
 
-    def file(self, path: Path) -> None:
-        for sender in self._senders:
-            sender.send(partial(_if_still_there, sender.sink.file, path.resolve()))
+    def log_metrics(self, frames: int, metrics: Mapping[str, Any]) -> None:
+        """Only finite numbers are sent. The frame count is their step, and no metric of its own."""
+        if not self._threads:
+            return
+        numbers = {}
+        for name, value in metrics.items():
+            if name != "frames" and isinstance(value, int | float) and math.isfinite(value):
+                numbers[name] = value
+        self._send(MetricsRow(frames, numbers))
+
+    def log_file(self, path: Path) -> None:
+        self._send(FileMessage(path.resolve()))
+
+    def _send(self, message: Message) -> None:
+        for thread in self._threads:
+            thread.send(message)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mlflow_run": self._mlflow_run}
+        return {"mlflow_run": self._mlflow_run_id}
 
-    def close(self, summary: Mapping[str, Any] | None) -> None:
-        """With no summary, the run was stopped."""
-        for sender in self._senders:
-            sender.close(summary)
-
-
-class MissingPackageError(ImportError):
-    """Known before the run has begun, so better mended than warned of."""
+    def close(self, summary: Summary | None) -> None:
+        """With no summary, the run was stopped before its end."""
+        for thread in self._threads:
+            thread.close(summary)
 
 
-def _if_still_there(send: Callable[[Path], None], path: Path) -> None:
-    if os.path.exists(path):  # a checkpoint may have been pruned during an outage
-        send(path)
-
-
-@contextlib.contextmanager
-def _warning_of(logger: Any, warned: set[type]) -> Iterator[None]:
-    try:
-        yield
-    except MissingPackageError:
-        raise
-    except Exception as error:
-        if type(error) not in warned:
-            warned.add(type(error))
-            name = getattr(getattr(logger, "func", logger), "__name__", type(logger).__name__)
-            warnings.warn(f"{name} failed, and training goes on: {mask_uri_passwords(repr(error))}", stacklevel=1)
-
-
-class _Sender:
-    """A thread for one logger. What an outage holds up is sent after it, in order."""
-
-    def __init__(self, sink: Sink) -> None:
-        self.sink, self.queue = sink, deque[Row | Callable[[], None]]()
-        self._warned: set[type] = set()
-        self._wake, self._closing = threading.Event(), False
-        self._thread = threading.Thread(target=self._work, name="rollspec logger", daemon=True)
-        self._thread.start()
-
-    def send(self, action: Callable[[], None]) -> None:
-        self.queue.append(action)
-        self._wake.set()
-
-    def _work(self) -> None:
-        last = False
-        while not last:
-            self._wake.wait(_PAUSE)
-            self._wake.clear()
-            last = self._closing
-            while self.queue and self._send_next():
-                pass
-
-    def _send_next(self) -> bool:
-        """Return whether the logger could be reached."""
-        items = [self.queue.popleft()]
-        while len(items) < self.sink.rows_at_once and self.queue and not any(map(callable, (items[0], self.queue[0]))):
-            items.append(self.queue.popleft())
-        reached = True
-        with _warning_of(self.sink.logger, self._warned):
-            try:
-                items[0]() if callable(items[0]) else self.sink.rows(items)  # type: ignore[arg-type]
-            except Exception as error:
-                if not (reached := not self.sink.is_outage(error)):
-                    self.queue.extendleft(reversed(items))
-                raise
-        return reached
-
-    def close(self, summary: Mapping[str, Any] | None) -> None:
-        self._closing = True
-        self._wake.set()
-        self._thread.join()
-        if unsent := sum(not callable(item) for item in self.queue):
-            name = type(self.sink.logger).__name__
-            warnings.warn(
-                f"{name} is still out of reach, so it lacks {unsent} rows. The CSV files have them.", stacklevel=1
-            )
-        with _warning_of(self.sink.logger, self._warned):
-            self.sink.close(summary)
+def _to_parameters(config: Mapping[str, Any], prefix: str = "") -> Parameters:
+    """Flatten a config whose secrets are concealed. Text that held one is given as its template."""
+    parameters: Parameters = {}
+    for key, value in config.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping) and TEMPLATE in value:
+            parameters[name] = value[TEMPLATE]
+        elif isinstance(value, Mapping):
+            parameters |= _to_parameters(value, f"{name}.")
+        elif isinstance(value, int | float | str):
+            parameters[name] = value
+        else:
+            parameters[name] = str(value)
+    return parameters

@@ -1,41 +1,51 @@
-"""The progress bar."""
+"""The progress bar, which the trainer updates after each batch."""
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
-from rich import progress
+import rich.progress
 from rich.console import Console
 
-_LINE_SECONDS = 30.0
+_SECONDS_BETWEEN_LINES = 30.0
 
 
-@contextlib.contextmanager
-def progress_bar(frames: int, total: int, shown: bool) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Give a function that takes each batch's metrics. Into a log file, it prints a line now and then."""
-    console = Console(stderr=True, quiet=not shown)
-    columns = [
-        progress.BarColumn(bar_width=None),
-        progress.TextColumn("{task.completed:,.0f}/{task.total:,.0f} frames"),
-        progress.TextColumn("return {task.fields[score]}"),
-        progress.TextColumn("{task.fields[rate]:,.0f} frames/s"),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-    ]
-    with progress.Progress(*columns, console=console, refresh_per_second=2, disable=not shown) as bar:
-        task = bar.add_task("", total=total, completed=frames, score="-", rate=0)
-        started = printed = time.monotonic()
+class ProgressBar:
+    """Shown on stderr inside a `with` block. Into a log file, it prints a line now and then."""
 
-        def show(metrics: Mapping[str, Any]) -> None:
-            nonlocal printed
-            now, score = time.monotonic(), metrics.get("return_mean")
-            rate = (metrics["frames"] - frames) / (now - started)
-            bar.update(task, completed=metrics["frames"], score="-" if score is None else f"{score:,.1f}", rate=rate)
-            if not console.is_terminal and now - printed > _LINE_SECONDS:
-                console.print(bar.get_renderable())
-                printed = now
+    def __init__(self, frames: int, total_frames: int, visible: bool) -> None:
+        self._console = Console(stderr=True, quiet=not visible)
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.TextColumn("{task.completed:,.0f}/{task.total:,.0f} frames"),
+            rich.progress.TextColumn("return {task.fields[score]}"),
+            rich.progress.TextColumn("{task.fields[rate]:,.0f} frames/s"),
+            rich.progress.TimeRemainingColumn(),
+            rich.progress.TextColumn("left"),
+            console=self._console,
+            refresh_per_second=2,
+            disable=not visible,
+        )
+        self._task = self._bar.add_task("", total=total_frames, completed=frames, score="-", rate=0)
+        self._first_frames = frames
+        self._start_time = time.monotonic()
+        self._last_line_time = self._start_time
 
-        yield show
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def update(self, metrics: Mapping[str, Any]) -> None:
+        now = time.monotonic()
+        rate = (metrics["frames"] - self._first_frames) / (now - self._start_time)
+        mean_return = metrics.get("return_mean")
+        score = "-" if mean_return is None else f"{mean_return:,.1f}"
+        self._bar.update(self._task, completed=metrics["frames"], score=score, rate=rate)
+        if not self._console.is_terminal and now - self._last_line_time > _SECONDS_BETWEEN_LINES:
+            self._console.print(self._bar.get_renderable())
+            self._last_line_time = now

@@ -1,7 +1,8 @@
-"""Trackers: running statistics of finished episodes."""
+"""Trackers: running statistics of finished episodes, such as `return_mean`, for the metrics and the summary."""
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections import deque
@@ -10,94 +11,128 @@ from typing import Any
 
 import numpy as np
 
-from ...collectors import Episode
 from ...common.arguments import whole_number
-from ...common.keys import info_scalar
+from .episodes import EpisodeRow
 
-DEFAULT_TRACKERS = {"return_mean": {"key": "return"}, "length_mean": {"key": "length"}}
-_WINDOWED = {"mean": np.mean, "min": np.min, "max": np.max}
+TrackerOptions = Mapping[str, Any]  # The arguments of a `Tracker`.
 
-
-def episode_row(episode: Episode, info_keys: Iterable[str]) -> dict[str, Any]:
-    """A vector return is given as its sum, and as `return_0`, `return_1` and so on, or by group of agents."""
-    row: dict[str, Any] = {"env": episode.env_index, "traj_id": episode.traj_id, "length": episode.length}
-    if episode.group_returns:
-        row |= {"return": float(np.sum(episode.return_))} | {f"return_{g}": r for g, r in episode.group_returns.items()}
-    elif isinstance(episode.return_, np.ndarray):
-        parts = episode.return_.tolist()
-        row |= {"return": sum(parts)} | {f"return_{index}": part for index, part in enumerate(parts)}
-    else:
-        row["return"] = episode.return_
-    if episode.seed is not None:
-        row["seed"] = episode.seed
-    for key in info_keys:
-        if key not in row and (value := info_scalar(episode.info, key)) is not None:
-            row[key] = value if isinstance(value, int | float) else str(value)
-    return row
+_DEFAULT_TRACKERS = {"return_mean": {"key": "return"}, "length_mean": {"key": "length"}}
+_STATISTICS = ("mean", "min", "max", "best", "ratio")
+_PERCENTILE = re.compile(r"p(100|\d\d?(\.\d+)?)")
 
 
 class Tracker:
-    """`statistic` is mean, min, max or a percentile such as p90, over the last `window` episodes; ratio,
-    the sum of `key` over the sum of `per` in that window; or best, the highest so far.
+    """One statistic of the latest episodes that have a number under its key.
+
+    Args:
+        key: `return`, `length`, or a key of the final info.
+        statistic: mean, min, max or a percentile such as p90, over the window; ratio, the sum of `key` over the sum of
+            `per` in the window; or best, the highest so far.
+        window: A number of episodes.
+        per: For a ratio, the key to divide by.
     """
 
     def __init__(self, key: str = "return", statistic: str = "mean", window: int = 100, per: str | None = None) -> None:
-        percentile = re.fullmatch(r"p(100|\d\d?(\.\d+)?)", str(statistic))
-        if not percentile and statistic not in (*_WINDOWED, "best", "ratio"):
+        if statistic not in _STATISTICS and not _PERCENTILE.fullmatch(str(statistic)):
             raise ValueError(f"statistic must be mean, min, max, best, ratio or such as p90, not {statistic!r}")
         if (statistic == "ratio") != (per is not None):
             raise ValueError("the ratio statistic needs `per`, and the others take none")
-        self.keys, self._statistic = [key] if per is None else [key, per], statistic
-        self.recent: deque[list[float]] = deque(maxlen=whole_number("window", window, 1))
+        self.keys = [key] if per is None else [key, per]
+        self._statistic = statistic
+        # Each entry is one episode's, with a number for each of the keys.
+        self._recent: deque[list[float]] = deque(maxlen=whole_number("window", window, 1))
 
-    def add(self, row: Mapping[str, Any]) -> None:
-        values = [row.get(key) for key in self.keys]
-        if all(isinstance(value, int | float) and value == value for value in values):
-            self.recent.append([float(value) for value in values])  # type: ignore[arg-type]
-            if self._statistic == "best":
-                self.recent = deque([max(self.recent)])
+    def add(self, row: EpisodeRow) -> None:
+        numbers = []
+        for key in self.keys:
+            value = row.get(key)
+            if not isinstance(value, int | float) or math.isnan(value):
+                return
+            numbers.append(float(value))
+        self._recent.append(numbers)
+        if self._statistic == "best":
+            self._recent = deque([max(self._recent)])
+
+    def is_empty(self) -> bool:
+        return not self._recent
 
     @property
     def value(self) -> float | None:
-        if not self.recent:
+        if self.is_empty():
             return None
-        values = np.array(self.recent)
-        if self._statistic == "ratio":
-            return float(values[:, 0].sum() / total) if (total := values[:, 1].sum()) else None
-        if self._statistic.startswith("p"):
-            return float(np.percentile(values, float(self._statistic[1:])))
-        return float(_WINDOWED.get(self._statistic, np.max)(values))  # type: ignore[operator]
+        values = np.array(self._recent)
+        match self._statistic:
+            case "mean":
+                return float(values.mean())
+            case "min":
+                return float(values.min())
+            case "max" | "best":
+                return float(values.max())
+            case "ratio":
+                numerators, denominators = values.T
+                denominator = denominators.sum()
+                return float(numerators.sum() / denominator) if denominator else None
+            case percentile:
+                return float(np.percentile(values, float(percentile.removeprefix("p"))))
+
+    def state_dict(self) -> list[Any]:
+        return [self.keys, list(self._recent)]
+
+    def load_state_dict(self, state: Sequence[Any]) -> None:
+        """A tracker that now follows other keys starts empty."""
+        keys, recent = state
+        if keys == self.keys:
+            self._recent.extend(recent)
 
 
 class Trackers:
-    def __init__(self, options: Mapping[str, Mapping[str, Any] | None], groups: Iterable[str] = ()) -> None:
-        self._trackers, own = {}, {f"return_{group}_mean": {"key": f"return_{group}"} for group in groups}
-        for name, given in (DEFAULT_TRACKERS | own | dict(options)).items():
+    """A run's trackers: the defaults, one for the return of each group of agents, and the user's.
+
+    Args:
+        options: The user's, by name. None in place of a tracker's options turns it off.
+        groups: The names of any groups of agents.
+
+    Attributes:
+        names: Of the trackers.
+        keys: All that they read from an episode.
+    """
+
+    def __init__(self, options: Mapping[str, TrackerOptions | None] | None, groups: Iterable[str]) -> None:
+        all_options: dict[str, TrackerOptions | None] = dict(_DEFAULT_TRACKERS)
+        for group in groups:
+            all_options[f"return_{group}_mean"] = {"key": f"return_{group}"}
+        if options:
+            all_options.update(options)
+
+        self._trackers: dict[str, Tracker] = {}
+        for name, tracker_options in all_options.items():
+            if tracker_options is None:
+                continue
             try:
-                if given is not None:
-                    self._trackers[name] = Tracker(**given)
+                self._trackers[name] = Tracker(**tracker_options)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"tracker {name}: {error}") from None
         self.names = list(self._trackers)
         self.keys = [key for tracker in self._trackers.values() for key in tracker.keys]
 
-    def add(self, rows: Sequence[Mapping[str, Any]]) -> None:
+    def add(self, rows: Sequence[EpisodeRow]) -> None:
         for name, tracker in self._trackers.items():
             for row in rows:
                 tracker.add(row)
-            if rows and not tracker.recent:
+            if rows and tracker.is_empty():
                 warnings.warn(
-                    f"tracker {name} is empty: no final info so far has a number under {tracker.keys}",
-                    stacklevel=1,
+                    f"tracker {name} is empty: no final info so far has a number under {tracker.keys}", stacklevel=1
                 )
 
     def values(self) -> dict[str, float]:
-        return {name: value for name, tracker in self._trackers.items() if (value := tracker.value) is not None}
+        """Of the trackers that have one."""
+        values = {name: tracker.value for name, tracker in self._trackers.items()}
+        return {name: value for name, value in values.items() if value is not None}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: [tracker.keys, list(tracker.recent)] for name, tracker in self._trackers.items()}
+        return {name: tracker.state_dict() for name, tracker in self._trackers.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, tracker in self._trackers.items():
-            if name in state and state[name][0] == tracker.keys:
-                tracker.recent.extend(state[name][1])
+            if name in state:
+                tracker.load_state_dict(state[name])

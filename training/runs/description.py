@@ -1,0 +1,77 @@
+"""What `run.json` says of a run: enough to build its envs and its policy again, and to compare it with others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+from ...collectors import MultiSyncCollector
+from ...common.serializable import jsonable
+from ...specs import EnvSource
+from .policy_source import FactoryDescription, describe_factory
+from .start import Start
+
+
+class RunDescription(TypedDict):
+    """The keys of `run.json`. A file from an earlier release may lack some of them."""
+
+    envs: list[dict[str, Any]] | None  # Recipes. None if a function builds any env.
+    specs: dict[str, Any]
+    policy: FactoryDescription | None
+    policy_specs: NotRequired[dict[str, Any]]  # Those that the policy was built from, if they are not `specs`.
+    algorithm: FactoryDescription | None
+    init_from: str | None
+    total_frames: int
+    batch: list[int]  # Its shape.
+    seed: int
+    reset_options: dict[str, Any] | None
+    evaluation: dict[str, Any]
+    config: Mapping[str, Any] | None
+    loggers: NotRequired[dict[str, Any]]  # `RunLog` adds their state, once they are open.
+
+
+class RunInputs(NamedTuple):
+    """What a description needs that the collector cannot tell."""
+
+    start: Start
+    algorithm: Callable[..., Any]
+    evaluation: dict[str, Any]
+    config: Mapping[str, Any] | None
+
+
+def describe_run(collector: MultiSyncCollector, inputs: RunInputs) -> RunDescription:
+    policy_factory, policy_specs = inputs.start.policy_source
+    description: RunDescription = {
+        "envs": env_recipes(collector),
+        # Where the two are equal the policy's are stored, since they may say more exactly how it was built.
+        "specs": policy_specs.to_dict(),
+        "policy": policy_factory,
+        "algorithm": describe_factory(inputs.algorithm),
+        "init_from": inputs.start.init_from,
+        "total_frames": collector.total_frames,
+        "batch": [collector.num_envs, collector.frames_per_batch // collector.num_envs],
+        "seed": collector.seed,
+        "reset_options": jsonable(collector.reset_options, keep_arrays=True),
+        "evaluation": inputs.evaluation,
+        "config": inputs.config,
+    }
+    if policy_specs != collector.specs:
+        description["specs"] = collector.specs.to_dict()
+        description["policy_specs"] = policy_specs.to_dict()
+    return description
+
+
+def distinct_envs(collector: MultiSyncCollector) -> list[EnvSource]:
+    """One source if all envs are alike, and otherwise each source that the collector was given."""
+    sources = list({id(source): source for source in collector.sources}.values())
+    if all(source == sources[0] for source in sources):
+        return sources[:1]
+    return sources
+
+
+def env_recipes(collector: MultiSyncCollector) -> list[dict[str, Any]] | None:
+    """The distinct envs as plain data, or None if a function builds any of them."""
+    sources = distinct_envs(collector)
+    if any(source.factory for source in sources):
+        return None
+    return [source.recipe.to_dict() for source in sources]

@@ -1,0 +1,121 @@
+"""How a run says what its policy was built from, so that the policy can be built again with no env."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+
+from ...collectors import MultiSyncCollector, PolicyRunner
+from ...common.internals import is_hooked
+from ...common.origins import note_origin, origin_of
+from ...common.serializable import from_serializable
+from ...common.weights import weights_of
+from ...specs import EnvRecipe, EnvSpecs
+
+PolicyFactory = Callable[[EnvSpecs], Any]
+
+
+class FactoryDescription(TypedDict):
+    """A function or class as plain data: its import path, and the keywords to call it with."""
+
+    id: str
+    kwargs: dict[str, Any]
+
+
+class PolicySource(NamedTuple):
+    """What `load_policy` builds a run's policy from."""
+
+    factory: FactoryDescription | None  # None if it cannot be imported.
+    specs: EnvSpecs  # After fine-tuning these are the first env's, and not those of the run's own.
+
+
+def describe_factory(factory: Callable[..., Any] | None) -> FactoryDescription | None:
+    """None, unless the factory can be imported, or is a partial of such a one with only plain keywords."""
+    if factory is None or getattr(factory, "args", None):
+        return None
+    function = getattr(factory, "func", factory)
+    keywords = getattr(factory, "keywords", {})
+    try:
+        recipe = EnvRecipe(function, kwargs=keywords)  # A recipe describes any call, whether or not it builds an env.
+    except TypeError:
+        return None
+    described = recipe.to_dict()
+    return {"id": described["id"], "kwargs": described["kwargs"]}
+
+
+def import_factory(description: FactoryDescription) -> PolicyFactory:
+    """The reverse of `describe_factory`. Raises `ValueError` if the factory is no longer there."""
+    try:
+        function = pkgutil.resolve_name(description["id"])
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot import this run's policy factory {description['id']}: {error}") from None
+    return functools.partial(function, **from_serializable(description["kwargs"]))
+
+
+def build_policy(factory: PolicyFactory, specs: EnvSpecs) -> Any:
+    """Build a policy whose weights are about to be replaced, and leave torch's random generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        policy = factory(specs)
+        PolicyRunner(policy, specs)  # This gives lazy layers their shapes.
+    note_origin(policy, describe_factory(factory), specs.to_dict())
+    return policy
+
+
+def source_of_run(description: Mapping[str, Any]) -> PolicySource:
+    """The source that a `run.json` names."""
+    specs = description.get("policy_specs", description["specs"])
+    return PolicySource(description["policy"], EnvSpecs.from_dict(specs))
+
+
+def source_of_collector(collector: MultiSyncCollector) -> PolicySource:
+    """The source of the collector's policy. One that came ready-built counts only if it has not been altered since."""
+    if collector.policy_factory is not None:
+        return PolicySource(describe_factory(collector.policy_factory), collector.specs)
+
+    factory, stored_specs = origin_of(collector.policy)
+    specs = EnvSpecs.from_dict(stored_specs) if stored_specs else collector.specs
+    if factory and same_architecture(build_policy(import_factory(factory), specs), collector.policy):
+        return PolicySource(factory, specs)
+    warnings.warn(
+        "this policy is not as a factory made it, so only load_policy(run, factory=...) can open the run's "
+        "checkpoints. For `rollspec eval` and the like, give the collector an importable policy_factory.",
+        stacklevel=4,  # The caller of `train`.
+    )
+    return PolicySource(None, specs)
+
+
+def same_architecture(policy: Any, other: Any) -> bool:
+    """Whether two policies are modules that would act alike if they had the same weights, as far as can be seen."""
+    if not isinstance(policy, torch.nn.Module) or not isinstance(other, torch.nn.Module):
+        return False
+    return _layers(policy) == _layers(other) and _weight_types(policy) == _weight_types(other)
+
+
+class _Layer(NamedTuple):
+    name: str
+    kind: type
+    is_hooked: bool
+    options: dict[str, bool | int | float | str]
+
+
+def _layers(policy: torch.nn.Module) -> list[_Layer]:
+    return [_Layer(name, type(module), is_hooked(module), _options(module)) for name, module in policy.named_modules()]
+
+
+def _options(module: torch.nn.Module) -> dict[str, bool | int | float | str]:
+    """Its public numbers and strings, such as the name of an activation."""
+    options = {}
+    for name, value in vars(module).items():
+        is_option = not name.startswith("_") and name != "training"
+        if is_option and isinstance(value, bool | int | float | str):
+            options[name] = value
+    return options
+
+
+def _weight_types(policy: torch.nn.Module) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in weights_of(policy).items()}
