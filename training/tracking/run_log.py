@@ -13,7 +13,7 @@ from ..runs.checkpoints import Checkpoint, LogState
 from ..runs.description import RunDescription
 from ..runs.folder import RunFolder
 from ..runs.tables import Table, TableContents
-from .episodes import EpisodeRow, episode_row
+from .episode_rows import EpisodeRow, episode_row
 from .loggers import Loggers
 from .trackers import Trackers
 

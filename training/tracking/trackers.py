@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...common.arguments import whole_number
-from .episodes import EpisodeRow
+from .episode_rows import EpisodeRow
 
 TrackerOptions = Mapping[str, Any]  # The arguments of a `Tracker`.
 
