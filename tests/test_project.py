@@ -55,6 +55,17 @@ def test_imports_go_one_way_inside_the_collectors():
         assert own or not any(name[:2] == ["rollspec", "specs"] for name in imports(path)), path
 
 
+# Each part of `training/` may import only those before it.
+TRAINING_PARTS = ["compiled", "algorithms", "runs", "tracking", "callbacks", "signals", "export", "trainer"]
+
+
+def test_imports_go_one_way_inside_training():
+    for path in set((ROOT / "training").rglob("*.py")) - {ROOT / "training" / "__init__.py"}:
+        own = TRAINING_PARTS.index(path.relative_to(ROOT).parts[1].removesuffix(".py"))
+        used = {name[2] for name in imports(path) if name[:2] == ["rollspec", "training"]}
+        assert used <= set(TRAINING_PARTS[: own + 1]), path
+
+
 @pytest.mark.parametrize("folder", ["training", "cli", "compat"])
 def test_these_use_only_the_public_names_of_collectors_and_specs(folder):
     for path in (ROOT / folder).rglob("*.py"):
