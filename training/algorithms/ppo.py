@@ -32,7 +32,7 @@ _LOSS_DEFAULTS = {"loss_critic_type": "l2", "functional": False, "log_explained_
 
 
 class _ActorCritic(NamedTuple):
-    """What PPO has for an env's one agent, or for one group of its agents."""
+    """A pair of an actor and a critic, with what goes with it. There is one, or one for each group of agents."""
 
     prefix: Key  # What its keys in a batch begin with: nothing, or the group's name.
     actor: TensorDictModuleBase
@@ -97,10 +97,10 @@ class PPO(Algorithm):
     ) -> None:
         self._policy = policy
         self._actor_critics = _find_actor_critics(policy, specs, reward_weights, normalize_rewards)
-        losses = [build_loss(loss, each.actor, each.critic, **_LOSS_DEFAULTS) for each in self._actor_critics]
+        losses = [build_loss(loss, pair.actor, pair.critic, **_LOSS_DEFAULTS) for pair in self._actor_critics]
 
         coefficients = {"clip_epsilon": clip_epsilon, "entropy_coeff": entropy_coeff, "critic_coeff": critic_coeff}
-        # One that a user's loss lacks, or was given a value for, is no setting of ours to log, schedule or tune.
+        # A coefficient that a user's loss lacks, or was given a value for, is not logged, scheduled or tuned.
         self._coefficient_names = [name for name in coefficients if _is_adjustable(name, losses[0], loss)]
         settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda}
         schedules = dict(schedules) if schedules else {}
@@ -141,9 +141,9 @@ class PPO(Algorithm):
             batch = batch.to(self._device)
         batch = batch.copy()  # The caller's batch gets no new keys.
         metrics = {}
-        for each in self._actor_critics:
-            each.advantages.add_to(batch, settings["gamma"], settings["lmbda"])
-            metrics[each.label("explained_variance")] = each.advantages.explained_variance(batch)
+        for pair in self._actor_critics:
+            pair.advantages.add_to(batch, settings["gamma"], settings["lmbda"])
+            metrics[pair.label("explained_variance")] = pair.advantages.explained_variance(batch)
 
         with set_recurrent_mode(self._is_recurrent):
             self._run_epochs(batch, settings)
@@ -158,18 +158,21 @@ class PPO(Algorithm):
         samples_per_minibatch = max(1, self._minibatch_size // frames_per_sample)
         num_minibatches = math.ceil(num_samples / samples_per_minibatch)
         if self._mixed_precision:
-            for each, loss in zip(self._actor_critics, self._torchrl_losses(), strict=True):
-                samples = with_rounded_log_probs(samples, each.actor, loss, samples_per_minibatch, self._batch_dims)
+            for pair, loss in zip(self._actor_critics, self._torchrl_losses(), strict=True):
+                samples = with_rounded_log_probs(samples, pair.actor, loss, samples_per_minibatch, self._batch_dims)
 
-        # The order inside a single minibatch cannot matter to our own loss, so that is prepared only once.
+        # The order inside a single minibatch cannot matter to `ClipPPOLoss`, so that is prepared only once.
         must_shuffle = num_minibatches > 1 or self._has_custom_loss
-        minibatches: Iterable[Values] = [] if must_shuffle else [self._normalize_advantages(samples)]
+        minibatches: Iterable[Values]
+        if not must_shuffle:
+            minibatches = [self._normalize_advantages(samples)]
         for epoch in range(self._epochs):
             if must_shuffle:
                 minibatches = map(self._normalize_advantages, shuffle_and_split(samples, num_minibatches))
+            # Diagnostics come from the last epoch alone, to save time. A user's loss reports from all.
             diagnostics = epoch == self._epochs - 1 or self._has_custom_loss
             if not self._has_custom_loss:
-                # With no weight the entropy is only a diagnostic, which other epochs need not compute.
+                # With a coefficient of 0, the entropy is only a diagnostic.
                 self._set_entropy_bonus(diagnostics or settings["entropy_coeff"] > 0)
             for minibatch in minibatches:
                 self.optimize(minibatch, batch_dims=self._batch_dims, diagnostics=diagnostics)
@@ -188,8 +191,8 @@ class PPO(Algorithm):
 
     def _normalize_advantages(self, minibatch: Values) -> Values:
         if self._normalize_advantage:
-            for each in self._actor_critics:
-                minibatch = each.advantages.normalize(minibatch)
+            for pair in self._actor_critics:
+                minibatch = pair.advantages.normalize(minibatch)
         return minibatch
 
     def _set_entropy_bonus(self, enabled: bool) -> None:
@@ -197,29 +200,31 @@ class PPO(Algorithm):
             vars(loss)["entropy_bonus"] = enabled  # A module's own `__setattr__` is slow.
 
     def _torchrl_losses(self) -> list[LossModule]:
-        """One for each of the actor-critics. They are looked up each time, since the user may replace `loss`."""
+        """One for each pair. They are looked up each time, since the user may replace `loss`."""
         loss = self.loss
         return list(loss.losses) if isinstance(loss, GroupLosses) else [loss]
 
     def inherit(self, state: Mapping[str, Any]) -> None:
         """Take another PPO's scale of rewards, since the critic's values are in those units."""
-        for each in self._actor_critics:
-            scaler_state = state.get(each.label("reward_scaler"))
-            if each.reward_scaler is not None and scaler_state:
-                each.reward_scaler.inherit(scaler_state)
+        for name, scaler in self._reward_scalers().items():
+            if scaler is not None and state.get(name):
+                scaler.inherit(state[name])
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        for each in self._actor_critics:
-            state[each.label("reward_scaler")] = None if each.reward_scaler is None else each.reward_scaler.state_dict()
+        for name, scaler in self._reward_scalers().items():
+            state[name] = None if scaler is None else scaler.state_dict()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        for each in self._actor_critics:
-            name = each.label("reward_scaler")
-            if each.reward_scaler is not None and state[name] is not None:
-                each.reward_scaler.load_state_dict(state[name])
+        for name, scaler in self._reward_scalers().items():
+            if scaler is not None and state[name] is not None:
+                scaler.load_state_dict(state[name])
+
+    def _reward_scalers(self) -> dict[str, RewardScaler | None]:
+        """By their names in a saved state."""
+        return {pair.label("reward_scaler"): pair.reward_scaler for pair in self._actor_critics}
 
 
 def _find_actor_critics(
@@ -253,11 +258,11 @@ def _is_adjustable(coefficient: str, loss: LossModule, factory: LossFactory) -> 
 def _keys_read_by_loss(actor_critics: Sequence[_ActorCritic]) -> list[Key]:
     """The keys of a batch that `ClipPPOLoss` needs."""
     keys = []
-    for each in actor_critics:
-        keys += [*each.actor.in_keys, *each.critic.in_keys, *each.actor.out_keys]
-        keys += [(*each.prefix, "advantage"), (*each.prefix, "value_target")]
-        if each.prefix:
-            keys.append((*each.prefix, "mask"))
+    for pair in actor_critics:
+        keys += [*pair.actor.in_keys, *pair.critic.in_keys, *pair.actor.out_keys]
+        keys += [(*pair.prefix, "advantage"), (*pair.prefix, "value_target")]
+        if pair.prefix:
+            keys.append((*pair.prefix, "mask"))
     distinct_keys = dict.fromkeys(map(as_key, keys))
     return [key for key in distinct_keys if key[0] != "next"]
 

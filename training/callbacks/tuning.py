@@ -61,12 +61,12 @@ class TuningCallback(Callback):
         return {"applied": self._applied, "configured": self._configured_when_edited}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Apply the saved edits again, but for any setting that the resumed run's config overrides."""
+        """Apply the saved edits again, except where the resumed run's config has another value than before."""
         self._applied = dict(state["applied"])  # So a line that is still in the file does not count as a new edit.
         # The collector restores the envs' attributes itself.
         holding = {name: value for name, value in self._applied.items() if name.startswith(ENV_PREFIX)}
         for name in sorted(self._applied.keys() & self._configured_now.keys()):
-            # This is kept even where it is overridden, so that the override also wins at later resumes.
+            # The saved value stays even if the config now differs, so that an override also wins at later resumes.
             self._configured_when_edited[name] = state["configured"].get(name)
             is_overridden = self._configured_when_edited[name] != self._configured_now[name]
             if not is_overridden:

@@ -39,7 +39,10 @@ class LogState(TypedDict):
 
 
 class Checkpoint(LogState):
-    """All that a run needs to go on exactly. `Trainer` puts it together. An opponent has only `frames` and `policy`."""
+    """All that a run needs to go on exactly. `Trainer` puts it together.
+
+    A file that self-play writes for an opponent has only `frames` and `policy`.
+    """
 
     frames: int
     policy: dict[str, Tensor]

@@ -43,7 +43,7 @@ def describe_run(collector: MultiSyncCollector, inputs: RunInputs) -> RunDescrip
     policy_factory, policy_specs = inputs.start.policy_source
     description: RunDescription = {
         "envs": env_recipes(collector),
-        # Where the two are equal the policy's are stored, since they may say more exactly how it was built.
+        # If these equal the collector's, they are the ones to store: another release's can build another network.
         "specs": policy_specs.to_dict(),
         "policy": policy_factory,
         "algorithm": describe_factory(inputs.algorithm),

@@ -19,7 +19,7 @@ Folder = str | os.PathLike[str]
 
 
 class RunFolder:
-    """Knows where each file of a run is. The folder need not exist yet.
+    """The paths of a run's files, and the reading and writing of its two JSON files. The folder need not exist yet.
 
     Attributes:
         checkpoints: `checkpoints/`.

@@ -59,8 +59,8 @@ def _rebuild_policy(collector: MultiSyncCollector, description: Mapping[str, Any
     if stored.factory and given and stored.factory != given:
         # The run's earlier checkpoints would be loaded into another network.
         raise ValueError(f"a resumed run keeps its policy, which is {stored.factory}, not {given}")
-    # The stored specs may be another env's, after fine-tuning, or may come from another release. Even specs that
-    # compare as equal can give another network then.
+    # The policy must be built from the specs that it was first built from. After fine-tuning, those are another
+    # env's. If another release stored them, they may give another network even though they compare as equal.
     is_same_env = EnvSpecs.from_dict(description["specs"]) == collector.specs
     if is_same_env and stored.specs.to_dict() != collector.specs.to_dict():
         collector.set_policy(build_policy(factory, stored.specs))

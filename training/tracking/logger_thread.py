@@ -80,11 +80,9 @@ class LoggerThread:
             try:
                 self._deliver(messages)
             except Exception as error:
-                is_outage = self._adapter.is_outage(error)
-                if is_outage:
-                    self._queue.extendleft(reversed(messages))
                 self._report_once(error)
-                if is_outage:
+                if self._adapter.is_outage(error):
+                    self._queue.extendleft(reversed(messages))
                     return
 
     def _take_next(self) -> list[Message]:
