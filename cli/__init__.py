@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from .errors import is_mistake
+from .mistakes import is_mistake
 
 __all__ = ["main", "register_resolvers"]
 
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sys.path.append(os.getcwd())
     warnings.formatwarning = _short_warning
     try:
-        importlib.import_module(f".{command}", __name__).main(rest)
+        importlib.import_module(f".commands.{command}", __name__).main(rest)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

@@ -11,7 +11,7 @@ from support import SAMPLES, script
 from toy_envs import box
 
 from rollspec.cli import main
-from rollspec.cli.comparison import estimate
+from rollspec.cli.reports.results_table import estimate
 from rollspec.specs import EnvSpecs
 
 

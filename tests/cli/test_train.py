@@ -42,8 +42,8 @@ def test_any_env_id_just_works(id, capfd):
 def test_every_preset_composes_and_fits_its_targets(name):
     from omegaconf import OmegaConf
 
-    from rollspec.cli.configs import target
     from rollspec.cli.env_argument import recipe_from_config
+    from rollspec.cli.jobs.targets import target
 
     with initialize_config_module("rollspec.conf", version_base="1.3"):
         config = OmegaConf.to_container(compose("train", [f"experiment={name}"]), resolve=True)

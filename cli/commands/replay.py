@@ -6,8 +6,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..collectors import Replay
-from .env_argument import ENV_HELP, env_from
+from ...collectors import Replay
+from ..env_argument import ENV_HELP, env_from
 
 
 def main(argv: Sequence[str]) -> None:

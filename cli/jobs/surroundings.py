@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from ..common.secrets import mask_uri_passwords
+from ...common.secrets import mask_uri_passwords
 
 
 class SweepCheck(Callback):

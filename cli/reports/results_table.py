@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.files import read_json
-from ..common.text import format_table
+from ...common.files import read_json
+from ...common.text import format_table
 
 _SCORE = "eval_return_mean"
 _RESAMPLES = 10_000

@@ -23,8 +23,8 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..common.secrets import SECRET_NAME, TEMPLATE
-from ..common.serializable import from_serializable
+from ...common.secrets import SECRET_NAME, TEMPLATE
+from ...common.serializable import from_serializable
 
 KEYS = {"env", "collector", "policy", "algo", "logger", "seed", "total_frames", "resume", "threads", "progress"}
 KEYS |= {"objective", "checkpoint", "eval", "replays", "trackers", "episode_keys", "callbacks", "python_path"}
@@ -98,7 +98,7 @@ def revealed(value: Any) -> Any:
 
 def target(config: Any, where: str) -> Callable[..., Any]:
     """A config with a `_target_` as a partial, its keys checked against the target's arguments."""
-    from ..training.callbacks.options import check_flags
+    from ...training.callbacks.options import check_flags
 
     if not isinstance(config, Mapping) or "_target_" not in config:
         raise ValueError(f"{where} needs a `_target_`")

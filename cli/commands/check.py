@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..specs import EnvRecipe
-from .env_argument import ENV_HELP, env_from
+from ...specs import EnvRecipe
+from ..env_argument import ENV_HELP, env_from
 
 
 def main(argv: Sequence[str]) -> None:
@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--isolated", action="store_true", help="as if the recipe had isolated=True")
     parser.add_argument("--seed-each-episode", action="store_true", help="as if it had seed_each_episode=True")
     args = parser.parse_args(argv)
-    from ..collectors import check
+    from ...collectors import check
 
     recipe = EnvRecipe(env) if isinstance(env := env_from(args.env), str) else env
     flags: dict[str, Any] = {name: True for name in ("isolated", "seed_each_episode") if getattr(args, name)}

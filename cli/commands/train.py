@@ -19,19 +19,19 @@ from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..collectors import keeping_workers
-from ..common.arguments import whole_number
-from ..common.global_rng import RngScope
-from ..common.imports import import_large
-from ..common.runs import check_unused, read_run, run_of
-from ..common.secrets import conceal
-from ..common.seeds import SeedPurpose, derive_seed, draw_seed
-from ..common.text import format_table
-from . import register_resolvers
-from .configs import check_nothing_is_dropped, literal, reading_files_as_saved, revealed, secret_variables, target
-from .env_argument import recipe_from_config
-from .errors import is_mistake
-from .jobs import leaving_no_trace, record_overrides
+from ...collectors import keeping_workers
+from ...common.arguments import whole_number
+from ...common.global_rng import RngScope
+from ...common.imports import import_large
+from ...common.runs import check_unused, read_run, run_of
+from ...common.secrets import conceal
+from ...common.seeds import SeedPurpose, derive_seed, draw_seed
+from ...common.text import format_table
+from .. import register_resolvers
+from ..env_argument import recipe_from_config
+from ..jobs.surroundings import leaving_no_trace, record_overrides
+from ..jobs.targets import check_nothing_is_dropped, literal, reading_files_as_saved, revealed, secret_variables, target
+from ..mistakes import is_mistake
 
 _GROUPS = ("env", "collector", "policy", "algo", "experiment")
 _SMALL_POLICY = 500_000  # parameters, below which a second thread only slows the learner
@@ -155,7 +155,7 @@ def _run(composed: DictConfig, config: dict[str, Any], folder: Path) -> Any:
     import_large("rollspec.training")
     import torch
 
-    from ..training import train
+    from ...training import train
 
     with RngScope(
         derive_seed(

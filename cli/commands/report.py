@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.runs import read_run
-from .comparison import as_text, read_curve, summarize
+from ...common.runs import read_run
+from ..reports.results_table import as_text, read_curve, summarize
 
 Array = NDArray[Any]
 

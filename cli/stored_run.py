@@ -83,7 +83,7 @@ class Stored:
 
 def stored_policy(description: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
     from ..training.runs.stored_policy import policy_from
-    from .configs import target
+    from .jobs.targets import target
 
     config = description["config"] if isinstance(description["config"], dict) else {}
     sys.path += config.get("python_path", [])

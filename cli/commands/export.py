@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from .stored import add_checkpoint_arguments, exiting_on_sigterm, stored_policy
+from ..stored_run import add_checkpoint_arguments, exiting_on_sigterm, stored_policy
 
 
 @exiting_on_sigterm()
@@ -17,10 +17,10 @@ def main(argv: Sequence[str]) -> None:
     add_checkpoint_arguments(parser, "best")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a new .onnx or .pt2 file")
     args = parser.parse_args(argv)
-    from ..specs import EnvSpecs
-    from ..training import export_policy
-    from ..training.runs.checkpoints import read_checkpoint
-    from ..training.runs.folder import locate
+    from ...specs import EnvSpecs
+    from ...training import export_policy
+    from ...training.runs.checkpoints import read_checkpoint
+    from ...training.runs.folder import locate
 
     folder, path = locate(args.run, args.checkpoint)
     policy = stored_policy(description := folder.description(), read_checkpoint(path))

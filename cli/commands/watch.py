@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..common.arguments import whole_number
-from ..common.imports import require
-from ..common.rendering import as_frame
-from ..common.seeds import distinct_seeds
-from ..specs import EnvSource, SpecRegistry
-from .stored import add_run_arguments, open_run
+from ...common.arguments import whole_number
+from ...common.imports import require
+from ...common.rendering import as_frame
+from ...common.seeds import distinct_seeds
+from ...specs import EnvSource, SpecRegistry
+from ..stored_run import add_run_arguments, open_run
 
 _LEAST_SIDE = 480  # smaller frames are enlarged
 
@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
     pygame.display.init()
     if pygame.display.get_driver() == "offscreen" and "SDL_VIDEODRIVER" not in os.environ:
         raise ValueError('there is no screen. For a video instead, run "rollspec replay FILE --video out.mp4".')
-    from ..collectors import PolicyRunner, VectorEnv
+    from ...collectors import PolicyRunner, VectorEnv
 
     stored = open_run(args)
     source = SpecRegistry().resolve(stored.envs[0])

@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..common.text import format_table
-from .stored import add_episode_arguments, add_run_arguments, open_run
+from ...common.text import format_table
+from ..stored_run import add_episode_arguments, add_run_arguments, open_run
 
 
 def main(argv: Sequence[str]) -> None:
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--percentiles go from 0 to 100")
     if args.random_group and args.replays:
         parser.error("replays are of the policy alone, so they cannot be recorded with --random-group")
-    from ..collectors import evaluate, record_replays
+    from ...collectors import evaluate, record_replays
 
     stored = open_run(args)
     envs, policy, played = stored.env, None if args.random else stored.policy, stored.options(args)

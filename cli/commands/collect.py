@@ -9,8 +9,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from .env_argument import env_from
-from .stored import Stored, add_episode_arguments, add_run_arguments, assignments, exiting_on_sigterm, open_run
+from ..env_argument import env_from
+from ..stored_run import Stored, add_episode_arguments, add_run_arguments, assignments, exiting_on_sigterm, open_run
 
 _MAX_STEPS = 30_000  # as in a run's evaluations
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if args.run is None and not (args.random and args.env):
         parser.error("give a RUN, or --random with --env")
-    from ..collectors import collect_dataset
+    from ...collectors import collect_dataset
 
     if args.run is None or (args.random and not args.env and not _is_run(Path(args.run))):
         attrs = assignments(args.set) | ({"opponents": [args.opponent]} if args.opponent else {})

@@ -7,9 +7,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ..common.text import format_table
-from ..specs import EnvRecipe, EnvSpecs, SpecRegistry
-from .env_argument import ENV_HELP, env_from
+from ...common.text import format_table
+from ...specs import EnvRecipe, EnvSpecs, SpecRegistry
+from ..env_argument import ENV_HELP, env_from
 
 
 def main(argv: Sequence[str]) -> None:

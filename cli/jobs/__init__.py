@@ -1,0 +1,3 @@
+"""One job of `rollspec train`."""
+
+from .surroundings import SweepCheck as SweepCheck
