@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ..common.text import format_table
 from .leaves import Array, Leaf
 from .spec_leaves import SpecLeaves
@@ -34,10 +32,11 @@ def _format_bounds(bounds: Array) -> str:
     """Show one number if all are equal, every number if they are few, and otherwise their range."""
     if bounds.size == 0:
         return ""
-    distinct = np.unique(bounds)
-    if len(distinct) == 1:
-        return f"{distinct[0]:.4g}"
+    lowest = bounds.min()
+    highest = bounds.max()
+    if lowest == highest:
+        return f"{lowest:.4g}"
     if bounds.size <= _MAX_LISTED_BOUNDS:
         numbers = " ".join(f"{bound:.4g}" for bound in bounds.ravel())
         return f"[{numbers}]"
-    return f"{distinct[0]:.4g} to {distinct[-1]:.4g}"
+    return f"{lowest:.4g} to {highest:.4g}"
