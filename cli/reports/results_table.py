@@ -1,77 +1,139 @@
-"""The table of `rollspec report`: what each group of seeds reached, and what that took."""
+"""The table of `rollspec report`: what each experiment reached, and what that took.
+
+`--json` prints the same `ExperimentResults`, so their keys are promised to users.
+"""
 
 from __future__ import annotations
 
-import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...common.files import read_json
 from ...common.text import format_table
+from .curves import read_curve
+from .experiments import Experiment
 
 _SCORE = "eval_return_mean"
-_RESAMPLES = 10_000
-_HEADINGS = {"final": "final", "best": "best", "best_on_new_seeds": "best, on new seeds"}
+_NUM_RESAMPLES = 10_000
+_HEADINGS = ("env", "settings", "seeds", "final", "best", "best, on new seeds", "frames", "seconds")
 
 
-def read_curve(run: Path, metric: str, required: bool = True) -> NDArray[Any]:
-    with (run / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.DictReader(file)
-        if required and not {metric, "frames"} <= set(reader.fieldnames or ()):
-            raise ValueError(f"{file.name} has no column {metric!r}; it has {', '.join(reader.fieldnames or ())}")
-        try:
-            # A row without its last column is still being written.
-            rows = [row for row in reader if row.get(metric) and None not in row.values()]
-            return np.array([(float(row["frames"]), float(row[metric])) for row in rows]).reshape(-1, 2).T
-        except ValueError as error:
-            raise ValueError(f"{file.name}: {error}") from None
+@dataclass
+class _RunFigures:
+    """What one run reached. A figure is None if the run lacks it, as one that is under way may."""
+
+    final: float | None = None  # The score of its last evaluation.
+    best: float | None = None  # The highest score of any.
+    best_on_new_seeds: float | None = None  # The best checkpoint's score, on seeds that did not choose it.
+    frames: float | None = None
+    seconds: float | None = None
 
 
-def _figures(run: Path) -> dict[str, float]:
-    figures, scores, times = dict[str, float](), read_curve(run, _SCORE, False)[1], read_curve(run, "seconds", False)
-    if scores.size:
-        figures |= {"final": scores[-1], "best": scores.max()}
-    if times.size:
-        figures |= {"frames": times[0, -1], "seconds": times[1, -1]}
-    if (path := run / "summary.json").exists() and _SCORE in (summary := read_json(path, "rollspec-summary", 1)):
-        figures["best_on_new_seeds"] = summary[_SCORE]
+class Estimate(TypedDict):
+    """A mean over runs."""
+
+    mean: float
+    interval: list[float] | None  # The ends of a 95% percentile bootstrap interval. A single value has none.
+    values: list[float]
+
+
+class ExperimentResults(TypedDict):
+    """One row of the table. Each figure is over the runs that have it, and is None if none does."""
+
+    env: str
+    label: str
+    seeds: int
+    runs: list[str]
+    final: Estimate | None
+    best: Estimate | None
+    best_on_new_seeds: Estimate | None
+    frames: float | None
+    seconds: float | None
+
+
+def results_of(experiment: Experiment) -> ExperimentResults:
+    all_figures = [_read_figures(run) for run in experiment.runs]
+    return ExperimentResults(
+        env=experiment.env,
+        label=experiment.label,
+        seeds=len(experiment.runs),
+        runs=[str(run) for run in experiment.runs],
+        final=estimate(figures.final for figures in all_figures),
+        best=estimate(figures.best for figures in all_figures),
+        best_on_new_seeds=estimate(figures.best_on_new_seeds for figures in all_figures),
+        frames=_mean(figures.frames for figures in all_figures),
+        seconds=_mean(figures.seconds for figures in all_figures),
+    )
+
+
+def _read_figures(run: Path) -> _RunFigures:
+    figures = _RunFigures()
+    scores = read_curve(run, _SCORE, required=False)
+    if not scores.is_empty:
+        figures.final = scores.values[-1]
+        figures.best = scores.values.max()
+    times = read_curve(run, "seconds", required=False)
+    if not times.is_empty:
+        figures.frames = times.frames[-1]
+        figures.seconds = times.values[-1]
+    summary_path = run / "summary.json"
+    if summary_path.exists():
+        figures.best_on_new_seeds = read_json(summary_path, "rollspec-summary", 1).get(_SCORE)
     return figures
 
 
-def estimate(values: Sequence[float]) -> dict[str, Any] | None:
-    """The mean, and a 95% percentile bootstrap interval for it. One value has none."""
+def estimate(figures: Iterable[float | None]) -> Estimate | None:
+    """Return the mean of the figures that are there, and an interval for it. Return None if none is there."""
+    values = [float(figure) for figure in figures if figure is not None]
     if not values:
         return None
-    means = np.random.default_rng(0).choice(sorted(values), (_RESAMPLES, len(values))).mean(1)
-    interval = np.percentile(means, [2.5, 97.5]).tolist() if len(values) > 1 else None
-    return {"mean": float(np.mean(values)), "interval": interval, "values": list(map(float, values))}
+    interval = None
+    if len(values) > 1:
+        # With a fixed seed and sorted values, the same runs give the same interval in any order.
+        resamples = np.random.default_rng(0).choice(sorted(values), (_NUM_RESAMPLES, len(values)))
+        interval = np.percentile(resamples.mean(axis=1), [2.5, 97.5]).tolist()
+    return Estimate(mean=float(np.mean(values)), interval=interval, values=values)
 
 
-def summarize(env: str, label: str, runs: Sequence[Path]) -> dict[str, Any]:
-    """A figure that some runs lack, as those under way do, is of the others."""
-    figures = list(map(_figures, runs))
-    found = {
-        name: estimate([own[name] for own in figures if name in own]) for name in (*_HEADINGS, "frames", "seconds")
-    }
-    costs = {name: cost and cost["mean"] for name in ("frames", "seconds") for cost in [found[name]]}
-    return {"env": env, "label": label, "seeds": len(runs), "runs": list(map(str, runs))} | found | costs
+def _mean(figures: Iterable[float | None]) -> float | None:
+    result = estimate(figures)
+    return None if result is None else result["mean"]
 
 
-def as_text(groups: Sequence[Mapping[str, Any]]) -> str:
-    rows = [("env", "settings", "seeds", *_HEADINGS.values(), "frames", "seconds")]
-    for group in groups:
-        costs = ("-" if group[name] is None else f"{group[name]:,.0f}" for name in ("frames", "seconds"))
-        cells = (_cell(group[name], group["seeds"]) for name in _HEADINGS)
-        rows.append((group["env"], group["label"], group["seeds"], *cells, *costs))
+def format_results(all_results: Sequence[ExperimentResults]) -> str:
+    rows: list[Sequence[object]] = [_HEADINGS]
+    for results in all_results:
+        num_seeds = results["seeds"]
+        row = [
+            results["env"],
+            results["label"],
+            num_seeds,
+            _format_estimate(results["final"], num_seeds),
+            _format_estimate(results["best"], num_seeds),
+            _format_estimate(results["best_on_new_seeds"], num_seeds),
+            _format_count(results["frames"]),
+            _format_count(results["seconds"]),
+        ]
+        rows.append(row)
     return format_table(rows)
 
 
-def _cell(found: Mapping[str, Any] | None, seeds: int) -> str:
-    if found is None:
+def _format_estimate(result: Estimate | None, num_seeds: int) -> str:
+    """Return such text as `4 (1 to 9)`, followed by `of 2` if only two of the seeds have the figure."""
+    if result is None:
         return "-"
-    interval = " ({:,.4g} to {:,.4g})".format(*found["interval"]) if found["interval"] else ""
-    return f"{found['mean']:,.4g}{interval}" + (f" of {len(found['values'])}" if len(found["values"]) < seeds else "")
+    text = f"{result['mean']:,.4g}"
+    if result["interval"] is not None:
+        low, high = result["interval"]
+        text += f" ({low:,.4g} to {high:,.4g})"
+    if len(result["values"]) < num_seeds:
+        text += f" of {len(result['values'])}"
+    return text
+
+
+def _format_count(count: float | None) -> str:
+    return "-" if count is None else f"{count:,.0f}"
