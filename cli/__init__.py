@@ -1,15 +1,25 @@
-"""The `rollspec` command. Each subcommand is imported only when it runs, so that `specs` stays quick."""
+"""The `rollspec` command. Start at `main`, which calls one module of `commands/`.
+
+A subcommand is imported only when it runs, and imports torch only once it needs it. That keeps `rollspec specs` quick.
+
+- `jobs/` is one job of `rollspec train`: from a composed Hydra config to a call of `train`.
+- `reports/` is the table and the picture of `rollspec report`.
+- `stored_run.py` opens a run for the commands that play its policy, whose shared flags are in `run_arguments.py`.
+- `env_argument.py` reads an env from an argument or a config, and `mistakes.py` says which errors need no traceback.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .mistakes import is_mistake
+from .resolvers import register_resolvers
 
 __all__ = ["main", "register_resolvers"]
 
@@ -24,47 +34,66 @@ _COMMANDS = {
     "watch": "play a run's policy in a window",
     "report": "compare runs, in a table and in learning curves",
 }
+_MISUSE_EXIT_CODE = 2
+_CTRL_C_EXIT_CODE = 130
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command. Exits with 1 after a short message if it fails, and with 2 if it is misused."""
-    command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
-    if command not in _COMMANDS:
-        lines = "\n".join(f"  {name:<9}{about}" for name, about in _COMMANDS.items())
-        usage = f"usage: rollspec COMMAND [--help]\n\n{lines}"
-        if command in ("-h", "--help"):
-            return print(usage)
-        print(f"rollspec: there is no command {command!r}\n" * bool(command) + usage, file=sys.stderr)
-        sys.exit(2)
-    before = list(sys.path), warnings.formatwarning
-    # Last, so that a user's modules can be named without shadowing anything installed.
-    sys.path.append(os.getcwd())
-    warnings.formatwarning = _short_warning
+    if argv is None:
+        argv = sys.argv[1:]
+    command = argv[0] if argv else ""
+    if command in _COMMANDS:
+        _run_command(command, list(argv[1:]))
+    elif command in ("-h", "--help"):
+        print(_usage())
+    else:
+        if command:
+            print(f"rollspec: there is no command {command!r}", file=sys.stderr)
+        print(_usage(), file=sys.stderr)
+        sys.exit(_MISUSE_EXIT_CODE)
+
+
+def _usage() -> str:
+    lines = ["usage: rollspec COMMAND [--help]", ""]
+    lines += [f"  {command:<9}{description}" for command, description in _COMMANDS.items()]
+    return "\n".join(lines)
+
+
+def _run_command(command: str, arguments: list[str]) -> None:
     try:
-        importlib.import_module(f".commands.{command}", __name__).main(rest)
+        with _importing_from_current_folder(), _short_warnings():
+            module = importlib.import_module(f".commands.{command}", __name__)
+            module.main(arguments)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(_CTRL_C_EXIT_CODE)
     except Exception as error:
         if not is_mistake(error):
             raise
         sys.exit(f"rollspec {command}: {error}")
+
+
+@contextlib.contextmanager
+def _importing_from_current_folder() -> Iterator[None]:
+    """Let arguments name the user's own modules. Whatever the command adds to `sys.path` is undone at the end too."""
+    original_path = list(sys.path)
+    sys.path.append(os.getcwd())  # It goes last, so that the user's modules shadow nothing that is installed.
+    try:
+        yield
     finally:
-        sys.path[:], warnings.formatwarning = before
+        sys.path[:] = original_path
 
 
-def register_resolvers() -> None:
-    """Give OmegaConf `${rollspec.observation_size:ENV}` and `${rollspec.action_size:ENV}`, as `rollspec train` does."""
-    from omegaconf import OmegaConf
+@contextlib.contextmanager
+def _short_warnings() -> Iterator[None]:
+    """Show a warning without its file and line, which mean nothing to the user of a command."""
 
-    from .env_argument import specs_from_config
+    def format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+        return f"warning: {message}\n"
 
-    for name in ("observation_size", "action_size"):
-        OmegaConf.register_new_resolver(
-            f"rollspec.{name}",
-            lambda env, key=None, name=name: getattr(specs_from_config(env), name)(key),
-            replace=True,
-        )
-
-
-def _short_warning(message: Warning | str, *_: Any, **__: Any) -> str:
-    return f"warning: {message}\n"
+    original_format = warnings.formatwarning
+    warnings.formatwarning = format_warning
+    try:
+        yield
+    finally:
+        warnings.formatwarning = original_format

@@ -1,3 +1,5 @@
+"""Makes `python -m rollspec.cli` the same as the `rollspec` command."""
+
 from . import main
 
 main()

@@ -1,141 +1,116 @@
-"""A stored run's env and policy, for the commands that use them."""
+"""Opening a stored run, for `rollspec eval`, `collect`, `watch` and `export`.
+
+This module imports torch, so a command imports it only after it has read its arguments.
+"""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import json
 import re
-import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..common.transform_statistics import STATISTICS
-from ..specs import EnvRecipe, EnvSource
-from .env_argument import ENV_HELP, env_from
+from ..common.opponents import OPPONENTS, is_checkpoint
+from ..common.serializable import from_serializable
+from ..common.transform_statistics import with_frozen_statistics
+from ..envs.players import RANDOM
+from ..specs import EnvRecipe, EnvSource, EnvSpecs
+from ..training.callbacks.episode_replays import SELF
+from ..training.runs.checkpoints import read_checkpoint
+from ..training.runs.folder import locate
+from ..training.runs.stored_policy import policy_from
+from .env_argument import env_from_argument
+from .jobs.targets import partial_from_config
+from .play_setup import Env, PlaySetup
+from .run_arguments import parse_env_attrs
 
 
-def add_checkpoint_arguments(parser: argparse.ArgumentParser, checkpoint: str, optional: bool = False) -> None:
-    about = "a run folder, or one of its checkpoint files"
-    parser.add_argument("run", metavar="RUN", nargs="?" if optional else None, help=about)
-    parser.add_argument("--checkpoint", default=checkpoint, help="best, latest or a frame count (default: %(default)s)")
+class StoredRun:
+    """A run folder, and the policy of one of its checkpoints.
+
+    Args:
+        run: A run folder, or the path of one of its checkpoints.
+        checkpoint: `"best"`, `"latest"`, or a frame count.
+    """
+
+    def __init__(self, run: str, checkpoint: str) -> None:
+        self._folder, self._checkpoint_path = locate(run, checkpoint)
+        self._description = self._folder.description()
+        self._checkpoint = read_checkpoint(self._checkpoint_path)
+        self.policy = _load_policy(self._description, self._checkpoint)
+
+    def specs(self) -> EnvSpecs:
+        """Return the specs of the env that the run trained on."""
+        return EnvSpecs.from_dict(self._description["specs"])
+
+    def play_setup(self, args: argparse.Namespace) -> PlaySetup:
+        """Return the setup of the run's own evaluations, changed by `--env`, `--set` and `--opponent`."""
+        envs: list[Env]
+        if args.env:
+            # The run's attributes and reset options were meant for its own env.
+            envs = [env_from_argument(args.env)]
+            env_attrs = {}
+            reset_options = None
+        else:
+            envs = list(self._own_envs())
+            env_attrs = self._own_env_attrs()
+            reset_options = from_serializable(self._description.get("reset_options"))
+
+        env_attrs = with_frozen_statistics(env_attrs, self.policy)
+        env_attrs.update(parse_env_attrs(args.set))
+        if args.opponent:
+            env_attrs[OPPONENTS] = [self._opponent_name(args.opponent)]
+        return PlaySetup(
+            envs=envs,
+            policy=self.policy,
+            frames=self._checkpoint["frames"],
+            env_attrs=env_attrs,
+            max_steps=self._description["evaluation"]["max_steps"],
+            reset_options=reset_options,
+        )
+
+    def _own_envs(self) -> list[EnvSource]:
+        recipes = self._description["envs"]
+        if recipes is None:
+            raise ValueError("this run's env was built by a function, which is not stored. Name it with --env.")
+        # A stored recipe is complete. As a source it is not looked up, so a name that shadows its id adds nothing.
+        return [EnvSource(EnvRecipe.from_dict(recipe)) for recipe in recipes]
+
+    def _own_env_attrs(self) -> dict[str, Any]:
+        """Return the attributes that were in force in training, with the evaluation's own over them."""
+        env_attrs: dict[str, Any] = from_serializable(self._checkpoint.get("env_attrs", {}))
+        evaluation_attrs = self._description["evaluation"]["env_attrs"]
+        if evaluation_attrs:
+            env_attrs.update(from_serializable(evaluation_attrs))
+        return env_attrs
+
+    def _opponent_name(self, opponent: str) -> str:
+        """Turn the value of `--opponent` into what the env takes: `"random"`, an import path or a checkpoint's path."""
+        if opponent == RANDOM or _is_import_path(opponent):
+            return opponent
+        if opponent == SELF:
+            path = self._checkpoint_path
+        elif opponent in ("best", "latest") or opponent.isdecimal():
+            path = self._folder.checkpoints.find(opponent)
+        else:
+            _, path = locate(opponent, "best")
+        return str(path.resolve())
 
 
-def add_run_arguments(parser: argparse.ArgumentParser, checkpoint: str, optional: bool = False) -> None:
-    add_checkpoint_arguments(parser, checkpoint, optional)
-    parser.add_argument("--env", help=f"in place of the run's: {ENV_HELP}")
-    parser.add_argument(
-        "--opponent",
-        help="in a two-player game: random, self, a checkpoint of this run (best, latest or a frame count), "
-        "another run or checkpoint file, or a function's import path",
-    )
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="an attribute of the env, as JSON; repeatable",
-    )
-    parser.add_argument("--sample", action="store_true", help="sample actions, in place of taking the likeliest")
-    parser.add_argument("--seed", type=int, default=0, help="fixes the episodes (default: %(default)s)")
+def _is_import_path(text: str) -> bool:
+    """A name such as `runs.old` has the form of one too, so a file or folder of that name goes first."""
+    has_form = re.fullmatch(r"\w+([.:]\w+)+", text) is not None
+    return has_form and not is_checkpoint(text) and not Path(text).exists()
 
 
-@contextlib.contextmanager
-def exiting_on_sigterm() -> Iterator[None]:
-    """So that a half-written output is removed."""
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def add_episode_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--episodes", type=int, default=100, help="(default: %(default)s)")
-    parser.add_argument("--random", action="store_true", help="play random legal actions in place of the policy's")
-    parser.add_argument("--num-envs", type=int, help="episodes played at once (default: 16)")
-    parser.add_argument("--num-workers", type=int, help="processes for the envs (default: none)")
-    parser.add_argument("--max-steps", type=int, help="cut episodes off here (default: as in the run)")
-
-
-@dataclass(frozen=True)
-class Stored:
-    envs: list[Any]
-    policy: Any
-    frames: int
-    env_attrs: dict[str, Any]  # as in the run's own evaluations
-    max_steps: int | None
-    reset_options: dict[str, Any] | None
-
-    @property
-    def env(self) -> Any:
-        return self.envs if len(self.envs) > 1 else self.envs[0]
-
-    def options(self, args: argparse.Namespace) -> dict[str, Any]:
-        """What fixes the episodes that are played."""
-        max_steps = self.max_steps if args.max_steps is None else args.max_steps
-        options = {"seed": args.seed, "greedy": not args.sample, "max_steps": max_steps}
-        return options | {"env_attrs": self.env_attrs, "reset_options": self.reset_options}
-
-
-def stored_policy(description: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
-    from ..training.runs.stored_policy import policy_from
-    from .jobs.targets import target
-
+def _load_policy(description: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Any:
+    """Unlike `load_policy`, this can also use the config of a run that `rollspec train` made."""
     config = description["config"] if isinstance(description["config"], dict) else {}
-    sys.path += config.get("python_path", [])
-    by_config = description["policy"] is None and "policy" in config
-    return policy_from(description, state, target(config["policy"], "policy") if by_config else None)
-
-
-def open_run(args: argparse.Namespace) -> Stored:
-    from ..common.serializable import from_serializable
-    from ..training.callbacks.episode_replays import SELF
-    from ..training.runs.checkpoints import read_checkpoint
-    from ..training.runs.folder import locate
-
-    folder, path = locate(args.run, args.checkpoint)
-    description, state = folder.description(), read_checkpoint(path)
-    evaluation, policy = description["evaluation"], stored_policy(description, state)
-    envs: list[Any]
-    if args.env:
-        envs, attrs = [env_from(args.env)], {}
-    elif description["envs"] is None:
-        raise ValueError("this run's env was built by a function, which is not stored. Name it with --env.")
-    else:
-        # Complete as they are: a name that shadows the id must not add its wrappers again.
-        envs = [EnvSource(EnvRecipe.from_dict(recipe)) for recipe in description["envs"]]
-        attrs = from_serializable(state.get("env_attrs", {})) | from_serializable(evaluation["env_attrs"] or {})
-    options = None if args.env else from_serializable(description.get("reset_options"))
-    if statistics := getattr(policy, "env_statistics", None):
-        attrs[STATISTICS] = statistics | {"frozen": True}
-    attrs |= assignments(args.set)
-    if (opponent := args.opponent) == SELF:
-        opponent = path.resolve()
-    elif opponent and (opponent in ("best", "latest") or opponent.isdecimal()):
-        opponent = folder.checkpoints.find(opponent).resolve()
-    elif (
-        opponent
-        and opponent != "random"
-        and (Path(opponent).exists() or not re.fullmatch(r"\w+([.:]\w+)+(?<!\.pt)", opponent))
-    ):
-        opponent = locate(opponent, "best")[1].resolve()
-    attrs |= {"opponents": [str(opponent)]} if opponent else {}
-    return Stored(envs, policy, state["frames"], attrs, evaluation["max_steps"], options)
-
-
-def assignments(texts: Sequence[str]) -> dict[str, Any]:
-    return dict(map(_assignment, texts))
-
-
-def _assignment(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        raise ValueError(
-            f"--set takes NAME=VALUE with a JSON value, such as side=1 or 'mode=\"hard\"', not {text!r}"
-        ) from None
+    sys.path += config.get("python_path", [])  # The run's envs and policy may be beside the user's configs.
+    factory = None
+    if description["policy"] is None and "policy" in config:
+        # A factory whose arguments are not plain data, such as a network, is described only by the config.
+        factory = partial_from_config(config["policy"], "policy")
+    return policy_from(description, checkpoint, factory)

@@ -21,6 +21,15 @@ def positive_seconds(name: str, value: Any) -> float:
     return float(value)
 
 
+def closest_name(name: str, known: Iterable[str], min_similarity: float = 0.6) -> str | None:
+    """Return the known name that `name` most looks like a mistyping of, or None if none is similar enough."""
+    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=min_similarity)
+    return matches[0] if matches else None
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence to add to an error about a name that may be mistyped; empty if no known one is close."""
-    return "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, list(known), 1))
+    """Return a sentence to append to an error about a name that may be mistyped, or "" if no known name is close."""
+    closest = closest_name(name, known)
+    if closest is None:
+        return ""
+    return f" Did you mean {closest!r}?"

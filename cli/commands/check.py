@@ -1,4 +1,4 @@
-"""`rollspec check`"""
+"""`rollspec check`: test whether an env can be trusted in a collector."""
 
 from __future__ import annotations
 
@@ -6,13 +6,27 @@ import argparse
 import dataclasses
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from ...specs import EnvRecipe
-from ..env_argument import ENV_HELP, env_from
+from ..env_argument import ENV_HELP, env_from_argument
 
 
 def main(argv: Sequence[str]) -> None:
+    args = _make_parser().parse_args(argv)
+    from ...collectors import check  # This is slow, so it comes after --help and any error in the arguments.
+
+    env = env_from_argument(args.env)
+    recipe = EnvRecipe(env) if isinstance(env, str) else env
+    if args.isolated:
+        recipe = dataclasses.replace(recipe, isolated=True)
+    if args.seed_each_episode:
+        recipe = dataclasses.replace(recipe, seed_each_episode=True)
+    report = check(recipe, steps=args.steps, num_envs=args.num_envs, seed=args.seed)
+    print(report)
+    sys.exit(0 if report.ok else 1)
+
+
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "rollspec check",
         description="Test that an env stays inside its spaces, repeats from a seed, shares no state between "
@@ -24,11 +38,4 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
     parser.add_argument("--isolated", action="store_true", help="as if the recipe had isolated=True")
     parser.add_argument("--seed-each-episode", action="store_true", help="as if it had seed_each_episode=True")
-    args = parser.parse_args(argv)
-    from ...collectors import check
-
-    recipe = EnvRecipe(env) if isinstance(env := env_from(args.env), str) else env
-    flags: dict[str, Any] = {name: True for name in ("isolated", "seed_each_episode") if getattr(args, name)}
-    report = check(dataclasses.replace(recipe, **flags), steps=args.steps, num_envs=args.num_envs, seed=args.seed)
-    print(report)
-    sys.exit(0 if report.ok else 1)
+    return parser

@@ -1,4 +1,4 @@
-"""`rollspec eval`"""
+"""`rollspec eval`: play a run's policy on distinct seeds, and print statistics of the episodes."""
 
 from __future__ import annotations
 
@@ -6,16 +6,63 @@ import argparse
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...common.text import format_table
-from ..stored_run import add_episode_arguments, add_run_arguments, open_run
+from ..run_arguments import add_checkpoint_arguments, add_episode_arguments, add_play_arguments
+
+if TYPE_CHECKING:
+    from ...collectors import Evaluation
+
+_MAX_EPISODE_REPLAYS = 5
+
+Statistics = Mapping[str, float]  # By name, such as "mean" or "p95".
 
 
 def main(argv: Sequence[str]) -> None:
+    args = _parse_arguments(argv)
+    # These are slow, so they come after --help and any error in the arguments.
+    from ...collectors import evaluate, record_replays
+    from ..stored_run import StoredRun
+
+    setup = StoredRun(args.run, args.checkpoint).play_setup(args)
+    policy = None if args.random else setup.policy
+    episode_options = setup.episode_options(args)
+    evaluation = evaluate(
+        setup.env_or_envs,
+        policy,
+        episodes=args.episodes,
+        num_envs=args.num_envs,
+        num_workers=args.num_workers,
+        random_groups=args.random_group,
+        **episode_options,
+    )
+    if args.replays:
+        record_replays(
+            setup.env_or_envs,
+            policy,
+            args.replays,
+            episodes=min(_MAX_EPISODE_REPLAYS, args.episodes),
+            prefix=f"{setup.frames:012d}-",
+            **episode_options,
+        )
+
+    keys = args.key
+    if not keys:
+        keys = ["return", *(f"return_{group}" for group in evaluation.group_returns)]
+    statistics_by_key = {key: _statistics(evaluation, key, args.percentiles, args.thresholds) for key in keys}
+    if args.json:
+        print(_as_json(statistics_by_key, evaluation, setup.frames))
+    else:
+        print(_as_table(statistics_by_key, setup.frames))
+
+
+def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("rollspec eval", description="Evaluate a run's policy on distinct seeds.")
-    add_run_arguments(parser, "best")
+    add_checkpoint_arguments(parser, default="best")
+    add_play_arguments(parser)
     add_episode_arguments(parser)
     parser.add_argument(
         "--key",
@@ -31,7 +78,10 @@ def main(argv: Sequence[str]) -> None:
         "--random-group", action="append", default=[], metavar="GROUP", help="these agents act at random; repeatable"
     )
     parser.add_argument(
-        "--replays", type=Path, metavar="FOLDER", help="also play the first 5 seeds again, and record that"
+        "--replays",
+        type=Path,
+        metavar="FOLDER",
+        help=f"also play the first {_MAX_EPISODE_REPLAYS} seeds again, and record that",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every episode, in place of a table")
     args = parser.parse_args(argv)
@@ -39,37 +89,41 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--percentiles go from 0 to 100")
     if args.random_group and args.replays:
         parser.error("replays are of the policy alone, so they cannot be recorded with --random-group")
-    from ...collectors import evaluate, record_replays
+    return args
 
-    stored = open_run(args)
-    envs, policy, played = stored.env, None if args.random else stored.policy, stored.options(args)
-    result = evaluate(
-        envs,
-        policy,
-        episodes=args.episodes,
-        num_envs=args.num_envs,
-        num_workers=args.num_workers,
-        random_groups=args.random_group,
-        **played,
-    )
-    if args.replays:
-        record_replays(
-            envs, policy, args.replays, episodes=min(5, args.episodes), prefix=f"{stored.frames:012d}-", **played
-        )
-    own = {"return": result, "length": dataclasses.replace(result, returns=result.lengths)}
-    options = {"percentiles": args.percentiles, "thresholds": args.thresholds}
-    summaries = {
-        key: own[key].summary(**options) if key in own else result.summary(key, **options)
-        for key in args.key or ["return", *(f"return_{group}" for group in result.group_returns)]
+
+def _statistics(
+    evaluation: Evaluation, key: str, percentiles: Sequence[float], thresholds: Sequence[float]
+) -> Statistics:
+    """`key` is `return`, `length`, a group's return, or a key of the final info."""
+    if key == "length":
+        # An evaluation has no summary of its lengths, so they take the place of its returns.
+        evaluation = dataclasses.replace(evaluation, returns=evaluation.lengths)
+    summary_key = None if key in ("return", "length") else key
+    return evaluation.summary(summary_key, percentiles=percentiles, thresholds=thresholds)
+
+
+def _as_json(statistics_by_key: Mapping[str, Statistics], evaluation: Evaluation, frames: int) -> str:
+    report = {
+        "frames": frames,
+        "statistics": {key: _null_unless_finite(statistics) for key, statistics in statistics_by_key.items()},
+        "seeds": evaluation.seeds,
+        "returns": evaluation.returns.tolist(),
+        "lengths": evaluation.lengths.tolist(),
     }
-    if args.json:
-        finite = {key: {k: v if math.isfinite(v) else None for k, v in s.items()} for key, s in summaries.items()}
-        episodes = {
-            "seeds": result.seeds,
-            "returns": result.returns.tolist(),
-            "lengths": result.lengths.tolist(),
-        }
-        return print(json.dumps({"frames": stored.frames, "statistics": finite, **episodes}))
-    names = next(iter(summaries.values()))
-    rows = [(name, *(f"{summary[name]:,.6g}" for summary in summaries.values())) for name in names]
-    print(format_table([(f"at {stored.frames:,} frames", *summaries), *rows]))
+    return json.dumps(report)
+
+
+def _null_unless_finite(statistics: Statistics) -> dict[str, float | None]:
+    """JSON has no NaN, which is the standard error of a single episode."""
+    return {name: value if math.isfinite(value) else None for name, value in statistics.items()}
+
+
+def _as_table(statistics_by_key: Mapping[str, Statistics], frames: int) -> str:
+    """Return a column for each key, and a row for each statistic."""
+    columns = list(statistics_by_key.values())
+    rows = [[f"at {frames:,} frames", *statistics_by_key]]
+    for name in columns[0]:
+        cells = [f"{column[name]:,.6g}" for column in columns]
+        rows.append([name, *cells])
+    return format_table(rows)

@@ -90,6 +90,16 @@ def test_a_sweep_works_without_evaluations_and_a_wrong_objective_fails_before_tr
     assert "sqlalchemy<2" in refused(*optuna, "hydra.sweeper.storage=sqlite:///study.db", flags=["-m"], capfd=capfd)
 
 
+@pytest.mark.parametrize("evaluation", [[], ["eval.final_episodes=1"], ["eval.final_episodes=2", "eval.key=score"]])
+def test_a_wrong_objective_is_told_exactly_what_the_summary_will_have(evaluation):
+    with pytest.warns(UserWarning, match="will not be in the summary") as caught:
+        train("env.id=toy_envs:Walk", "objective=retrun", "trackers.length_mean=null", *evaluation, "hydra.run.dir=run")
+    (message,) = [str(warning.message) for warning in caught if "will not be in" in str(warning.message)]
+    foretold = message.partition("which has ")[2].split(", ")
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert set(foretold) == summary.keys() - {"format", "version"}
+
+
 def test_a_second_sweep_touches_nothing_unless_it_is_to_resume(capfd):
     train("seed=0,1", "hydra.sweep.dir=sweep", flags=["-m"])
     before = files("sweep")

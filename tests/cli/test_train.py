@@ -43,12 +43,12 @@ def test_every_preset_composes_and_fits_its_targets(name):
     from omegaconf import OmegaConf
 
     from rollspec.cli.env_argument import recipe_from_config
-    from rollspec.cli.jobs.targets import target
+    from rollspec.cli.jobs.targets import partial_from_config
 
     with initialize_config_module("rollspec.conf", version_base="1.3"):
         config = OmegaConf.to_container(compose("train", [f"experiment={name}"]), resolve=True)
-    assert target(config["algo"], "algo").func.__name__ == name.split("_")[0].upper()
-    assert target(config["policy"], "policy") and recipe_from_config(config["env"])
+    assert partial_from_config(config["algo"], "algo").func.__name__ == name.split("_")[0].upper()
+    assert partial_from_config(config["policy"], "policy") and recipe_from_config(config["env"])
     assert config["collector"]["frames_per_batch"] % config["collector"]["num_envs"] == 0
 
 

@@ -138,6 +138,19 @@ class Evaluator:
         return json.dumps(conceal(jsonable(settings)), sort_keys=True, default=lambda value: type(value).__name__)
 
 
+def final_metric_names(options: EvalOptions) -> list[str]:
+    """Name what `Evaluator.final_metrics` will add to a run's summary, apart from the metrics of groups of agents."""
+    if options.final_episodes == 0:
+        return []
+    keys = [None, options.key] if options.key else [None]
+    names = ["eval_episodes", "eval_length_mean"]
+    for key in keys:
+        names.append(_metric_name(key, "mean"))
+        if options.final_episodes > 1:
+            names.append(_metric_name(key, "standard_error"))
+    return names
+
+
 def _metric_name(key: str | None, statistic: str) -> str:
     if not key:
         key = "return"

@@ -1,0 +1,159 @@
+"""A job that goes on from a stored run. There are three ways, and in each a part of the stored config is used.
+
+- With `resume=FOLDER`, the run's config takes the place of `conf/train.yaml`.
+- With `resume=auto`, the job keeps its own config, and resumes whatever run is in its folder.
+- With `init_from=RUN`, the job is a new run, whose policy is built as the other run's was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...common.runs import check_unused, is_run, read_run, run_of
+from .interpolations import escape_interpolations, with_secrets_revealed
+from .train_config import AUTO, TargetConfig, TrainConfig, without_repeats
+
+# A resumed run keeps its choice in each config group, its seed and its folder, and is not a sweep.
+_FIXED_IN_RESUME = ("env", "collector", "policy", "algo", "experiment", "seed", "hydra.run.dir", "-m", "--multirun")
+
+
+def primary_config_for_resume(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the run's config in the form of Hydra's primary config, set to write into the run's folder again."""
+    config = _command_config(read_run(run))
+    if config is None:
+        raise ValueError(f"{run} was trained from Python. Resume it there, with train(..., resume=True).")
+    overridden_keys = [_key_of(override).lstrip("+") for override in overrides]
+    for key in overridden_keys:
+        if key in _FIXED_IN_RESUME:
+            raise ValueError(f"a resumed run keeps its {key}. Override single values, such as algo.lr=1e-4.")
+
+    defaults: list[str | dict[str, str]] = ["_self_"]
+    if "logger" in overridden_keys:
+        # Hydra can override a config group only if that is in the defaults list.
+        del config["logger"]
+        defaults.append({"logger": "csv"})
+    elif _logs_inside_run(config["logger"], run):
+        config["logger"]["log_dir"] = str(run)  # The run may have been moved or copied.
+    defaults += [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
+
+    folder = escape_interpolations(str(run))
+    return {
+        "defaults": defaults,
+        **escape_interpolations(config),
+        "resume": folder,
+        "hydra": {"run": {"dir": folder}, "output_subdir": None},
+    }
+
+
+def _logs_inside_run(logger: TargetConfig | None, run: Path) -> bool:
+    if not logger or "log_dir" not in logger:
+        return False
+    return (run / str(logger.get("exp_name"))).is_dir()
+
+
+def should_resume(config: TrainConfig, folder: Path) -> bool:
+    """Return whether the job resumes a run in its folder. Raises `ValueError` if it may not write there at all."""
+    resume = config["resume"]
+    if resume == AUTO and is_run(folder):
+        return True
+    if resume in (None, False, AUTO):
+        check_unused(folder)
+        return False
+    named_folder = Path(str(with_secrets_revealed(resume)))
+    if named_folder.resolve() != folder.resolve():
+        raise ValueError("resume= goes on the command line, since the run's own config then takes the place of yours")
+    return True
+
+
+def match_run_in_folder(config: TrainConfig, folder: Path) -> TrainConfig:
+    """For `resume=auto`: return the config with the run's seed, if it has none of its own.
+
+    Raises:
+        ValueError: The folder's run has another env, algorithm or seed.
+    """
+    description = read_run(folder)
+    config = config.copy()
+    if config["seed"] is None:
+        config["seed"] = description["seed"]
+
+    stored_config = description["config"] if description["config"] else {}
+    stored_identity = _identity_of(stored_config)
+    for name, value in _identity_of(config).items():
+        is_list_of_envs = isinstance(value, list)  # It has no single id to compare.
+        if value != stored_identity[name] and not is_list_of_envs:
+            raise ValueError(
+                f"{folder} holds a run whose {name} is {stored_identity[name]}, not {value}. Choose another folder."
+            )
+    return config
+
+
+def _identity_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that make a run the one that it is."""
+    env = config.get("env")
+    algo = config.get("algo")
+    return {
+        "env": env.get("id") if isinstance(env, dict) else env,
+        "algo": algo.get("_target_") if isinstance(algo, dict) else algo,
+        "seed": config.get("seed"),
+    }
+
+
+def with_policy_of_run(config: TrainConfig, source: Path, overrides: Sequence[str]) -> TrainConfig:
+    """For `init_from`: return the config with the policy of another run, and the folders that its code may be in.
+
+    Args:
+        source: That run's folder, or one of its checkpoints.
+        overrides: Those of the command line, which may not contradict that policy.
+    """
+    description = read_run(run_of(source) if source.is_file() else source)
+    stored_config = _command_config(description)
+    if stored_config is None:
+        stored_config = {}
+
+    if stored_config.get("policy"):
+        policy = stored_config["policy"]
+    elif description["policy"]:
+        factory = description["policy"]
+        policy = {"_target_": factory["id"], **factory["kwargs"]}
+    else:
+        raise ValueError(
+            f"{source}'s policy has no importable factory. Start from it in Python: train(..., init_from=)."
+        )
+
+    for override in overrides:
+        key = _key_of(override).lstrip("+~")
+        option = _policy_option(key)
+        if option and config["policy"].get(option) != policy.get(option):
+            raise ValueError(
+                f"the policy's options come from {source}, where {option} is {policy.get(option)}. Drop {key}."
+            )
+
+    config = config.copy()
+    config["policy"] = policy
+    config["python_path"] = without_repeats([*config["python_path"], *stored_config.get("python_path", ())])
+    return config
+
+
+def _policy_option(key: str) -> str | None:
+    """Return the option of the policy that an override of this key sets, if it sets any."""
+    if key == "policy":
+        return "_target_"
+    if key.startswith("policy."):
+        _, option, *_ = key.split(".")
+        return option
+    return None
+
+
+def _command_config(description: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return a run's config if `rollspec train` made the run. One from Python may have any config, or none."""
+    config = description["config"]
+    if isinstance(config, dict) and "algo" in config:
+        return config
+    return None
+
+
+def _key_of(override: str) -> str:
+    key, _, _ = override.partition("=")
+    return key
