@@ -4,8 +4,10 @@ A subcommand is imported only when it runs, and imports torch only once it needs
 
 - `jobs/` is one job of `rollspec train`: from a composed Hydra config to a call of `train`.
 - `reports/` is the table and the picture of `rollspec report`.
-- `stored_run.py` opens a run for the commands that play its policy, whose shared flags are in `run_arguments.py`.
-- `env_argument.py` reads an env from an argument or a config, and `mistakes.py` says which errors need no traceback.
+- `stored_run.py` opens a run for the commands that play its policy, and makes the value in `play_setup.py`. Their
+  shared flags are in `run_arguments.py`.
+- `env_argument.py` reads an env from an argument or a config, and `resolvers.py` gives a config that env's sizes.
+- `mistakes.py` says which errors need no traceback, and `sigterm.py` lets a command clean up when it is told to end.
 """
 
 from __future__ import annotations

@@ -108,8 +108,8 @@ class MovesView:
 
         stays = np.zeros((NUM_UNITS, NUM_MOVES), int)
         stays[:, 0] = 1
-        leaves_map = (wanted != targets).any(axis=2)
-        is_blocked = leaves_map | (tiles["tile_type"][x, y] == _ASTEROID)
+        goes_off_map = (wanted != targets).any(axis=2)
+        is_blocked = goes_off_map | (tiles["tile_type"][x, y] == _ASTEROID)
         other_units = units_on_tile[x, y] - stays  # A unit that stays is itself one of those on its tile.
 
         seen_relics = self._relics.positions()

@@ -59,9 +59,9 @@ class Tetris(gym.Env[Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if self._outcomes is None:
             raise gym.error.ResetNeeded("call reset() before step()")
-        options = self._current_placements()
-        (index,) = np.flatnonzero(options.actions == action)
-        placement = options.placements[index]
+        candidates = self._current_placements()
+        (index,) = np.flatnonzero(candidates.actions == action)
+        placement = candidates.placements[index]
         new_holes = self._outcomes.new_holes[index]
 
         self._game.active_tetromino = placement.piece
@@ -88,11 +88,11 @@ class Tetris(gym.Env[Any, Any]):
     def _look_at_next_piece(self) -> tuple[Array, dict[str, Any]]:
         """Work out the outcome of each placement, keep that for `step`, and return the observation and the info."""
         board = self._game.crop_padding(self._game.board) > 0
-        options = self._current_placements()
-        self._outcomes = options.simulate(board)
+        candidates = self._current_placements()
+        self._outcomes = candidates.simulate(board)
 
         observation = np.zeros((_NUM_ACTIONS, NUM_FEATURES), np.float32)
-        observation[options.actions] = self._outcomes.features
+        observation[candidates.actions] = self._outcomes.features
         mask = np.zeros(_NUM_ACTIONS, bool)
-        mask[options.actions] = self._outcomes.drop_distances >= 0
+        mask[candidates.actions] = self._outcomes.drop_distances >= 0
         return observation, {MASK_NAME: mask, "lines": self._num_lines, "score": self._score}

@@ -29,7 +29,7 @@ def choose_objective(config: TrainConfig) -> Objective:
     objective = config["objective"]
     available = _summary_names(config)
     if objective == _DEFAULT_OBJECTIVE and objective not in available:
-        return _OBJECTIVE_WITHOUT_EVALUATION
+        return _OBJECTIVE_WITHOUT_EVALUATION  # The final evaluation has been turned off.
 
     names = objective if isinstance(objective, list) else [objective]
     for name in names:
