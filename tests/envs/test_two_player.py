@@ -7,7 +7,7 @@ import torch
 from support import At, run
 
 from rollspec.cli import main
-from rollspec.collectors import EnvError, check, evaluate
+from rollspec.collectors import EnvError, VectorEnv, check, evaluate
 from rollspec.envs import TwoPlayer
 from rollspec.specs import EnvRecipe
 from rollspec.training import SelfPlay, load_policy
@@ -50,6 +50,13 @@ def test_a_parallel_game(side):
 
 def test_the_adapter_passes_check():
     assert check(recipe(CONNECT_FOUR), steps=40, num_envs=2).ok
+
+
+def test_a_saved_state_names_the_generators_as_released_ones_do():
+    with VectorEnv(recipe(TIC_TAC_TOE), 1, num_workers=0) as envs:
+        envs.reset(seed=0)
+        (saved,) = envs.state_dict()["envs"]
+    assert saved["outcome"]["random generator"].keys() == {"0 _np_random", "0 _rng"}
 
 
 def test_self_play_refreshes_its_opponents_resumes_exactly_and_replays(capsys):
