@@ -1,4 +1,4 @@
-"""Checks on arguments that several packages take."""
+"""Checks on the arguments of public functions and classes, so that a mistake is worded alike everywhere."""
 
 from __future__ import annotations
 
@@ -9,16 +9,26 @@ from typing import Any
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
-    """Accept 1e6, as configs write it, but not 0.5."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
+    """Return the argument as an int. A float such as 1e6 is accepted, since configs write large numbers that way.
+
+    Raises:
+        ValueError: It is not a whole number, or is below `least`.
+    """
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or value % 1 != 0 or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)  # type: ignore[call-overload, no-any-return]
+    return int(value)
 
 
-def positive_seconds(name: str, value: Any) -> float:
-    if not isinstance(value, int | float) or not value > 0:
-        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
-    return float(value)
+def positive_seconds(name: str, value: object) -> float:
+    """Return the argument as a float, which may be infinite.
+
+    Raises:
+        ValueError: It is not a positive number.
+    """
+    if isinstance(value, int | float) and value > 0:
+        return float(value)
+    raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
 
 
 def closest_name(name: str, known: Iterable[str], min_similarity: float = 0.6) -> str | None:

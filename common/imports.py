@@ -1,4 +1,4 @@
-"""Importing large packages in less time, optional ones with a clear error, and ours in a new process."""
+"""Three special ways to import: a large package quickly, an optional one with a clear error, and in a new process."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from gymnasium.error import DependencyNotInstalled
 
 
 def import_large(name: str, package: str | None = None) -> ModuleType:
-    """Import with the garbage collector paused. It would walk the growing heap again and again, and find little."""
+    """Import a module that brings in torch or TorchRL, with the garbage collector paused.
+
+    The garbage collector would walk the growing heap again and again, and find little.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -24,16 +27,23 @@ def import_large(name: str, package: str | None = None) -> ModuleType:
 
 
 def require(module: str, command: str) -> Any:
+    """Import an optional module.
+
+    Raises:
+        DependencyNotInstalled: It cannot be imported. The message tells the user to run `command`.
+    """
     try:
         return import_module(module)
     except ImportError as error:
         raise DependencyNotInstalled(f"cannot import {module} ({error}). Run: {command}") from None
 
 
-def python_command(code: str, argument: Any) -> list[str]:
-    """The command that runs `code`, which can read `argument`, with this process's import path and arguments.
+def python_command(code: str, argument: object) -> list[str]:
+    """Return the command line of a new Python process that runs `code` with this one's `sys.path` and `sys.argv`.
 
-    Unlike `multiprocessing`, it does not run the user's script again, so that needs no main guard.
+    The code finds `argument`, which travels as JSON, in a variable of that name. Unlike `multiprocessing`, the new
+    process does not run the user's script again, so that script needs no `if __name__ == "__main__"`.
     """
-    code = f"import json, sys; argument, sys.path[:], sys.argv[:] = json.loads(sys.argv[1]); {code}"
-    return [sys.executable, "-c", code, json.dumps([argument, sys.path, sys.argv], default=str)]
+    preamble = "import json, sys; argument, sys.path[:], sys.argv[:] = json.loads(sys.argv[1])"
+    payload = json.dumps([argument, sys.path, sys.argv], default=str)
+    return [sys.executable, "-c", f"{preamble}; {code}", payload]

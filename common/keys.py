@@ -1,4 +1,8 @@
-"""Nested data as flat dicts, keyed by tuples."""
+"""The form of data inside rollspec: one flat dict, whose keys are paths such as `("next", "observation")`.
+
+These are the keys of a TensorDict, except that one of a single name is a tuple too. A path can also be looked up in an
+env's nested `info`.
+"""
 
 from __future__ import annotations
 
@@ -6,32 +10,46 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 Key = tuple[str, ...]
-Values = dict[Key, Any]  # tensors or arrays; text is in object arrays
+Values = dict[Key, Any]  # Each value is a tensor or an array. Text is in arrays of objects.
 
 
 def as_key(key: str | Iterable[str]) -> Key:
-    return (key,) if isinstance(key, str) else tuple(key)
+    """Turn a TensorDict's key, which is a name or a sequence of names, into a tuple."""
+    if isinstance(key, str):
+        return (key,)
+    return tuple(key)
 
 
 def nest(values: Mapping[Key, Any]) -> dict[str, Any]:
+    """Turn a flat dict into nested ones: `{("a", "b"): 1}` becomes `{"a": {"b": 1}}`."""
     nested: dict[str, Any] = {}
     for key, value in values.items():
         parent = nested
-        for part in key[:-1]:
-            parent = parent.setdefault(part, {})
+        for name in key[:-1]:
+            parent = parent.setdefault(name, {})
         parent[key[-1]] = value
     return nested
 
 
 def info_at(info: Mapping[str, Any], key: Key) -> Any:
-    """An entry of an env's info, or None. A name with dots that the info lacks stands for a nested one."""
+    """Return the entry of an env's info at this path, or None if there is none.
+
+    The first name may have dots. `"game.score"` means `info["game"]["score"]`, unless the info has that very name.
+    """
+    first_name = key[0]
+    if first_name not in info:
+        key = (*first_name.split("."), *key[1:])
     value: Any = info
-    for part in key if key[0] in info else (*key[0].split("."), *key[1:]):
-        value = value.get(part) if isinstance(value, Mapping) else None
+    for name in key:
+        if not isinstance(value, Mapping):
+            return None
+        value = value.get(name)
     return value
 
 
 def info_scalar(info: Mapping[str, Any], name: str) -> Any:
-    """The entry under a name such as `"game.score"`, as a Python scalar if it is one."""
+    """Return the entry under a name such as `"game.score"`. An array of one element becomes a Python scalar."""
     value = info_at(info, (name,))
-    return value.item() if getattr(value, "size", None) == 1 else value
+    if getattr(value, "size", None) == 1:
+        return value.item()
+    return value

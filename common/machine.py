@@ -1,4 +1,4 @@
-"""The cores and memory that a process may use, and the processes that it has started."""
+"""What rollspec asks of the operating system when it runs workers: how many fit, and how they end."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+# A container's limits are in these files. Each limit has one name in version 2 of cgroups, and another in version 1.
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -17,26 +18,49 @@ def can_fork() -> bool:
     return hasattr(os, "fork")
 
 
-def _limit(*files: str) -> list[int]:
-    """The numbers in some cgroup files; none if a file is missing or says that there is no limit."""
-    try:
-        numbers = [int(word) for file in files for word in (_CGROUP / file).read_text().split()]
-    except (OSError, ValueError):
-        return []
-    return numbers if min(numbers, default=0) > 0 else []
-
-
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _limit("cpu.max") or _limit("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+    """Return the number of cores that this process may use, within its affinity and its container's quota."""
+    cores = _visible_cores()
+    cpu_limit = _read_cgroup_limit("cpu.max")
+    if not cpu_limit:
+        cpu_limit = _read_cgroup_limit("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    if not cpu_limit:
+        return cores
+    quota, period = cpu_limit
+    return min(cores, math.ceil(quota / period))
+
+
+def _visible_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    count = os.cpu_count()
+    return 1 if count is None else count
 
 
 def usable_memory() -> int:
-    return min([psutil.virtual_memory().total, *_limit("memory.max"), *_limit("memory/memory.limit_in_bytes")])
+    """Return the bytes of memory that the machine has, or its container's limit if that is less."""
+    limits = [psutil.virtual_memory().total]
+    limits += _read_cgroup_limit("memory.max")
+    limits += _read_cgroup_limit("memory/memory.limit_in_bytes")
+    return min(limits)
+
+
+def _read_cgroup_limit(*file_names: str) -> list[int]:
+    """Return the numbers in these files. There are none if a file is missing, or says "max" or -1 for no limit."""
+    numbers: list[int] = []
+    for file_name in file_names:
+        try:
+            words = (_CGROUP / file_name).read_text().split()
+            numbers += [int(word) for word in words]
+        except (OSError, ValueError):
+            return []
+    if any(number <= 0 for number in numbers):
+        return []
+    return numbers
 
 
 def end_children(process: psutil.Process) -> None:
+    """Kill every descendant of a process. Any of them, and the process itself, may have ended already."""
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in process.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -44,8 +68,12 @@ def end_children(process: psutil.Process) -> None:
 
 
 def describe_exit(code: int) -> str:
-    """Word a return code as `subprocess` gives it: negative for a signal."""
+    """Put a process's return code into words for an error. As in `subprocess`, a negative code is a signal."""
     if code >= 0:
         return f"its process exited with code {code}"
-    name = {sign.value: sign.name for sign in signal.Signals}.get(-code, "unnamed")
-    return f"its process was killed by signal {-code} ({name})"
+    signal_number = -code
+    try:
+        name = signal.Signals(signal_number).name
+    except ValueError:
+        name = "unnamed"
+    return f"its process was killed by signal {signal_number} ({name})"

@@ -1,21 +1,36 @@
-"""What a policy was built from, kept on the policy, so that a run which is given it can build it again."""
+"""A note on a policy of the factory and the specs that it was built from.
+
+The built-in factories write the note, and so does the loading of a run's policy. A run that is handed a finished policy
+reads it, to store how that policy can be built again.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-_NAME = "_rollspec_origin"
+_ATTRIBUTE = "_rollspec_origin"
 
 
-def note_origin(policy: Any, factory: Mapping[str, Any] | None, specs: Mapping[str, Any]) -> None:
-    """The factory is its `id` and `kwargs`. As text it costs nothing to compare, or to send to a worker."""
+class PolicyOrigin(NamedTuple):
+    """Both fields are None for a policy that has no note."""
+
+    factory: dict[str, Any] | None  # Its import path is under "id", and its arguments are under "kwargs".
+    specs: dict[str, Any] | None  # This is what `EnvSpecs.to_dict` returned.
+
+
+def note_origin(policy: object, factory: Mapping[str, Any] | None, specs: Mapping[str, Any]) -> None:
+    """Write the note, unless the policy takes no attributes or the factory's arguments are not JSON."""
     with contextlib.suppress(TypeError):
-        vars(policy)[_NAME] = json.dumps([factory, specs])
+        # As one string, the note costs nothing to compare, or to send to a worker with the policy.
+        vars(policy)[_ATTRIBUTE] = json.dumps([factory, specs])
 
 
-def origin_of(policy: Any) -> tuple[Any, Any]:
-    factory, specs = json.loads(getattr(policy, "__dict__", {}).get(_NAME, "[null, null]"))
-    return factory, specs
+def origin_of(policy: object) -> PolicyOrigin:
+    note = getattr(policy, "__dict__", {}).get(_ATTRIBUTE)
+    if note is None:
+        return PolicyOrigin(factory=None, specs=None)
+    factory, specs = json.loads(note)
+    return PolicyOrigin(factory, specs)

@@ -1,4 +1,4 @@
-"""What an env renders."""
+"""Turning what an env's `render()` returns into a frame of video, for episode replays and `rollspec watch`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ from numpy.typing import NDArray
 
 
 def as_frame(rendered: Any) -> NDArray[np.uint8]:
-    """A vector env of one gives its frame in a list."""
-    if np.ndim(frame := rendered[0] if np.ndim(rendered) == 4 else rendered) != 3:
+    """Return a copy of the rendered image, of shape (height, width, channels).
+
+    Raises:
+        ValueError: The env rendered no image.
+    """
+    if np.ndim(rendered) == 4:  # A vector env of one env returns a list of one image.
+        rendered = rendered[0]
+    if np.ndim(rendered) != 3:
         raise ValueError('this env gives no frame from render() under render_mode="rgb_array"')
-    return np.array(frame, np.uint8)
+    return np.array(rendered, np.uint8)

@@ -1,4 +1,4 @@
-"""Plain tables for the terminal."""
+"""Tables of text, for what commands print and for the `repr` of specs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,13 @@ from collections.abc import Sequence
 
 
 def format_table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    """Lay out rows of equal length in left-aligned columns."""
+    widths = []
+    for column in zip(*rows, strict=True):
+        widths.append(max(len(str(cell)) for cell in column))
+
+    lines = []
+    for row in rows:
+        cells = [str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
