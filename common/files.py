@@ -1,4 +1,8 @@
-"""Versioned JSON files, written atomically and read within limits."""
+"""Writing files so that a crash leaves no half of one, and reading them so that a bad one cannot exhaust memory.
+
+Every JSON file of rollspec's, such as cached specs, `run.json` or an episode replay, is an object with a `format` that
+names its kind and a `version`. The YAML files are ones that a person typed.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +16,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-MAX_BYTES = 32 * 2**20
-MAX_DEPTH = 100
+MAX_JSON_BYTES = 32 * 2**20
+MAX_JSON_DEPTH = 100
 MAX_YAML_BYTES = 64 * 1024
 MAX_YAML_DEPTH = 32
 
 
 class RefusedFileError(ValueError):
-    """A file is from a newer release or past a limit. Unlike a corrupt one, it is not overwritten."""
+    """A file is from a newer release, or past a limit. Unlike a corrupt file, it must not be overwritten."""
 
 
 @contextmanager
@@ -39,79 +43,150 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def new_output(path: Path) -> Iterator[Path]:
-    """Give a path of the same name in a scratch folder. What is there at the end moves to `path`, if that is free."""
+    """Yield a path in a scratch folder, at which to make a file or a folder. At the end that is moved to `path`.
 
-    def check_free() -> None:
-        if os.path.lexists(path) and (not path.is_dir() or path.suffix or any(path.iterdir())):
-            raise FileExistsError(f"{path} exists already. Remove it, or choose another name.")
+    The two paths have the same last name, since some writers choose a format by it.
 
-    check_free()
-    (target := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".scratch", ".", target.parent) as scratch:
-        yield (partial := Path(scratch, target.name))
-        check_free()
+    Raises:
+        FileExistsError: `path` is taken, at the start or at the end.
+    """
+    _check_not_taken(path)
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".scratch", dir=target.parent) as scratch:
+        partial = Path(scratch, target.name)
+        yield partial
+        _check_not_taken(path)
         partial.replace(target)
 
 
+def _check_not_taken(path: Path) -> None:
+    """An empty folder may be replaced, unless a suffix shows that the output is a file."""
+    if not os.path.lexists(path):
+        return
+    if path.is_dir() and not path.suffix and not any(path.iterdir()):
+        return
+    raise FileExistsError(f"{path} exists already. Remove it, or choose another name.")
+
+
 def write_json(path: Path, kind: str, version: int, body: dict[str, Any], indent: int | None = 1) -> None:
-    data = json.dumps({"format": kind, "version": version, **body}, indent=indent).encode() + b"\n"
-    if len(data) > MAX_BYTES:
-        raise RefusedFileError(f"{path} would pass the size limit of {MAX_BYTES // 2**20} MB")
+    """Write `body` atomically, with its format and version.
+
+    Raises:
+        RefusedFileError: The file would be too large for `read_json`.
+    """
+    document = {"format": kind, "version": version, **body}
+    content = json.dumps(document, indent=indent).encode() + b"\n"
+    if len(content) > MAX_JSON_BYTES:
+        raise RefusedFileError(f"{path} would pass the size limit of {MAX_JSON_BYTES // 2**20} MB")
     with atomic_write(path) as file:
-        file.write(data)
+        file.write(content)
 
 
 def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """Read a file of this kind, up to this version. Raises `ValueError` or `OSError`."""
+    """Read a file of this kind, of this version or an earlier one.
+
+    Raises:
+        RefusedFileError: It is too large, too deeply nested, or of a later version.
+        ValueError: It is not JSON, or is of another kind.
+        OSError: It cannot be read.
+    """
     with path.open("rb") as file:
-        raw = file.read(MAX_BYTES + 1)
-    if len(raw) > MAX_BYTES:
-        raise RefusedFileError(f"{path} is past the size limit of {MAX_BYTES // 2**20} MB")
-    too_deep = RefusedFileError(f"{path} is past the nesting limit of {MAX_DEPTH} levels")
+        content = file.read(MAX_JSON_BYTES + 1)
+    if len(content) > MAX_JSON_BYTES:
+        raise RefusedFileError(f"{path} is past the size limit of {MAX_JSON_BYTES // 2**20} MB")
+
+    too_deep = RefusedFileError(f"{path} is past the nesting limit of {MAX_JSON_DEPTH} levels")
     try:
-        data = json.loads(raw)
+        document = json.loads(content)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
-    level = [data]
-    for _ in range(MAX_DEPTH + 1):
-        nests = (item for item in level if isinstance(item, dict | list))
-        level = [child for nest in nests for child in (nest.values() if isinstance(nest, dict) else nest)]
-    if level:
+    if _depth_of(document) > MAX_JSON_DEPTH:
         raise too_deep
-    return check_format(data, str(path), kind, version)
+    return check_format(document, str(path), kind, version)
+
+
+def _depth_of(document: object) -> int:
+    """Count the lists and dicts around the deepest value. It goes level by level, since recursion could overflow."""
+    depth = 0
+    level = _children_of([document])
+    while level:
+        depth += 1
+        level = _children_of(level)
+    return depth
+
+
+def _children_of(values: list[object]) -> list[object]:
+    children: list[object] = []
+    for value in values:
+        if isinstance(value, list):
+            children.extend(value)
+        elif isinstance(value, dict):
+            children.extend(value.values())
+    return children
 
 
 def check_format(data: Any, where: str, kind: str, version: int) -> dict[str, Any]:
-    found = data.get("version") if isinstance(data, dict) else None
-    if isinstance(found, int) and found > version and data.get("format", kind) == kind:
+    """Return a copy of stored data, if it is of this kind and of this version or an earlier one.
+
+    `where` names the data in an error.
+
+    Raises:
+        RefusedFileError: It is of a later version.
+        ValueError: It is of another kind.
+    """
+    other_kind = f'{where} is not in the "{kind}" format'
+    if not isinstance(data, dict) or not isinstance(data.get("version"), int):
+        raise ValueError(other_kind)
+    stored_version = data["version"]
+    # Data of a later version that names no format is given the benefit of the doubt, and so is not overwritten.
+    if stored_version > version and data.get("format", kind) == kind:
         raise RefusedFileError(
-            f"{where} has format version {found}, newer than the {version} that this rollspec reads. Upgrade rollspec."
+            f"{where} has format version {stored_version}, newer than the {version} that this rollspec reads. "
+            "Upgrade rollspec."
         )
-    if not isinstance(found, int) or data.get("format") != kind:
-        raise ValueError(f'{where} is not in the "{kind}" format')
+    if data.get("format") != kind:
+        raise ValueError(other_kind)
     return dict(data)
 
 
 def read_yaml(path: Path) -> Any:
-    """Read a small file that a person typed, as Hydra would but with nothing resolved. Raises `ValueError`."""
+    """Read a small YAML file as Hydra would, but leave interpolations such as `${seed}` as text.
+
+    Raises:
+        ValueError: It is not valid, is too large or too deeply nested, or uses an alias.
+        OSError: It cannot be read.
+    """
+    # These are imported here because workers import this module, and never read YAML.
     import yaml
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
     with path.open("rb") as file:
-        raw = file.read(MAX_YAML_BYTES + 1)
-    if len(raw) > MAX_YAML_BYTES:
+        content = file.read(MAX_YAML_BYTES + 1)
+    if len(content) > MAX_YAML_BYTES:
         raise ValueError(f"{path} is past the size limit of {MAX_YAML_BYTES // 1024} KB")
     try:
-        depth = 0
-        for event in yaml.parse(raw):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_YAML_DEPTH:
-                raise ValueError(f"{path} is past the nesting limit of {MAX_YAML_DEPTH} levels")
-            if isinstance(event, yaml.AliasEvent):  # a few of these can expand to gigabytes
-                raise ValueError(f"{path} uses the alias *{event.anchor}; write the value out")
-        return OmegaConf.to_container(OmegaConf.load(io.BytesIO(raw)), resolve=False)
+        _check_yaml_structure(path, content)
+        config = OmegaConf.load(io.BytesIO(content))
+        return OmegaConf.to_container(config, resolve=False)
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise ValueError(f"{path} is not a valid YAML mapping: {error}") from None
+
+
+def _check_yaml_structure(path: Path, content: bytes) -> None:
+    """Refuse deep nesting and aliases, before any value is built."""
+    import yaml
+
+    depth = 0
+    for event in yaml.parse(content):
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        elif isinstance(event, yaml.AliasEvent):  # A few aliases can expand to gigabytes.
+            raise ValueError(f"{path} uses the alias *{event.anchor}; write the value out")
+        if depth > MAX_YAML_DEPTH:
+            raise ValueError(f"{path} is past the nesting limit of {MAX_YAML_DEPTH} levels")
