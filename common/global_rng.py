@@ -1,86 +1,131 @@
-"""The global random generators of Python, NumPy and torch."""
+"""The global random generators of Python, NumPy and torch: seeding them, saving them, and borrowing them.
+
+Envs, policies and losses draw from these generators, and so does the user's own code. Collectors and training run
+their part inside an `RngScope`, so that neither side changes what the other draws.
+
+Torch's generators are included only where torch is already imported, and a GPU's only where CUDA is already in use.
+"""
 
 from __future__ import annotations
 
 import random
 import sys
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .internals import numpy_restore, numpy_snapshot
+from .internals import NumpySnapshot, numpy_restore, numpy_snapshot
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def seed_global_rngs(seed: int) -> None:
-    # Each gets another seed: all three are Mersenne Twisters.
+    # All three are Mersenne Twisters, so with one seed they could draw the same numbers.
     random.seed(seed)
     np.random.seed(seed + 1)
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch is not None:
         torch.default_generator.manual_seed(seed + 2)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed + 2)
 
 
 def get_global_rng_state() -> dict[str, Any]:
+    """Return the generators' states, in the form that is stored and sent between processes. It holds no tensors.
+
+    The keys are "random" and "numpy", perhaps "torch", and perhaps "cuda", which has a state for each device.
+    """
     state = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch is not None:
         state["torch"] = torch.get_rng_state().numpy()
         if torch.cuda.is_initialized():
-            state["cuda"] = [device.numpy() for device in torch.cuda.get_rng_state_all()]
+            state["cuda"] = [device_state.numpy() for device_state in torch.cuda.get_rng_state_all()]
     return state
 
 
 def set_global_rng_state(state: dict[str, Any]) -> None:
+    """Undo `get_global_rng_state`. The states of devices that this machine lacks are left out."""
     random.setstate(state["random"])
     np.random.set_state(state["numpy"])
-    if "torch" in state and (torch := sys.modules.get("torch")):
-        torch.set_rng_state(torch.tensor(state["torch"]))
-        for index, device in enumerate(state.get("cuda", ())[: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(torch.tensor(device), index)
-
-
-def _snapshot() -> tuple[Any, ...]:
-    """As `get_global_rng_state`, in a tenth of the time, for this process alone."""
     torch = sys.modules.get("torch")
-    cuda = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else ()
-    return random.getstate(), numpy_snapshot(), torch.default_generator.get_state() if torch else None, cuda
-
-
-def _restore(snapshot: tuple[Any, ...]) -> None:
-    python, numpy, cpu, cuda = snapshot
-    random.setstate(python)
-    numpy_restore(numpy)
-    if cpu is not None:
-        sys.modules["torch"].default_generator.set_state(cpu)
-    if cuda:
-        sys.modules["torch"].cuda.set_rng_state_all(cuda)
+    if torch is None or "torch" not in state:
+        return
+    torch.set_rng_state(torch.tensor(state["torch"]))
+    device_states = state.get("cuda", [])[: torch.cuda.device_count()]
+    for device_index, device_state in enumerate(device_states):
+        torch.cuda.set_rng_state(torch.tensor(device_state), device_index)
 
 
 class RngScope:
-    """Global random streams of our own, in force inside `with`. It may be entered again inside itself."""
+    """Inside `with`, the global generators are this scope's own. Afterwards they are as they were before.
+
+    Each entry goes on from where the last one ended. The first starts from `state`, as `get_global_rng_state` returns
+    it, or else from `seed`. A scope may be entered again inside itself.
+    """
 
     def __init__(self, seed: int, state: dict[str, Any] | None = None) -> None:
-        self._seed, self._first = seed, state
-        self._ours: tuple[Any, ...] = ()
+        self._seed = seed
+        self._initial_state = state
+        self._inside: _Snapshot | None = None
+        self._outside: _Snapshot | None = None
         self._depth = 0
 
     def __enter__(self) -> None:
-        if not self._depth:
-            self._theirs = _snapshot()
-            if self._ours:
-                _restore(self._ours)
-            elif self._first is None:
-                seed_global_rngs(self._seed)
+        if self._depth == 0:
+            self._outside = _take_snapshot()
+            if self._inside is not None:
+                _restore_snapshot(self._inside)
+            elif self._initial_state is not None:
+                set_global_rng_state(self._initial_state)
             else:
-                set_global_rng_state(self._first)
+                seed_global_rngs(self._seed)
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
-        if not self._depth:
-            self._ours = _snapshot()
-            _restore(self._theirs)
+        if self._depth == 0:
+            assert self._outside is not None
+            self._inside = _take_snapshot()
+            _restore_snapshot(self._outside)
 
     def state(self) -> dict[str, Any]:
+        """Return the `state` from which a new scope would go on as this one will."""
         with self:
             return get_global_rng_state()
+
+
+@dataclass(slots=True)
+class _Snapshot:
+    """What `get_global_rng_state` returns, in a form that takes a tenth of the time but cannot be stored.
+
+    A scope may be entered at every step of the envs, so that time matters.
+    """
+
+    python: tuple[Any, ...]
+    numpy: NumpySnapshot
+    torch_cpu: Tensor | None = None
+    torch_cuda: list[Tensor] | None = None
+
+
+def _take_snapshot() -> _Snapshot:
+    """This disturbs NumPy's generator, so the caller must then restore, set or seed it."""
+    snapshot = _Snapshot(random.getstate(), numpy_snapshot())
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        snapshot.torch_cpu = torch.default_generator.get_state()
+        if torch.cuda.is_initialized():
+            snapshot.torch_cuda = torch.cuda.get_rng_state_all()
+    return snapshot
+
+
+def _restore_snapshot(snapshot: _Snapshot) -> None:
+    """Call this only straight after `_take_snapshot`, as `numpy_restore` requires."""
+    random.setstate(snapshot.python)
+    numpy_restore(snapshot.numpy)
+    if snapshot.torch_cpu is not None:
+        sys.modules["torch"].default_generator.set_state(snapshot.torch_cpu)
+    if snapshot.torch_cuda is not None:
+        sys.modules["torch"].cuda.set_rng_state_all(snapshot.torch_cuda)

@@ -13,6 +13,7 @@ import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -35,36 +36,56 @@ def run_exit_handlers() -> None:
 
 # NumPy
 
-_MT19937_BYTES = 4 * 625  # its words, and its place among them
-_global_generator = vars(np.random)["get_bit_generator"]  # which its type stubs leave out
+_MT19937_STATE_BYTES = 4 * 625  # The state is 624 words of 32 bits, and the position among them.
+_get_bit_generator = vars(np.random)["get_bit_generator"]  # NumPy's type stubs leave this function out.
+
+
+@dataclass(slots=True)
+class _MersenneTwisterState:
+    memory: bytes
+    # NumPy draws normal numbers in pairs, and keeps the second one outside the generator's memory until it is used.
+    spare_normal: float | None
+
+
+# For any other kind of generator, a snapshot is what `np.random.get_state` returns.
+NumpySnapshot: TypeAlias = _MersenneTwisterState | dict[str, Any]
+
+
+def numpy_snapshot() -> NumpySnapshot:
+    """Return the state of `np.random` by copying its memory, in a thirtieth of the time of `get_state`.
+
+    This moves the generator on, so the caller must then restore, set or seed it.
+    """
+    generator = _get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+
+    memory = _memory_of(generator)
+    before = memory.tobytes()
+    normal = np.random.standard_normal()
+    if memory.tobytes() == before:  # Nothing was drawn, so that was the spare one.
+        return _MersenneTwisterState(before, normal)
+    np.random.standard_normal()  # This uses up the spare one of the pair that was just drawn.
+    return _MersenneTwisterState(before, None)
+
+
+def numpy_restore(snapshot: NumpySnapshot) -> None:
+    """Set the state of `np.random`. Call it only straight after `numpy_snapshot`, which leaves no spare normal."""
+    if isinstance(snapshot, dict):
+        np.random.set_state(snapshot)
+        return
+    _memory_of(_get_bit_generator())[:] = snapshot.memory
+    if snapshot.spare_normal is not None:
+        state = np.random.get_state(legacy=False)
+        np.random.set_state(state | {"has_gauss": 1, "gauss": snapshot.spare_normal})
 
 
 @functools.lru_cache(maxsize=1)
-def _numpy_memory(generator: Any) -> memoryview:
-    return memoryview((ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)).cast("B")
-
-
-def numpy_snapshot() -> Any:
-    """The state of `np.random`, which is then of no use until it is set. `get_state` takes thirty times as long."""
-    if type(generator := _global_generator()) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
-    memory = _numpy_memory(generator)
-    words = memory.tobytes()
-    normal = np.random.standard_normal()  # which come in pairs, so one may be in store
-    if memory.tobytes() == words:
-        return words, normal
-    np.random.standard_normal()
-    return words, None
-
-
-def numpy_restore(snapshot: Any) -> None:
-    """Right after a `numpy_snapshot`."""
-    if isinstance(snapshot, dict):
-        return np.random.set_state(snapshot)
-    words, normal = snapshot
-    _numpy_memory(_global_generator())[:] = words
-    if normal is not None:
-        np.random.set_state(np.random.get_state(legacy=False) | {"has_gauss": 1, "gauss": normal})
+def _memory_of(generator: np.random.MT19937) -> memoryview:
+    """Return a writable view of the generator's state. The cache also keeps the generator, and so the view, alive."""
+    state_type = ctypes.c_char * _MT19937_STATE_BYTES
+    state = state_type.from_address(generator.ctypes.state_address)
+    return memoryview(state).cast("B")
 
 
 # TensorDict and TorchRL
@@ -85,7 +106,7 @@ def unchecked_tensordict(
             nested[key] = unchecked_tensordict(value, size, names, device)
     if names:
         names = list(names)  # Each level needs a list of its own.
-    # An import statement here would add a tenth to the time.
+    # The caller has imported TensorDict, and looking it up is quicker than an import statement.
     return sys.modules["tensordict"].TensorDict._new_unsafe(nested, size, device, names, nested=False)
 
 
