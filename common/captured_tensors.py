@@ -1,4 +1,13 @@
-"""What a function that builds an env has captured. A network in a transform must follow the caller's."""
+"""Keeping a worker's copies of the tensors that an env's function has captured equal to the caller's.
+
+A function that builds an env may refer to tensors of the caller's, such as the weights of a network in a transform.
+Pickling gives each worker copies, which would go stale as the caller trains that network. So:
+
+1. The caller lists the tensors with `find_captured`, and pickles that list together with the function. A tensor's index
+   in the list then means the same on both sides.
+2. Before a batch, the caller asks a `TensorWatcher` which of them have changed.
+3. The worker writes those into its copies with `apply_tensor_changes`.
+"""
 
 from __future__ import annotations
 
@@ -7,67 +16,103 @@ import io
 import sys
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from .pickling import WorkerPickler
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TensorChanges: TypeAlias = "dict[int, Tensor]"  # It has the new value of each changed tensor, by the tensor's index.
+
+_INDEX_ATTRIBUTE = "rollspec_number"
+_TORCHRL_MODULES = ("torchrl", "rollspec.compat")
+
 
 class Captured(NamedTuple):
-    """The tensors that pickling a value would copy, and whether it uses TorchRL."""
+    """What pickling a value would take along."""
 
-    tensors: list[Any]
-    uses_torchrl: bool
+    tensors: list[Tensor]
+    uses_torchrl: bool  # If it does, its workers start from a process that has already imported TorchRL.
 
 
-def find_captured(value: Any) -> Captured:
-    finder = _Finder(value)
+def find_captured(value: object) -> Captured:
+    """Look through all that pickling the value would reach."""
+    if value is None or "torch" not in sys.modules:
+        return Captured(tensors=[], uses_torchrl=False)
+    finder = _CaptureFinder()
+    # A value that cannot be pickled raises later, and with a better message, if it is ever sent to a worker.
+    with contextlib.suppress(Exception):
+        finder.dump(value)
     return Captured(finder.tensors, finder.uses_torchrl)
 
 
-class _Finder(WorkerPickler):
-    def __init__(self, value: Any) -> None:
-        super().__init__(io.BytesIO())
-        self.tensors: list[Any] = []
-        self.uses_torchrl = False
-        if value is not None and "torch" in sys.modules:
-            with contextlib.suppress(Exception):  # sending it will say why
-                self.dump(value)
+class _CaptureFinder(WorkerPickler):
+    """A pickler that is run only to see each object. What it writes is thrown away."""
 
-    def reducer_override(self, item: Any) -> Any:
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.tensors: list[Tensor] = []
+        self.uses_torchrl = False
+
+    def reducer_override(self, value: Any) -> Any:
         torch = sys.modules["torch"]
-        if type(item) in (torch.Tensor, torch.nn.Parameter):
-            if item.layout is torch.strided and not item.is_meta:
-                self.tensors.append(item)
-            return tuple, ()
-        named = [item]
-        if isinstance(item, types.FunctionType) and not str(item.__module__).startswith("cloudpickle"):
-            named += map(item.__globals__.get, item.__code__.co_names)  # which may be pickled by its name alone
-        for value in named:
-            module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", "")
-            self.uses_torchrl |= str(module).startswith(("torchrl", "rollspec.compat"))
-        return super().reducer_override(item)
+        if type(value) in (torch.Tensor, torch.nn.Parameter):
+            if value.layout is torch.strided and not value.is_meta:
+                self.tensors.append(value)
+            return tuple, ()  # An empty tuple is written in its place, to save copying its data.
+        if _refers_to_torchrl(value):
+            self.uses_torchrl = True
+        return super().reducer_override(value)
+
+
+def _refers_to_torchrl(value: object) -> bool:
+    if _is_from_torchrl(value):
+        return True
+    if not isinstance(value, types.FunctionType) or str(value.__module__).startswith("cloudpickle"):
+        return False
+    # A function may be pickled by its name alone, and then the pickler never sees the globals that it uses.
+    used_globals = [value.__globals__.get(name) for name in value.__code__.co_names]
+    return any(_is_from_torchrl(used) for used in used_globals)
+
+
+def _is_from_torchrl(value: object) -> bool:
+    if isinstance(value, types.ModuleType):
+        return value.__name__.startswith(_TORCHRL_MODULES)
+    module_name = str(getattr(value, "__module__", ""))
+    return module_name.startswith(_TORCHRL_MODULES)
 
 
 class TensorWatcher:
-    """Tells which of the caller's tensors have changed."""
+    """Tells the caller which of its captured tensors have changed, by keeping a copy of each."""
 
-    def __init__(self, tensors: Sequence[Any]) -> None:
-        self.tensors, self._sent = tensors, [tensor.detach().clone() for tensor in tensors]
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self._last_seen = [tensor.detach().clone() for tensor in tensors]
 
-    def changes(self) -> dict[int, Any]:
-        changed = {}
-        for number, (tensor, sent) in enumerate(zip(self.tensors, self._sent, strict=True)):
-            if not tensor.equal(sent):
-                changed[number] = self._sent[number] = tensor.detach().clone()
-        return changed
-
-
-def mark_captured(tensors: Sequence[Any]) -> None:
-    """In a worker, so that a tensor can be traced to the caller's."""
-    for place, tensor in enumerate(tensors):
-        tensor.rollspec_number = place
+    def changes(self) -> TensorChanges:
+        """Return the tensors that have changed since the last call, or since this watcher was made."""
+        changes = {}
+        for index, tensor in enumerate(self.tensors):
+            if not tensor.equal(self._last_seen[index]):
+                new_value = tensor.detach().clone()
+                self._last_seen[index] = new_value
+                changes[index] = new_value
+        return changes
 
 
-def apply_tensor_changes(tensors: Sequence[Any], changes: Mapping[int, Any]) -> None:
-    for place, value in changes.items():
-        tensors[place].data.copy_(value)
+def apply_tensor_changes(tensors: Sequence[Tensor], changes: Mapping[int, Tensor]) -> None:
+    """In a worker, write the caller's changes into the copies of its tensors."""
+    for index, new_value in changes.items():
+        tensors[index].data.copy_(new_value)
+
+
+def mark_captured(tensors: Sequence[Tensor]) -> None:
+    """In a worker, write each tensor's index on it, for `captured_index`."""
+    for index, tensor in enumerate(tensors):
+        setattr(tensor, _INDEX_ATTRIBUTE, index)
+
+
+def captured_index(tensor: Tensor) -> int | None:
+    """In a worker, return the index of the caller's tensor that this is a copy of, or None if it is the worker's."""
+    return getattr(tensor, _INDEX_ATTRIBUTE, None)

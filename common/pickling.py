@@ -1,4 +1,4 @@
-"""Pickling what is sent to a worker, such as the function that builds its envs."""
+"""Pickling what is sent to a worker, such as the user's function that builds an env."""
 
 from __future__ import annotations
 
@@ -10,12 +10,25 @@ import cloudpickle
 
 
 class WorkerPickler(cloudpickle.Pickler):
-    def reducer_override(self, item: Any) -> Any:
-        if type(item).__module__ == "multiprocessing.synchronize" and type(item).__name__ in ("Lock", "RLock"):
-            return threading.RLock, ()  # as in an `EnvCreator`: what it guards is copied too
-        return super().reducer_override(item)
+    """Cloudpickle's pickler, which also takes the locks of `multiprocessing`, as TorchRL's `EnvCreator` holds one.
+
+    The worker gets a new lock of its own. That is enough, since it also gets its own copy of what the lock guards.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_process_lock(value):
+            return threading.RLock, ()
+        return super().reducer_override(value)
 
 
-def dumps(value: Any) -> bytes:
-    WorkerPickler(file := io.BytesIO()).dump(value)
+def _is_process_lock(value: object) -> bool:
+    # The class is known by its name, since importing its module fails on a system that has no semaphores.
+    kind = type(value)
+    return kind.__module__ == "multiprocessing.synchronize" and kind.__name__ in ("Lock", "RLock")
+
+
+def dumps(value: object) -> bytes:
+    """Pickle a value for a worker, which reads it with `pickle.loads`."""
+    file = io.BytesIO()
+    WorkerPickler(file).dump(value)
     return file.getvalue()
