@@ -1,168 +1,297 @@
-"""Running a function of a GPU's tensors as a CUDA graph, which launches all of its kernels in one call."""
+"""Running a function of GPU tensors as a CUDA graph, which launches all of its kernels in one call.
+
+`CudaGraphRunner` does this for any function, and serves the traced loss under `compile="graph"`. `GraphedPolicy` keeps
+a policy's graphs, for a collector with `cudagraph_policy=True`.
+
+A graph repeats the kernels that it captured, on the same memory, and runs no Python. So a function is first watched for
+anything that a graph would silently get wrong. If there is any, it goes on running eagerly, with one warning.
+"""
 
 from __future__ import annotations
 
+import functools
 import gc
-import pickle
-import random
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .internals import intercept_operators, tensors_in, tree_leaves
-from .keys import Values
+from .internals import Operator, intercept_operators, tensors_in, tree_leaves
+from .keys import Key, Values
+from .python_state import SCALAR_TYPES, SideEffectCheck
 
-SCALARS = (bool, int, float, str, np.generic, type(None))
-_WARM_UPS = 3  # plain calls, in which libraries choose their kernels and take their memory
-_MAX_GRAPHS = 8
+TensorFunction: TypeAlias = Callable[..., Sequence[Tensor]]
 
-
-def outside_streams() -> Any:
-    return random.getstate(), pickle.dumps(np.random.get_state())
+_WARM_UP_CALLS = 3  # In these eager calls, libraries choose their kernels and allocate their memory.
+_MAX_GRAPHS_PER_POLICY = 8
 
 
-class _Watch:
-    """Notes an operation on the CPU's tensors, which a graph would refuse or, worse, freeze at today's value."""
+class _CapturedGraph(NamedTuple):
+    """A graph, with the tensors that it always reads its inputs from and writes its outputs to."""
 
-    obstacle = ""
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: Sequence[Tensor]
 
-    def __init__(self, constants: Sequence[Tensor]) -> None:
-        self._known = {id(tensor): tensor for tensor in constants}
-        self.outside: list[Tensor] = []  # what was read, and made elsewhere
-
-    def __call__(self, function: Any, args: Any, kwargs: Any) -> Any:
-        result, reads = function(*args, **kwargs or {}), tensors_in([args, kwargs])
-        self.outside += [tensor for tensor in reads if id(tensor) not in self._known]
-        made = tensors_in(result)
-        if any(not tensor.is_cpu for tensor in made):  # attention also gives its seed, as a number on the CPU
-            self._known |= {id(tensor): tensor for tensor in made}
-        if any(tensor.is_cpu and (tensor.ndim or id(tensor) not in self._known) for tensor in (*reads, *made)):
-            self.obstacle = self.obstacle or f"its {function} uses a tensor on the CPU"
-        return result
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        for graph_input, tensor in zip(self.inputs, inputs, strict=True):
+            graph_input.copy_(tensor)
+        self.graph.replay()
+        return [output.clone() for output in self.outputs]
 
 
-class GraphedFunction:
-    """Each call has the effects of one call of the function, and gives new tensors. Shapes must not change.
+class CudaGraphRunner:
+    """Runs one function: eagerly for the first few calls, and then as a CUDA graph if it can.
 
-    What cannot be captured runs plainly, with a warning. `frozen` gives what else a graph would keep as it was, and
-    `constants` are numbers on the CPU that never change.
+    Args:
+        name: What a warning calls the function.
+        fingerprint: It returns a value that changes when the function's attributes do. A function that changes them
+            itself gets no graph.
+        constants: Tensors on the CPU that each hold one number which never changes. The function may read these.
+
+    Attributes:
+        gave_up: Whether the function will always run eagerly.
     """
 
     def __init__(
-        self,
-        function: Callable[..., Sequence[Tensor]],
-        name: str,
-        frozen: Callable[[], Any] = tuple,
-        constants: Sequence[Tensor] = (),
+        self, name: str, fingerprint: Callable[[], object] = lambda: None, constants: Sequence[Tensor] = ()
     ) -> None:
-        self.function, self._name, self._frozen, self._constants = function, name, frozen, constants
-        self._graph: Any = None
-        self._calls, self.refused = 0, False
+        self.gave_up = False
+        self._name = name
+        self._fingerprint = fingerprint
+        self._constants = constants
+        self._warm_up_count = 0
+        self._captured: _CapturedGraph | None = None
+        # A graph has only the addresses of the tensors that it reads. The graph of a failed capture is kept here too.
+        self._kept_alive: list[object] = []
 
-    def __call__(self, *inputs: Any) -> Sequence[Tensor]:
-        if self.refused:
-            return self.function(*inputs)
-        if not all(isinstance(value, Tensor) for value in inputs):
-            self.refuse("it reads text")
-            return self.function(*inputs)
-        device = inputs[0].device
-        card, kind, cast = torch.get_device_module(device), device.type, torch.is_autocast_enabled(device.type)
-        # A graph's tensors outlive the caller's inference mode, and its autocast's cache.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=cast, cache_enabled=False):
-            if self._calls < _WARM_UPS:
-                return self._watched(card, inputs)
-            if self._graph is None and not self._capture(card, inputs):
-                return self.function(*inputs)
-            for own, tensor in zip(self._inputs, inputs, strict=True):
-                own.copy_(tensor)
-            self._graph.replay()
-            return [tensor.clone() for tensor in self._outputs]
+    def run(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Have the effects of one call of `function(*inputs)`, and return outputs that no later call overwrites.
 
-    def _watched(self, card: Any, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        self._calls += 1
-        if self._calls == 1:  # which may fill caches
-            return self.function(*inputs)
-        before, streams, level = self._frozen(), outside_streams(), card.get_sync_debug_mode()
-        watch = _Watch(self._constants)
-        with warnings.catch_warnings(record=True, action="always") as caught, intercept_operators(watch):
-            card.set_sync_debug_mode("warn")
-            try:
-                outputs = self.function(*inputs)
-            finally:
-                card.set_sync_debug_mode(level)
-        self._read = watch.outside  # a graph has only their addresses
-        if not all(isinstance(value, Tensor) for value in outputs):
-            self.refuse("it writes text")
-        elif any("called a synchronizing" in str(each.message) for each in caught):
-            self.refuse("it waits for the value of a tensor")
-        elif streams != outside_streams():
-            self.refuse("it draws random numbers outside torch")
-        elif before != self._frozen():
-            self.refuse("it changes its own attributes")
-        elif watch.obstacle:
-            self.refuse(watch.obstacle)
+        At every call, the function must do the same work, on inputs of the same shapes.
+        """
+        if not self.gave_up and not _are_tensors(inputs):
+            self._give_up("it reads text")
+        if self.gave_up:
+            return function(*inputs)
+
+        device_type = inputs[0].device.type
+        # A graph's tensors outlive the caller's inference mode, and the casts that the caller's autocast has cached.
+        uncached_autocast = torch.autocast(
+            device_type, enabled=torch.is_autocast_enabled(device_type), cache_enabled=False
+        )
+        with torch.inference_mode(False), torch.no_grad(), uncached_autocast:
+            if self._warm_up_count < _WARM_UP_CALLS:
+                return self._warm_up(function, inputs)
+            if self._captured is None:
+                self._captured = self._try_to_capture(function, inputs)
+            if self._captured is None:
+                return function(*inputs)
+            return self._captured.run(inputs)
+
+    def _warm_up(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Run the function eagerly, and give up if it does anything that a graph could not repeat."""
+        self._warm_up_count += 1
+        if self._warm_up_count == 1:  # The first call is not watched, since it may fill caches.
+            return function(*inputs)
+
+        side_effects = SideEffectCheck(self._fingerprint)
+        watcher = _OperatorWatcher(self._constants)
+        with _warnings_with_synchronization(inputs[0].device) as caught, intercept_operators(watcher.run_operator):
+            outputs = function(*inputs)
+        self._kept_alive = list(watcher.external_tensors)
+
+        side_effect = side_effects.side_effect()
+        if not _are_tensors(outputs):
+            self._give_up("it writes text")
+        elif any("called a synchronizing" in str(warning.message) for warning in caught):
+            self._give_up("it waits for the value of a tensor")
+        elif side_effect is not None:
+            self._give_up(side_effect)
+        elif watcher.cpu_operator is not None:
+            self._give_up(f"its {watcher.cpu_operator} uses a tensor on the CPU")
         return outputs
 
-    def _capture(self, card: Any, inputs: Sequence[Tensor]) -> bool:
-        self._graph, self._inputs = card.CUDAGraph(), [tensor.clone() for tensor in inputs]
-        gc.collect()  # an old graph that ended during the capture would spoil it
-        # Graphs of one stream share cuBLAS's workspace, which the first to end frees. A failure leaves the stream set.
-        with card.device(inputs[0].device), card.stream(card.current_stream()):
-            try:
-                with card.graph(self._graph, stream=card.Stream()):
-                    self._outputs = self.function(*self._inputs)
-            except RuntimeError as error:
-                self.refuse(f"capturing it raised {str(error.__context__ or error).splitlines()[0]!r}")
-                with card.graph(card.CUDAGraph(), stream=card.Stream()):  # only this frees the random generator
-                    self._inputs[0].clone()
-        return not self.refused
+    def _try_to_capture(self, function: TensorFunction, inputs: Sequence[Tensor]) -> _CapturedGraph | None:
+        device = inputs[0].device
+        cuda = torch.get_device_module(device)
+        graph = cuda.CUDAGraph()
+        graph_inputs = [tensor.clone() for tensor in inputs]
+        gc.collect()  # An old graph that was freed during the capture would spoil it.
 
-    def refuse(self, reason: str) -> None:
-        self.refused = True
-        warnings.warn(f"{self._name} runs without a CUDA graph, since {reason}", stacklevel=2)
+        # A capture that fails leaves its stream as the current one, so the outer `with` puts the caller's back.
+        with cuda.device(device), cuda.stream(cuda.current_stream()):
+            try:
+                # Graphs of one stream would share cuBLAS's workspace, and the first of them to end would free it.
+                with cuda.graph(graph, stream=cuda.Stream()):
+                    graph_outputs = function(*graph_inputs)
+            except RuntimeError as error:
+                self._give_up(f"capturing it raised {_first_line_of_cause(error)!r}")
+                # The random generator now refuses all draws, until some capture has succeeded.
+                with cuda.graph(cuda.CUDAGraph(), stream=cuda.Stream()):
+                    graph_inputs[0].clone()
+                self._kept_alive.append(graph)
+                return None
+        return _CapturedGraph(graph, graph_inputs, graph_outputs)
+
+    def _give_up(self, reason: str) -> None:
+        self.gave_up = True
+        _warn_of_no_graph(self._name, reason)
+
+
+class _OperatorWatcher:
+    """Sees each operator of one eager call.
+
+    Attributes:
+        cpu_operator: The first operator that used a tensor on the CPU, if any did. A graph would refuse it or, worse,
+            keep the tensor's present value for ever.
+        external_tensors: The tensors that the call read but did not make.
+    """
+
+    def __init__(self, constants: Sequence[Tensor]) -> None:
+        self.cpu_operator: Operator | None = None
+        self.external_tensors: list[Tensor] = []
+        # The constants, and the results of operators on the GPU. They are held so that no other tensor gets their ids.
+        self._known = {id(tensor): tensor for tensor in constants}
+
+    def run_operator(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        inputs = tensors_in([args, kwargs])
+        outputs = tensors_in(result)
+
+        self.external_tensors += [tensor for tensor in inputs if id(tensor) not in self._known]
+        # All outputs of an operator on the GPU are fine, though attention also returns its seed as a number on the CPU.
+        if not all(tensor.is_cpu for tensor in outputs):
+            self._known.update({id(tensor): tensor for tensor in outputs})
+        if self.cpu_operator is None and not all(self._is_allowed(tensor) for tensor in inputs + outputs):
+            self.cpu_operator = operator
+        return result
+
+    def _is_allowed(self, tensor: Tensor) -> bool:
+        if not tensor.is_cpu:
+            return True
+        return tensor.ndim == 0 and id(tensor) in self._known
+
+
+@contextmanager
+def _warnings_with_synchronization(device: torch.device) -> Iterator[list[warnings.WarningMessage]]:
+    """Collect all warnings in a list, and have torch warn whenever the CPU waits for this device."""
+    cuda = torch.get_device_module(device)
+    previous_mode = cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        cuda.set_sync_debug_mode("warn")
+        try:
+            yield caught
+        finally:
+            cuda.set_sync_debug_mode(previous_mode)
+
+
+def _are_tensors(values: Sequence[object]) -> bool:
+    return all(isinstance(value, Tensor) for value in values)
+
+
+def _first_line_of_cause(error: BaseException) -> str:
+    """An error during a capture makes the end of the capture raise too. The earlier one says what went wrong."""
+    if error.__context__ is not None:
+        error = error.__context__
+    return str(error).splitlines()[0]
+
+
+def _warn_of_no_graph(name: str, reason: str) -> None:
+    warnings.warn(f"{name} runs without a CUDA graph, since {reason}", stacklevel=2)
 
 
 class GraphedPolicy:
-    """A policy's graphs, which last from batch to batch: one for each number of rows and state of its attributes."""
+    """A policy's graphs, which last from batch to batch.
+
+    There is one for each combination of the inputs' shapes, the exploration type and the policy's fingerprint.
+    """
 
     def __init__(self) -> None:
-        self._policy: Any = None
+        self._policy: object = None
+        self._graphs: dict[Hashable, _PolicyGraph] = {}
+        self._gave_up = False
 
-    def wrap(self, policy: Any, call: Callable[[Values], Values], mode: Any) -> Callable[[Values], Values]:
-        """`call` runs the policy as it is now."""
+    def wrap(
+        self, policy: object, call: Callable[[Values], Values], exploration: Hashable
+    ) -> Callable[[Values], Values]:
+        """Return a function that does what `call` does, through a graph. `call` runs the policy on flat dicts.
+
+        The policy's attributes are looked at now, so wrap it again whenever they may have changed.
+        """
         if policy is not self._policy:
-            self._policy, self._graphs, self._refused = policy, dict[Any, tuple[GraphedFunction, list[Any]]](), False
-        state = mode, torch.is_autocast_enabled("cuda"), self._frozen()
+            self._policy = policy
+            self._graphs = {}
+            self._gave_up = False
+        settings = (exploration, torch.is_autocast_enabled("cuda"), _policy_fingerprint(policy))
+        return functools.partial(self._run, call, settings)
 
-        def run(inputs: Values) -> Values:
-            if self._refused:
+    def _run(self, call: Callable[[Values], Values], settings: Hashable, inputs: Values) -> Values:
+        if self._gave_up:
+            return call(inputs)
+
+        shapes = tuple((key, value.shape) for key, value in inputs.items())
+        graph = self._graphs.get((settings, shapes))
+        if graph is None:
+            obstacle = self._obstacle_to_new_graph()
+            if obstacle is not None:
+                self._gave_up = True
+                _warn_of_no_graph("the policy", obstacle)
                 return call(inputs)
+            graph = _PolicyGraph(self._policy)
+            self._graphs[settings, shapes] = graph
 
-            def function(*tensors: Tensor) -> list[Tensor]:
-                keys[:] = outputs = call(dict(zip(inputs, tensors, strict=True)))
-                return list(outputs.values())
+        outputs = graph.run(call, inputs)
+        self._gave_up = graph.runner.gave_up
+        return outputs
 
-            if (form := (state, *((key, value.shape) for key, value in inputs.items()))) not in self._graphs:
-                self._graphs[form] = GraphedFunction(function, "the policy", self._frozen), []
-            graphed, keys = self._graphs[form]
-            if not isinstance(policy, torch.nn.Module):
-                graphed.refuse("it is no nn.Module, so what it depends on cannot be seen")
-            elif len(self._graphs) > _MAX_GRAPHS:
-                graphed.refuse("its attributes keep changing. Keep numbers in tensors.")
-            graphed.function = function
-            results, self._refused = graphed(*inputs.values()), graphed.refused
-            return dict(zip(keys, results, strict=True))
+    def _obstacle_to_new_graph(self) -> str | None:
+        if not isinstance(self._policy, nn.Module):
+            return "it is no nn.Module, so what it depends on cannot be seen"
+        if len(self._graphs) >= _MAX_GRAPHS_PER_POLICY:
+            return "its attributes keep changing. Keep numbers in tensors."
+        return None
 
-        return run
 
-    def _frozen(self) -> tuple[Any, ...]:
-        if not isinstance(self._policy, torch.nn.Module):
-            return ()
-        attributes = [pair for module in self._policy.modules() for pair in vars(module).items()]
-        items = tree_leaves([item for name, item in attributes if name[0] != "_" or not isinstance(item, dict)])
-        tensors = [*self._policy.parameters(), *self._policy.buffers(), *tensors_in(items)]
-        return *(item for item in items if isinstance(item, SCALARS)), *((id(t), t.data_ptr()) for t in tensors)
+class _PolicyGraph:
+    """One graph of a policy. It converts between the policy's dicts and the runner's sequences of tensors."""
+
+    def __init__(self, policy: object) -> None:
+        self.runner = CudaGraphRunner("the policy", functools.partial(_policy_fingerprint, policy))
+        self._output_keys: list[Key] = []  # The graph returns only tensors, so these are from the last eager call.
+
+    def run(self, call: Callable[[Values], Values], inputs: Values) -> Values:
+        def call_on_tensors(*tensors: Tensor) -> list[Tensor]:
+            outputs = call(dict(zip(inputs, tensors, strict=True)))
+            self._output_keys = list(outputs)
+            return list(outputs.values())
+
+        output_tensors = self.runner.run(call_on_tensors, list(inputs.values()))
+        return dict(zip(self._output_keys, output_tensors, strict=True))
+
+
+def _policy_fingerprint(policy: object) -> Hashable:
+    """Return a value that changes when the policy's graphs no longer hold. Nothing else decides that.
+
+    It has the values of the scalar attributes of the policy's modules, also inside lists, tuples and dicts, and the
+    identity and address of each tensor. It leaves out what the tensors hold, which a graph reads anew at each call.
+    """
+    if not isinstance(policy, nn.Module):
+        return None
+
+    attributes = []
+    for module in policy.modules():
+        for name, value in vars(module).items():
+            # Torch's own dicts of children, weights and hooks are left out, and so is any private cache.
+            is_private_dict = name.startswith("_") and isinstance(value, dict)
+            if not is_private_dict:
+                attributes.append(value)
+    leaves = tree_leaves(attributes)
+
+    scalars = tuple(leaf for leaf in leaves if isinstance(leaf, SCALAR_TYPES))
+    tensors = [*policy.parameters(), *policy.buffers(), *tensors_in(leaves)]
+    locations = tuple((id(tensor), tensor.data_ptr()) for tensor in tensors)
+    return scalars, locations

@@ -1,4 +1,15 @@
-"""One optimiser step on a TorchRL loss, made quicker by tracing the loss once and running the trace after that.
+"""`LossStep`: one optimiser step on a TorchRL loss, made several times quicker by tracing the loss.
 
-Start at `loss_step.py`.
+Most of a small network's update is spent in Python. A trace is the list of tensor operations that one call of the loss
+made, with those of its gradients. Running that list again does the same arithmetic without the Python.
+
+Read the files in this order:
+
+- `loss_step.py` has the public class, which computes gradients by a trace or eagerly and then steps the optimiser.
+- `gradients.py` computes them eagerly. That is also the function which is traced.
+- `traced_loss.py` keeps a loss's traces, and checks them against the loss itself.
+- `fingerprint.py` decides whether a trace still holds.
+- `tracer.py` traces any function of tensors, into the types of `operations.py`.
+- `passes.py` shortens a trace, and `interpreter.py` runs it.
+- `optimizer_step.py` applies the gradients.
 """

@@ -1,0 +1,97 @@
+"""Running a trace for `TracedFunction`, in one of three ways: in TorchScript, in Python, or as a CUDA graph.
+
+`_interpret` runs the operations in Python. The other two ways are made by watching one call of it.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from ...common.cuda_graphs import CudaGraphRunner, TensorFunction
+from .operations import Trace, Value, as_result_list, replace_each
+
+# It takes the tensors of `Trace.inputs`, and returns those of `Trace.returned`.
+TraceRunner: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+def make_runner(trace: Trace, graph_name: str | None) -> TraceRunner:
+    """Choose how the trace is run. With a `graph_name` that is as a CUDA graph. This may run the trace once."""
+    if graph_name is not None:
+        return _as_cuda_graph(trace, graph_name)
+    if _suits_torchscript(trace):
+        return _in_torchscript(trace)
+    return _in_python(trace)
+
+
+def _in_python(trace: Trace) -> TraceRunner:
+    externals = _external_tensors(trace)
+    return lambda inputs: _interpret(trace, [*inputs, *externals])
+
+
+def _in_torchscript(trace: Trace) -> TraceRunner:
+    """TorchScript's interpreter takes a third of Python's time for each operation. Nothing else uses TorchScript."""
+    examples = [value.tensor for value in trace.inputs]
+    externals = _external_tensors(trace)
+
+    def interpret(*tensors: Tensor) -> tuple[Tensor, ...]:
+        return _interpret(trace, tensors)
+
+    no_autocast = torch.autocast(examples[0].device.type, enabled=False)  # The trace already has autocast's casts.
+    with torch.no_grad(), no_autocast, warnings.catch_warnings(action="ignore"):
+        script: TensorFunction = torch.jit.trace(interpret, (*examples, *externals), check_trace=False)
+
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        # TorchScript's optimiser may rewrite operations, and so change how they round.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            return script(*inputs, *externals)
+
+    return run
+
+
+def _suits_torchscript(trace: Trace) -> bool:
+    """`torch.jit.trace` cannot take an argument that is a list of booleans, as a convolution's gradient has."""
+    for operation in trace.operations:
+        for argument in operation.args:
+            if isinstance(argument, list) and argument and isinstance(argument[0], bool):
+                return False
+    return True
+
+
+def _as_cuda_graph(trace: Trace, name: str) -> TraceRunner:
+    externals = _external_tensors(trace)
+    constants = [tensor for tensor, value in zip(externals, trace.externals, strict=True) if value.is_constant]
+
+    # The externals are not among the graph's inputs, which are copied at each call. It reads them in place.
+    def interpret(*inputs: Tensor) -> tuple[Tensor, ...]:
+        return _interpret(trace, [*inputs, *externals])
+
+    runner = CudaGraphRunner(name, constants=constants)
+    return functools.partial(runner.run, interpret)
+
+
+def _external_tensors(trace: Trace) -> list[Tensor]:
+    return [value.tensor.detach() for value in trace.externals]
+
+
+def _interpret(trace: Trace, inputs_and_externals: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Run the operations one by one, and return the tensors of `Trace.returned`."""
+    tensors: dict[Value | None, Tensor] = dict(zip(trace.inputs + trace.externals, inputs_and_externals, strict=True))
+    for operation in trace.operations:
+        args = replace_each(Value, tensors.__getitem__, operation.args)
+        kwargs = replace_each(Value, tensors.__getitem__, operation.kwargs)
+        result = operation.operator(*args, **kwargs)
+        tensors.update(zip(operation.results, as_result_list(result), strict=True))
+
+    returned = []
+    for value in trace.returned:
+        tensor = tensors[value]
+        if value in trace.externals:
+            tensor = tensor.clone()  # The caller gets the present numbers, and not the weight or the constant itself.
+        returned.append(tensor)
+    return tuple(returned)

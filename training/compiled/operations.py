@@ -1,0 +1,123 @@
+"""What a trace is made of. `tracer.py` builds these types, `passes.py` rewrites them, `interpreter.py` runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...common.internals import Operator, tree_leaves
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Value:
+    """A variable of the trace: the place of one tensor, which each run fills anew. Values are compared by identity.
+
+    Attributes:
+        tensor: The tensor that was in this place during tracing.
+        storage: It is equal for values that share memory, as a tensor and its views do.
+        is_constant: Whether every run has the same numbers here, since they follow from no input and no weight.
+    """
+
+    tensor: Tensor
+    storage: Hashable
+    is_constant: bool = False
+
+
+@dataclass
+class Operation:
+    """One call of an operator.
+
+    Attributes:
+        operator: What is called.
+        args: Its arguments, with a `Value` in the place of each tensor.
+        kwargs: Its keyword arguments, likewise.
+        writes: The arguments that it changes in place.
+        results: What it returns, in order, with None for each item that is not a tensor.
+    """
+
+    operator: Operator
+    args: list[Any]
+    kwargs: dict[str, Any]
+    writes: list[Value]
+    results: list[Value | None]
+
+    @property
+    def reads(self) -> list[Value]:
+        """All of the arguments that are tensors, whether or not it also writes to them."""
+        return values_in([self.args, self.kwargs])
+
+    @property
+    def tensor_results(self) -> list[Value]:
+        return [result for result in self.results if result is not None]
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.operator.tags
+
+
+class Guard(NamedTuple):
+    """A tensor that the function turned into a Python bool or int, perhaps to branch on it, and the number that it got.
+
+    The trace holds only for a run in which this value has that number again.
+    """
+
+    value: Value
+    expected: bool | int | float
+
+
+@dataclass
+class Trace:
+    """All that a function did with tensors in one call.
+
+    Attributes:
+        inputs: The function's arguments.
+        externals: The other values that no operation makes: weights, buffers and constants. A run reads their tensors.
+        operations: What it did, in order.
+        outputs: What it returned.
+        guards: What must hold for it to do the same again.
+    """
+
+    inputs: list[Value]
+    externals: list[Value]
+    operations: list[Operation]
+    outputs: list[Value]
+    guards: list[Guard]
+
+    @property
+    def returned(self) -> list[Value]:
+        """What a run returns: the outputs, and then the value of each guard."""
+        return self.outputs + [guard.value for guard in self.guards]
+
+
+def values_in(arguments: Any) -> list[Value]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
+
+
+def replace_each(kind: type[T], replace: Callable[[T], object], arguments: Any) -> Any:
+    """Return a copy of an operator's arguments with `replace(item)` for each item of this kind. Tuples become lists.
+
+    Torch's `tree_map_only` does the same, but a trace that runs in Python calls this for every operation, and that is
+    slower.
+    """
+    if isinstance(arguments, kind):
+        return replace(arguments)
+    if isinstance(arguments, (list, tuple)):
+        return [replace_each(kind, replace, item) for item in arguments]
+    if isinstance(arguments, dict):
+        return {name: replace_each(kind, replace, item) for name, item in arguments.items()}
+    return arguments
+
+
+def as_result_list(result: Any) -> list[Any]:
+    """Return an operator's result as a list, whether that was one tensor, several things or nothing."""
+    if isinstance(result, Tensor):
+        return [result]
+    if result is None:
+        return []
+    return tree_leaves(result)
