@@ -12,7 +12,7 @@ from typing import Any
 
 from ...common.captured_tensors import TensorWatcher
 from ...common.machine import usable_cores
-from ...common.transform_statistics import STATISTICS, merge_statistics
+from ...common.transform_statistics import STATISTICS, Statistics, merge_statistics
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.errors import EnvError, env_error
 from ...specs.source import captured_by
@@ -329,7 +329,7 @@ class EnvWorkers(ABC):
             self._builders = [self._builder(share) for share in self.shares]
             self._ask_of("follow", by_env)
 
-    def pool_statistics(self) -> dict[str, Any] | None:
+    def pool_statistics(self) -> Statistics | None:
         """Give every env's transforms the statistics of all, and return those."""
         if not self.descriptions[0].has_statistics:
             return None

@@ -15,6 +15,7 @@ from torchrl.objectives import ClipPPOLoss, LossModule
 from ...common.keys import Values, as_key, nest
 from ...policies.networks.body import sharing_features
 from ...policies.networks.heads import LOG_PROB
+from ..compiled.gradients import LossPart
 from ..compiled.loss_step import LossStep
 from .minibatches import any_tensor, split_by_size
 
@@ -36,13 +37,13 @@ class PPOStep(LossStep):
         self._accumulation = accumulation
         self._mixed_precision = mixed_precision
 
-    def _losses(self, data: TensorDictBase) -> Iterator[tuple[TensorDictBase, float]]:
+    def _losses(self, data: TensorDictBase) -> Iterator[LossPart]:
         device = self.optimizer.param_groups[0]["params"][0].device
         parts = data.chunk(self._accumulation) if self._accumulation > 1 else [data]
         for part in parts:
             with self._sharing_features(), _autocast(device, self._mixed_precision):
                 outputs = self.loss(part)
-            yield outputs, len(part) / len(data)
+            yield LossPart(outputs, fraction=len(part) / len(data))
 
     def _sharing_features(self) -> AbstractContextManager[None]:
         """The actor and the critic share one pass through the encoders, unless a user's loss might act in between."""

@@ -85,26 +85,19 @@ class LossStep:
         """Call the loss. A subclass may override this, to call it on one part of the minibatch at a time."""
         yield LossPart(self.loss(minibatch), fraction=1.0)
 
-    @property
-    def _parameters(self) -> list[Tensor]:
-        """The optimiser's parameters that need gradients now. The user may freeze or add some between steps."""
-        parameters = []
-        for group in self.optimizer.param_groups:
-            parameters += [parameter for parameter in group["params"] if parameter.requires_grad]
-        return parameters
-
     def _step(
         self, values: Values, shape: Sequence[int], tensordict: TensorDictBase | None, diagnostics: bool
     ) -> StepOutputs:
+        trainable = _trainable_parameters(self.optimizer)  # The user may freeze or add some between steps.
         inputs = StepInputs(
-            self.loss, self._losses, self._parameters, self.max_grad_norm, values, shape, tensordict, diagnostics
+            self.loss, self._losses, trainable, self.max_grad_norm, values, shape, tensordict, diagnostics
         )
         outputs = self._gradients_by_trace(inputs)
         self.traced = outputs is not None
         if outputs is None:
             outputs = compute_gradients(inputs)
 
-        parameters = [inputs.parameters[index] for index in outputs.gradients]
+        parameters = [trainable[index] for index in outputs.gradients]
         gradients = list(outputs.gradients.values())
         if self.traced:
             self._traced_optimizer_step(self.optimizer, parameters, gradients, outputs.clip_divisor)
@@ -122,3 +115,10 @@ class LossStep:
             self._traced_loss = None
             warnings.warn(f"{type(self.loss).__name__} runs plainly, and so more slowly, since {error}", stacklevel=4)
             return None
+
+
+def _trainable_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    parameters = []
+    for group in optimizer.param_groups:
+        parameters += [parameter for parameter in group["params"] if parameter.requires_grad]
+    return parameters
