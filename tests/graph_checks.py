@@ -1,4 +1,4 @@
-"""What must hold of CUDA graphs, on a card and on the stand-in for one."""
+"""What must hold of CUDA graphs. Each of `CHECKS` takes a device: a real GPU, or that of `stand_in_device.py`."""
 
 import copy
 import itertools
@@ -16,80 +16,133 @@ from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.training import DQN, PPO, SAC
 
 
-class Acts(torch.nn.Module):
-    def __init__(self, habit):
+class BiasedNetwork(torch.nn.Module):
+    """Chooses one of CartPole's two actions by a score, to which it adds `bias(self, observation)`."""
+
+    def __init__(self, bias):
         super().__init__()
-        self.layer, self.habit, self.sign, self.on_cpu = torch.nn.Linear(4, 1), habit, 1, torch.zeros(())
-        self.options, self.calls = {"shift": np.float32(0)}, itertools.count()
+        self.layer = torch.nn.Linear(4, 1)
+        self.bias = bias
+        self.sign = 1
+        self.on_cpu = torch.zeros(())  # It is no buffer, so it stays behind when the module moves.
+        self.options = {"shift": np.float32(0)}
+        self.calls = itertools.count()  # Its state cannot be seen among the attributes.
 
-    def forward(self, x):
-        return (self.sign * self.layer(x)[:, 0] + self.habit(self, x) > 0).long()
+    def forward(self, observation):
+        score = self.sign * self.layer(observation)[:, 0] + self.bias(self, observation)
+        return (score > 0).long()
 
 
-def module(habit):
-    return TensorDictModule(Acts(habit), ["observation"], ["action"])
+def reads_an_option(network, observation):
+    return float(network.options["shift"])
 
 
-def batches(policy, device, graph):
-    """Weights and attributes change between them."""
+def waits_only_during_the_capture(network, observation):
+    if next(network.calls) == 3:
+        observation.sum().item()
+    return 0
+
+
+def waits_at_every_call(network, observation):
+    return observation.sum().item()
+
+
+def reads_a_cpu_tensor(network, observation):
+    return network.on_cpu
+
+
+def draws_from_numpy(network, observation):
+    return 0 * np.random.random()
+
+
+def flips_its_sign(network, observation):
+    network.sign = -network.sign
+    return 0
+
+
+def policy_with(bias):
+    return TensorDictModule(BiasedNetwork(bias), ["observation"], ["action"])
+
+
+def batches_of_a_changing_policy(policy, device, graph):
+    """The weights change after every batch, an attribute after the second, and an entry of a dict after the third."""
+    policy = copy.deepcopy(policy)
     options = {"num_workers": 0, "device": device, "exploration_type": "deterministic", "cudagraph_policy": graph}
-    with make("CartPole-v1", policy := copy.deepcopy(policy), **options) as collector:
-        for number in range(4):
+    with make("CartPole-v1", policy, **options) as collector:
+        for batch_index in range(4):
             yield take(collector).cpu()
             for parameter in policy.parameters():
                 parameter.data.mul_(-1.5)
-            for part in policy.modules() if number == 1 else ():
-                part.sign = -1
-            for part in policy.modules() if number == 2 else ():
-                getattr(part, "options", {})["shift"] = np.float32(5)
+            for module in policy.modules():
+                if batch_index == 1:
+                    module.sign = -1
+                if batch_index == 2 and hasattr(module, "options"):
+                    module.options["shift"] = np.float32(5)
+
+
+def check_policy(policy, device, reason=None):
+    """Its batches are the same with a graph as without. It warns once if there is a reason why it can have none."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        graphed = batches_of_a_changing_policy(policy, device, graph=True)
+        eager = batches_of_a_changing_policy(policy, device, graph=False)
+        for found, expected in zip(graphed, eager, strict=True):
+            for key, value in expected.items(include_nested=True, leaves_only=True):
+                torch.testing.assert_close(found[key], value)
+
+    messages = [str(warning.message) for warning in caught if "CUDA graph" in str(warning.message)]
+    if reason is None:
+        assert not messages, messages
+    else:
+        assert len(messages) == 1 and reason in messages[0], messages
 
 
 def check_policies(device):
     with make("CartPole-v1", num_workers=0) as collector:
         built_in = actor_critic(collector.specs, recurrent="gru")
-    for policy, reason in [
-        (built_in, None),
-        (module(lambda self, x: float(self.options["shift"])), None),
-        (module(lambda self, x: 0 * x.sum().item() if next(self.calls) == 3 else 0), "capturing it raised"),
-        (module(lambda self, x: x.sum().item()), "waits for the value"),
-        (module(lambda self, x: self.on_cpu), "tensor on the CPU"),
-        (module(lambda self, x: 0 * np.random.random()), "outside torch"),
-        (module(lambda self, x: setattr(self, "sign", -self.sign) or 0), "changes its own attributes"),
-    ]:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for found, expected in zip(batches(policy, device, True), batches(policy, device, False), strict=True):
-                for key, value in expected.items(True, True):
-                    torch.testing.assert_close(found[key], value)
-        lines = [str(each.message) for each in caught if "CUDA graph" in str(each.message)]
-        assert len(lines) == bool(reason) and all(reason in line for line in lines), lines
+    check_policy(built_in, device)
+    check_policy(policy_with(reads_an_option), device)
+    check_policy(policy_with(waits_only_during_the_capture), device, "capturing it raised")
+    check_policy(policy_with(waits_at_every_call), device, "waits for the value")
+    check_policy(policy_with(reads_a_cpu_tensor), device, "tensor on the CPU")
+    check_policy(policy_with(draws_from_numpy), device, "outside torch")
+    check_policy(policy_with(flips_its_sign), device, "changes its own attributes")
 
 
 def check_sampling(device):
+    """Each run of a graph draws anew, and a loaded state repeats the draws."""
     options = {"policy_factory": actor_critic, "num_workers": 0, "device": device, "cudagraph_policy": True}
     with make("CartPole-v1", steps=64, **options) as collector:
-        assert 0.3 < take(collector)["action"][0].float().mean() < 0.7  # each replay draws anew
-        state, expected = collector.state_dict(), take(collector).cpu()
+        actions_of_one_env = take(collector)["action"][0]
+        assert 0.3 < actions_of_one_env.float().mean() < 0.7
+        state = collector.state_dict()
+        expected = take(collector).cpu()
         collector.load_state_dict(state)
         assert_same(take(collector).cpu(), expected)
 
 
+def metrics_after_three_updates(env, factory, algorithm, device, compile):
+    with make(env, policy_factory=factory, num_workers=0, device=device) as collector:
+        torch.manual_seed(0)
+        learner = algorithm(collector.policy, collector.specs, compile=compile)
+        batch = take(collector)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*(runs plainly|CUDA graph)")
+            for done in (0, 0.5, 0.9):
+                metrics = learner.update(batch, done)
+        assert learner.step.traced == bool(compile)
+    return metrics
+
+
 def check_losses(device):
-    few = {"learning_starts": 0, "updates_per_frame": 0.2, "minibatch_size": 8}
+    few_updates = {"learning_starts": 0, "updates_per_frame": 0.2, "minibatch_size": 8}
     for env, factory, algorithm in [
         (partial(toy_envs.Pictures, 16), actor_critic, partial(PPO, epochs=4, schedules={"clip_epsilon": "linear"})),
-        (toy_envs.Masked, q_network, partial(DQN, **few)),
-        ("Pendulum-v1", soft_actor_critic, partial(SAC, **few)),
+        (toy_envs.Masked, q_network, partial(DQN, **few_updates)),
+        ("Pendulum-v1", soft_actor_critic, partial(SAC, **few_updates)),
     ]:
-        metrics = []
-        for mode in ("graph", False):
-            with make(env, policy_factory=factory, num_workers=0, device=device) as collector:
-                torch.manual_seed(0)
-                learner, batch = algorithm(collector.policy, collector.specs, compile=mode), take(collector)
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("error", ".*(runs plainly|CUDA graph)")
-                    metrics.append([learner.update(batch, done) for done in (0, 0.5, 0.9)][-1])
-                assert learner.step.traced == bool(mode)
-        assert metrics[0] == pytest.approx(metrics[1], rel=1e-2, abs=1e-4), metrics
+        graphed = metrics_after_three_updates(env, factory, algorithm, device, compile="graph")
+        eager = metrics_after_three_updates(env, factory, algorithm, device, compile=False)
+        assert graphed == pytest.approx(eager, rel=1e-2, abs=1e-4), (graphed, eager)
 
 
 CHECKS = [check_policies, check_sampling, check_losses]

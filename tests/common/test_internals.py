@@ -1,31 +1,27 @@
-"""Each private detail of another library still does what we rely on."""
+"""Each private detail of another library still does what we rely on. `test_global_rng.py` covers NumPy's."""
 
-import random
-
-import numpy as np
+import gymnasium as gym
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from support import python
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl.envs import GymWrapper, TransformedEnv
 
 from rollspec.common import internals
-from rollspec.common.global_rng import RngScope
+
+aten = torch.ops.aten
 
 
-@given(st.lists(st.sampled_from(["normal", "uniform", "streams"]), max_size=12))
-def test_streams_leave_the_global_generators_exactly_as_they_were(calls):
-    def draws(streams):
-        np.random.seed(1), random.seed(1), torch.manual_seed(1)
-        for call in calls:
-            if call != "streams":
-                yield getattr(np.random, call)(), random.random(), torch.rand(()).item()
-            elif streams:
-                with streams:
-                    np.random.normal(), random.random(), torch.rand(())
-
-    assert list(draws(RngScope(5))) == list(draws(None))
+def test_exit_handlers_run_in_a_process_that_has_not_imported_torch():
+    code = """
+import atexit, os, sys
+from rollspec.common import captured_tensors, global_rng, internals, serializable, transform_statistics
+atexit.register(print, "torch" in sys.modules, flush=True)
+internals.run_exit_handlers()
+os._exit(0)
+"""
+    assert python("-c", code).stdout == "False\n"
 
 
 def test_an_unchecked_tensordict_is_an_ordinary_one():
@@ -33,7 +29,22 @@ def test_an_unchecked_tensordict_is_an_ordinary_one():
         return {"a": torch.ones(2, 3), "next": {"b": torch.zeros(2, 3, 4)}}
 
     ours = internals.unchecked_tensordict(nested(), torch.Size([2, 3]), [None, "time"])
-    assert str(ours[0]) == str(TensorDict(nested(), [2, 3])[0]) and ours["next"].names == [None, "time"]
+    assert str(ours[0]) == str(TensorDict(nested(), [2, 3])[0])
+    assert ours["next"].names == [None, "time"]
+
+
+def test_hidden_options_are_seen():
+    ordinary = TensorDictModule(torch.nn.ReLU(), ["a"], ["b"])
+    assert not internals.has_hidden_options(ordinary)
+    assert internals.has_hidden_options(TensorDictModule(max, {"a": "x"}, ["b"], out_to_in_map=False))
+    assert internals.has_hidden_options(TensorDictSequential(ordinary, selected_out_keys=["b"]))
+
+
+def test_the_env_inside_a_torchrl_wrapper_is_found():
+    env = gym.make("CartPole-v1")
+    wrapper = GymWrapper(env)
+    assert internals.env_inside_torchrl_wrapper(wrapper) is env
+    assert internals.env_inside_torchrl_wrapper(TransformedEnv(wrapper)) is None
 
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
@@ -44,40 +55,75 @@ def test_hooks_are_seen(register):
     assert internals.is_hooked(module)
 
 
-def test_hidden_options_are_seen():
-    plain = TensorDictModule(torch.nn.ReLU(), ["a"], ["b"])
-    assert not internals.has_hidden_options(plain)
-    assert internals.has_hidden_options(TensorDictModule(max, {"a": "x"}, ["b"], out_to_in_map=False))
-    assert internals.has_hidden_options(TensorDictSequential(plain, selected_out_keys=["b"]))
+def test_a_modules_member_dicts_are_the_live_ones():
+    module = torch.nn.Module()
+    member_dicts = internals.member_dicts(module)
+    module.weight = torch.nn.Parameter(torch.ones(1))
+    module.count = torch.nn.Buffer(torch.ones(1))
+    module.child = torch.nn.ReLU()
+    assert [list(members) for members in member_dicts] == [["weight"], ["count"], ["child"]]
 
 
 @pytest.mark.parametrize("kind", ["linear", "convolution"])
 @torch.no_grad()
 def test_a_fused_layer_is_the_layer_and_a_relu(kind):
-    layer, values = torch.nn.Linear(8, 5), torch.randn(3, 8)
-    if kind == "convolution":
-        layer, values = torch.nn.Conv2d(2, 4, 3, 2, 1), torch.randn(3, 2, 8, 8)
-    torch.testing.assert_close(internals.fused_relu(layer)(values), layer(values).relu())
+    if kind == "linear":
+        layer = torch.nn.Linear(8, 5)
+        inputs = torch.randn(3, 8)
+    else:
+        layer = torch.nn.Conv2d(2, 4, kernel_size=3, stride=2, padding=1)
+        inputs = torch.randn(3, 2, 8, 8)
+    torch.testing.assert_close(internals.fused_relu(layer)(inputs), layer(inputs).relu())
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
-def test_the_bare_fused_step_and_its_division_are_the_optimisers_own(kind):
-    found = []
-    for way in ("plain", "divided", "bare"):
-        weight = torch.nn.Parameter(torch.ones(3))
-        optimizer = kind([weight], 0.1, weight_decay=0.1, fused=True)
-        for step, gradient in enumerate([torch.tensor([1.0, 2, 3]), torch.tensor([8.0, -4, 0])]):
-            weight.grad, divisor = gradient, torch.tensor(1.0 + 3 * step)
-            if way == "bare" and step:
-                internals.direct_adam_step(optimizer, [weight])([gradient], divisor)
-                continue
-            gradient.div_(divisor) if way == "plain" else internals.divide_gradients(optimizer, [gradient], divisor)
-            optimizer.step()
-        found.append(weight.detach())
-    torch.testing.assert_close(found[1:], found[:1] * 2)
+def test_operators_are_intercepted():
+    operators = []
+
+    def handler(operator, args, kwargs):
+        operators.append(operator)
+        return operator(*args, **kwargs)
+
+    one = torch.ones(())
+    with internals.intercept_operators(handler):
+        assert (one + one).item() == 2
+    addition, conversion = operators
+    assert addition is aten.add.Tensor
+    assert internals.is_conversion_to_number(conversion)
+    assert not internals.is_conversion_to_number(addition)
 
 
-def test_an_operation_says_what_it_writes():
-    aten = torch.ops.aten
+def test_an_operator_says_what_it_writes_and_whether_it_makes_a_view():
     assert internals.written_arguments(aten.add_.Tensor, ["a", "b"], {}) == ["a"]
-    assert internals.is_view(aten.t.default) and not internals.is_view(aten.clone.default)
+    assert internals.is_view(aten.t.default)
+    assert not internals.is_view(aten.clone.default)
+
+
+def weight_after_two_steps(optimizer_class, second_step):
+    """The second gradient is to be divided by 4."""
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer = optimizer_class([weight], lr=0.1, weight_decay=0.1, fused=True)
+    weight.grad = torch.tensor([1.0, 2, 3])
+    internals.divide_gradients(optimizer, [weight.grad], torch.tensor(1.0))
+    optimizer.step()
+    weight.grad = torch.tensor([8.0, -4, 0])
+    second_step(optimizer, weight, torch.tensor(4.0))
+    return weight.detach()
+
+
+@pytest.mark.parametrize("optimizer_class", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_direct_adam_step_and_the_fused_division_are_the_optimisers_own(optimizer_class):
+    def by_hand(optimizer, weight, divisor):
+        weight.grad /= divisor
+        optimizer.step()
+
+    def with_fused_division(optimizer, weight, divisor):
+        internals.divide_gradients(optimizer, [weight.grad], divisor)
+        optimizer.step()
+
+    def directly(optimizer, weight, divisor):
+        step = internals.direct_adam_step(optimizer, [weight])
+        step([weight.grad], divisor)
+
+    expected = weight_after_two_steps(optimizer_class, by_hand)
+    torch.testing.assert_close(weight_after_two_steps(optimizer_class, with_fused_division), expected)
+    torch.testing.assert_close(weight_after_two_steps(optimizer_class, directly), expected)

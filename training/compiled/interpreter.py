@@ -35,7 +35,10 @@ def _in_python(trace: Trace) -> TraceRunner:
 
 
 def _in_torchscript(trace: Trace) -> TraceRunner:
-    """TorchScript's interpreter takes a third of Python's time for each operation. Nothing else uses TorchScript."""
+    """TorchScript's interpreter takes a third of Python's time for each operation. Nothing else uses TorchScript.
+
+    It drops a random draw whose result is unused, so the generator then does not move on as it would eagerly.
+    """
     examples = [value.tensor for value in trace.inputs]
     externals = _external_tensors(trace)
 

@@ -102,8 +102,7 @@ def values_in(arguments: Any) -> list[Value]:
 def replace_each(kind: type[T], replace: Callable[[T], object], arguments: Any) -> Any:
     """Return a copy of an operator's arguments with `replace(item)` for each item of this kind. Tuples become lists.
 
-    Torch's `tree_map_only` does the same, but a trace that runs in Python calls this for every operation, and that takes
-    seven times as long.
+    A trace that runs in Python calls this for every operation. Torch's `tree_map_only` would take seven times as long.
     """
     if isinstance(arguments, kind):
         return replace(arguments)

@@ -1,4 +1,4 @@
-"""`LossStep`, beside the plain loss with `backward`, `clip_grad_norm_` and `step`."""
+"""`LossStep` does what an eager loop of `backward`, `clip_grad_norm_` and `step` does."""
 
 import copy
 import random
@@ -18,134 +18,195 @@ from rollspec.training import DQN, PPO, SAC, LossStep, load_policy
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs plainly", "ignore:No target network updater")
 
-
-def on_policy(kind, policy, specs):
-    return kind(policy.actor, policy.critic)
+MAX_GRAD_NORM = 0.5
 
 
-def td3(policy, specs):
+def ppo_loss(policy, specs):
+    return objectives.ClipPPOLoss(policy.actor, policy.critic)
+
+
+def a2c_loss(policy, specs):
+    return objectives.A2CLoss(policy.actor, policy.critic)
+
+
+def dqn_loss(policy, specs):
+    return objectives.DQNLoss(policy.qvalue, action_space="categorical", double_dqn=True)
+
+
+def sac_loss(policy, specs):
+    return objectives.SACLoss(policy.actor, policy.qvalues, action_spec=specs.action_spec)
+
+
+def td3_loss(policy, specs):
     critic = ValueOperator(MLP(4, 1, num_cells=[8]), ["observation", "action"])
-    return objectives.TD3Loss(acts(MLP(3, 1, num_cells=[8])), critic, action_spec=specs.action_spec)
+    actor = acts(MLP(3, 1, num_cells=[8]))
+    return objectives.TD3Loss(actor, critic, action_spec=specs.action_spec)
 
 
-ppo = partial(on_policy, objectives.ClipPPOLoss)
+# Each case is an env, a policy factory and a function that builds the loss.
 CASES = {
-    "categorical": ("CartPole-v1", actor_critic, ppo),
-    "gaussian": ("Pendulum-v1", partial(actor_critic, normalize_observations=True), ppo),
-    "lstm": (toy_envs.Walk, partial(actor_critic, recurrent="lstm", previous_action=True, recurrent_size=4), ppo),
-    "masked": (partial(toy_envs.Masked, multi=True), actor_critic, ppo),
-    "binary": (partial(toy_envs.Echo, spaces.MultiBinary(2)), actor_critic, ppo),
-    "image": (partial(toy_envs.Pictures, 8), actor_critic, ppo),
-    "a2c": ("CartPole-v1", actor_critic, partial(on_policy, objectives.A2CLoss)),
-    "dqn": (
-        toy_envs.Masked,
-        q_network,
-        lambda p, _: objectives.DQNLoss(p.qvalue, action_space="categorical", double_dqn=True),
-    ),
-    "sac": (
-        "Pendulum-v1",
-        partial(soft_actor_critic, hidden_sizes=[8]),
-        lambda p, s: objectives.SACLoss(p.actor, p.qvalues, action_spec=s.action_spec),
-    ),
-    "td3": ("Pendulum-v1", actor_critic, td3),
+    "categorical": ("CartPole-v1", actor_critic, ppo_loss),
+    "gaussian": ("Pendulum-v1", partial(actor_critic, normalize_observations=True), ppo_loss),
+    "lstm": (toy_envs.Walk, partial(actor_critic, recurrent="lstm", previous_action=True, recurrent_size=4), ppo_loss),
+    "masked": (partial(toy_envs.Masked, multi=True), actor_critic, ppo_loss),
+    "binary": (partial(toy_envs.Echo, spaces.MultiBinary(2)), actor_critic, ppo_loss),
+    "image": (partial(toy_envs.Pictures, 8), actor_critic, ppo_loss),
+    "a2c": ("CartPole-v1", actor_critic, a2c_loss),
+    "dqn": (toy_envs.Masked, q_network, dqn_loss),
+    "sac": ("Pendulum-v1", partial(soft_actor_critic, hidden_sizes=[8]), sac_loss),
+    "td3": ("Pendulum-v1", actor_critic, td3_loss),
 }
 
 
-def plain_step(loss, optimizer, data):
-    results = loss(data)
-    sum(value for name, value in results.items() if name.startswith("loss")).backward()
-    torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
-    optimizer.step(), optimizer.zero_grad()
+def eager_step(loss, optimizer, minibatch):
+    results = loss(minibatch)
+    total = sum(value for name, value in results.items() if name.startswith("loss"))
+    total.backward()
+    torch.nn.utils.clip_grad_norm_(loss.parameters(), MAX_GRAD_NORM)
+    optimizer.step()
+    optimizer.zero_grad()
     return results.detach()
 
 
+def anneal(loss, optimizer, step_index):
+    optimizer.param_groups[0]["lr"] = 0.1 / (1 + step_index)
+    for name, buffer in loss.named_buffers():
+        if name in ("clip_epsilon", "entropy_coeff"):
+            buffer.fill_(0.3 / (1 + step_index))
+
+
+def train_on(batches, loss, recurrent, traced):
+    """Return each step's results and priorities, and the final weights."""
+    optimizer = torch.optim.SGD(loss.parameters(), 0.1)  # With SGD, the weights show the gradients.
+    step = LossStep(loss, optimizer, MAX_GRAD_NORM) if traced else partial(eager_step, loss, optimizer)
+    history = []
+    for step_index, batch in enumerate(batches):
+        minibatch = batch.clone()
+        minibatch["advantage"] = torch.randn(3, 4, 1)
+        minibatch["value_target"] = torch.randn(3, 4, 1)
+        if not recurrent:
+            minibatch = minibatch.reshape(-1)
+        anneal(loss, optimizer, step_index)
+        with set_recurrent_mode(recurrent):
+            results = step(minibatch)
+        history.append([results.to_dict(), minibatch.get("td_error", None)])
+        if traced:
+            assert step.traced
+    return history, [parameter.detach() for parameter in loss.parameters()]
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_gradients_and_results_are_the_plain_losss_while_its_numbers_change(name):
-    env, factory, build = CASES[name]
+def test_gradients_and_results_are_the_eager_ones_while_the_numbers_of_the_loss_change(name):
+    env, factory, build_loss = CASES[name]
     with make(env, policy_factory=factory, num_workers=0, steps=4) as collector:
         batches = [take(collector) for _ in range(6)]
-    found = []
-    for recorded in (True, False):
+
+    def train(traced):
         torch.manual_seed(0)
-        loss = build(copy.deepcopy(collector.policy), collector.specs)
-        optimizer = torch.optim.SGD(loss.parameters(), 0.1)  # so that the weights show the gradients
-        step = LossStep(loss, optimizer, 0.5) if recorded else partial(plain_step, loss, optimizer)
-        results = []
-        for number, batch in enumerate(batches):
-            data = batch.clone().update({key: torch.randn(3, 4, 1) for key in ("advantage", "value_target")})
-            data = data if name == "lstm" else data.reshape(-1)
-            optimizer.param_groups[0]["lr"] = 0.1 / (1 + number)
-            for key in {"clip_epsilon", "entropy_coeff"} & dict(loss.named_buffers()).keys():
-                getattr(loss, key).fill_(0.3 / (1 + number))
-            with set_recurrent_mode(name == "lstm"):
-                results.append([step(data).to_dict(), data.get("td_error", None)])
-            assert not recorded or step.traced
-        found.append([results, [parameter.detach() for parameter in loss.parameters()]])
-    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+        loss = build_loss(copy.deepcopy(collector.policy), collector.specs)
+        return train_on(batches, loss, recurrent=name == "lstm", traced=traced)
+
+    torch.testing.assert_close(train(traced=True), train(traced=False), atol=1e-5, rtol=1e-4)
 
 
-class Scaled(torch.nn.Module):
-    def __init__(self, scale):
+class LinearLoss(torch.nn.Module):
+    """Its gradient is `slope(self, x)`."""
+
+    def __init__(self, slope):
         super().__init__()
-        self.weight, self.scale, self.number = torch.nn.Parameter(torch.ones(())), scale, 1.0
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.slope = slope
+        self.number = 1.0
 
-    def forward(self, data):
-        return TensorDict(loss=self.weight * self.scale(self, data["x"]))
-
-
-def gradients(loss, rows, between=lambda: None):
-    step, found = LossStep(loss, torch.optim.SGD(loss.parameters(), 1.0)), []
-    for row in rows:
-        before = loss.weight.item()
-        step(TensorDict(x=torch.tensor(row, dtype=torch.float), batch_size=[len(row)]))
-        found.append(before - loss.weight.item())
-        between()
-    return found, step.traced
+    def forward(self, minibatch):
+        return TensorDict(loss=self.weight * self.slope(self, minibatch["x"]))
 
 
-def test_a_new_shape_or_attribute_gets_a_new_record_and_another_branch_the_plain_loss():
-    loss = Scaled(lambda self, x: self.number * (x.sum() if x[0] > 0 else x[1]))
-    rows = [[1, 2]] * 4 + [[1, 2, 3], [-1, 5], [1, 1]]
-    numbers = iter([1.0, 1.0, 2.0, 2.0, 2.0, 2.0, 2.0])
-    assert gradients(loss, rows, lambda: setattr(loss, "number", next(numbers))) == ([3, 3, 3, 6, 12, 10, 4], True)
+def sgd_step(loss):
+    return LossStep(loss, torch.optim.SGD(loss.parameters(), 1.0))
 
 
-def counting(self, x):
+def gradient(step, x):
+    """Take one step, and return the gradient that it applied."""
+    before = step.loss.weight.item()
+    step(TensorDict(x=torch.tensor(x, dtype=torch.float), batch_size=[len(x)]))
+    return before - step.loss.weight.item()
+
+
+def test_a_new_shape_or_attribute_gets_a_new_trace_and_another_branch_runs_eagerly():
+    loss = LinearLoss(lambda self, x: self.number * (x.sum() if x[0] > 0 else x[1]))
+    step = sgd_step(loss)
+    assert [gradient(step, [1, 2]) for _ in range(3)] == [3, 3, 3]
+    loss.number = 2.0
+    assert gradient(step, [1, 2]) == 6
+    assert gradient(step, [1, 2, 3]) == 12
+    assert gradient(step, [-1, 5]) == 10
+    assert not step.traced
+    assert gradient(step, [1, 1]) == 4
+    assert step.traced
+
+
+def test_a_loss_that_keeps_taking_another_branch_is_no_longer_traced():
+    step = sgd_step(LinearLoss(lambda _, x: x.sum() if x[0] > 0 else -x.sum()))
+    gradient(step, [1])
+    with pytest.warns(UserWarning, match="branches on its data"):
+        assert [gradient(step, [-2]) for _ in range(5)] == [2] * 5
+    gradient(step, [1])
+    assert not step.traced
+
+
+def count_calls(self, x):
     self.number += 1
     return x.sum() * 0 + self.number
 
 
 @pytest.mark.parametrize(
-    ("scale", "reason", "expected"),
+    ("slope", "reason", "expected"),
     [
         (lambda _, x: x.sum().item(), "Python number", [3, 7]),
         (lambda _, x: torch.tensor(x.numpy().sum()), "numpy", [3, 7]),
         (lambda _, x: x[x > 1].sum(), "depends on the data", [2, 7]),
         (lambda _, x: x.sum() + 0 * random.random(), "random numbers", [3, 7]),
-        (counting, "own attributes", [2, 3]),
+        (count_calls, "own attributes", [2, 3]),
     ],
 )
-def test_a_loss_that_cannot_be_recorded_runs_plainly_and_says_why_once(scale, reason, expected):
+def test_a_loss_that_cannot_be_traced_runs_eagerly_and_says_why_once(slope, reason, expected):
+    step = sgd_step(LinearLoss(slope))
     with pytest.warns(UserWarning, match=reason) as caught:
-        assert gradients(Scaled(scale), [[1, 2], [3, 4]]) == (expected, False)
+        assert [gradient(step, [1, 2]), gradient(step, [3, 4])] == expected
+    assert not step.traced
     assert len(caught) == 1
+    assert caught[0].filename == __file__
 
 
 def test_a_number_out_of_sight_is_caught_by_the_first_comparisons():
-    hidden = [1.0]
+    hidden = {"factor": 1.0}
+    step = sgd_step(LinearLoss(lambda _, x: x.sum() * hidden["factor"]))
+    assert gradient(step, [1]) == 1
+    hidden["factor"] = 2.0
     with pytest.warns(UserWarning, match="differed"):
-        assert gradients(Scaled(lambda _, x: x.sum() * hidden[-1]), [[1]] * 3, lambda: hidden.append(2.0))[0] == [
-            1,
-            2,
-            2,
-        ]
+        assert [gradient(step, [1]), gradient(step, [1])] == [2, 2]
 
 
 def test_batch_norm_counts_each_minibatch_once():
-    loss = Scaled(lambda self, x: self.norm(x[:, None]).square().sum())
+    loss = LinearLoss(lambda self, x: self.norm(x[:, None]).square().sum())
     loss.norm = torch.nn.BatchNorm1d(1, momentum=0.5)
-    assert gradients(loss, [[1, 3]] * 5)[1]
-    assert (loss.norm.num_batches_tracked, loss.norm.running_mean) == (5, 2 - 2 / 32)
+    step = sgd_step(loss)
+    for _ in range(5):
+        gradient(step, [1, 3])
+    assert step.traced
+    assert loss.norm.num_batches_tracked == 5
+    assert loss.norm.running_mean == 2 - 2 / 32
+
+
+class ExpectTraced:
+    """A callback that checks whether the last step of each update ran a trace."""
+
+    def __init__(self, traced):
+        self.traced = traced
+
+    def after_update(self, progress, metrics):
+        assert progress.algorithm.step.traced == self.traced
 
 
 @pytest.mark.parametrize(
@@ -166,23 +227,15 @@ def test_batch_norm_counts_each_minibatch_once():
     ],
 )
 def test_an_algorithm_learns_the_same_weights_either_way_under_live_tuning(env, factory, algorithm, tmp_path):
-    class Look:
-        def after_update(self, progress, metrics):
-            assert progress.algorithm.step.traced == (compile == "auto")
+    def trained_weights(folder, compile):
+        tuning_file = tmp_path / folder / "tuning.yaml"
+        edit_tuning = At(32, partial(tuning_file.write_text, "{gamma: 0.5, lr: 0.01}"))
+        callbacks = [edit_tuning, ExpectTraced(compile == "auto")]
+        no_evaluation = {"episodes": 0, "final_episodes": 0}
+        run(folder, env, factory, partial(algorithm, compile=compile), 3, callbacks=callbacks, evaluation=no_evaluation)
+        return load_policy(folder).state_dict()
 
-    for compile in ("auto", False):
-        edit = At(32, partial((tmp_path / f"{compile}/tuning.yaml").write_text, "{gamma: 0.5, lr: 0.01}"))
-        none = {"episodes": 0, "final_episodes": 0}
-        run(
-            str(compile),
-            env,
-            factory,
-            partial(algorithm, compile=compile),
-            3,
-            callbacks=[edit, Look()],
-            evaluation=none,
-        )
-    torch.testing.assert_close(*(load_policy(folder).state_dict() for folder in ("auto", "False")), rtol=0, atol=0)
+    torch.testing.assert_close(trained_weights("traced", "auto"), trained_weights("eager", False), rtol=0, atol=0)
 
 
 def test_sacs_targets_move_as_torchrls_updater_moves_them():

@@ -1,0 +1,47 @@
+"""An `RngScope` and the code around it never change what the other draws."""
+
+import random
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollspec.common.global_rng import RngScope
+
+
+def draw(distribution="normal"):
+    """Draw once from each global generator. NumPy makes normal numbers in pairs, and keeps the second."""
+    return getattr(np.random, distribution)(), random.random(), torch.rand(()).item()
+
+
+def draws_around(scope, events):
+    np.random.seed(1)
+    random.seed(1)
+    torch.manual_seed(1)
+    draws = []
+    for event in events:
+        if event != "enter":
+            draws.append(draw(event))
+        elif scope is not None:
+            with scope:
+                draw()
+    return draws
+
+
+@given(st.lists(st.sampled_from(["normal", "uniform", "enter"]), max_size=12))
+def test_a_scope_leaves_the_global_generators_exactly_as_they_were(events):
+    assert draws_around(RngScope(5), events) == draws_around(None, events)
+
+
+def test_a_scope_goes_on_from_its_last_exit_and_so_does_one_made_from_its_state():
+    with RngScope(5):
+        expected = [draw(), draw()]
+    scope = RngScope(5)
+    with scope, scope:
+        assert draw() == expected[0]
+    draw()
+    with RngScope(0, scope.state()):
+        assert draw() == expected[1]
+    with scope:
+        assert draw() == expected[1]
