@@ -78,6 +78,7 @@ def _remove_duplicates(trace: Trace) -> None:
     written_storages = _written_storages(trace)
     earlier = _EarlierResults(trace.inputs + trace.externals)
     replacements: dict[Value, Value] = {}
+    storage_replacements: dict[Hashable, Hashable] = {}
 
     def replaced(value: Value) -> Value:
         return replacements.get(value, value)
@@ -86,6 +87,10 @@ def _remove_duplicates(trace: Trace) -> None:
     for operation in trace.operations:
         operation.args = replace_each(Value, replaced, operation.args)
         operation.kwargs = replace_each(Value, replaced, operation.kwargs)
+        for result in operation.tensor_results:
+            # A view of a removed result now shows the memory of its replacement, and later passes must know that.
+            result.storage = storage_replacements.get(result.storage, result.storage)
+
         if not _is_pure(operation, written_storages):
             kept.append(operation)
             continue
@@ -93,8 +98,10 @@ def _remove_duplicates(trace: Trace) -> None:
         if equal_results is None:
             earlier.add(operation)
             kept.append(operation)
-        else:
-            replacements.update(zip(operation.tensor_results, equal_results, strict=True))
+            continue
+        for result, equal_result in zip(operation.tensor_results, equal_results, strict=True):
+            replacements[result] = equal_result
+            storage_replacements[result.storage] = equal_result.storage
 
     trace.operations = kept
     trace.outputs = [replaced(output) for output in trace.outputs]

@@ -41,6 +41,17 @@ def test_a_number_before_a_tensor_stays_before_it(operator):
     torch.testing.assert_close(list(traced(inputs)), function(*inputs), rtol=0, atol=0)
 
 
+def test_a_view_of_a_repeated_result_is_not_overwritten():
+    def function(x):
+        first = x.sin()
+        view_of_second = x.sin().view(1, 3)
+        return [first + 1, view_of_second * 2]
+
+    traced = TracedFunction(function, [torch.randn(3)])
+    inputs = [torch.randn(3)]
+    torch.testing.assert_close(list(traced(inputs)), function(*inputs), rtol=0, atol=0)
+
+
 def test_an_external_tensor_is_read_and_written_in_place():
     total = torch.zeros(2)
     traced = TracedFunction(lambda x: [total.add_(x).clone()], [torch.ones(2)])
