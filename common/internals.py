@@ -37,18 +37,25 @@ def run_exit_handlers() -> None:
 # NumPy
 
 _MT19937_STATE_BYTES = 4 * 625  # The state is 624 words of 32 bits, and the position among them.
-_get_bit_generator = vars(np.random)["get_bit_generator"]  # NumPy's type stubs leave this function out.
+
+# NumPy's type stubs leave these two functions out.
+_get_bit_generator = vars(np.random)["get_bit_generator"]
+_set_bit_generator = vars(np.random)["set_bit_generator"]
 
 
 @dataclass(slots=True)
-class _MersenneTwisterState:
-    memory: bytes
-    # NumPy draws normal numbers in pairs, and keeps the second one outside the generator's memory until it is used.
-    spare_normal: float | None
+class NumpySnapshot:
+    """The state of `np.random`.
 
+    Attributes:
+        generator: The bit generator that `np.random` was using.
+        state: A copy of its memory if it is the usual Mersenne Twister, and otherwise what `get_state` returned.
+        spare_normal: NumPy draws normal numbers in pairs, and keeps the second outside that memory until it is used.
+    """
 
-# For any other kind of generator, a snapshot is what `np.random.get_state` returns.
-NumpySnapshot: TypeAlias = _MersenneTwisterState | dict[str, Any]
+    generator: np.random.BitGenerator
+    state: bytes | dict[str, Any]
+    spare_normal: float | None = None
 
 
 def numpy_snapshot() -> NumpySnapshot:
@@ -58,23 +65,29 @@ def numpy_snapshot() -> NumpySnapshot:
     """
     generator = _get_bit_generator()
     if type(generator) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
+        return NumpySnapshot(generator, np.random.get_state(legacy=False))
 
     memory = _memory_of(generator)
     before = memory.tobytes()
     normal = np.random.standard_normal()
     if memory.tobytes() == before:  # Nothing was drawn, so that was the spare one.
-        return _MersenneTwisterState(before, normal)
+        return NumpySnapshot(generator, before, normal)
     np.random.standard_normal()  # This uses up the spare one of the pair that was just drawn.
-    return _MersenneTwisterState(before, None)
+    return NumpySnapshot(generator, before)
 
 
 def numpy_restore(snapshot: NumpySnapshot) -> None:
     """Set the state of `np.random`. Call it only straight after `numpy_snapshot`, which leaves no spare normal."""
-    if isinstance(snapshot, dict):
-        np.random.set_state(snapshot)
+    generator = _get_bit_generator()
+    if type(generator) is not type(snapshot.generator):
+        # Someone has called `set_bit_generator` since, and this state would overrun the memory of another kind.
+        generator = snapshot.generator
+        _set_bit_generator(generator)
+
+    if isinstance(snapshot.state, dict):
+        np.random.set_state(snapshot.state)
         return
-    _memory_of(_get_bit_generator())[:] = snapshot.memory
+    _memory_of(generator)[:] = snapshot.state
     if snapshot.spare_normal is not None:
         state = np.random.get_state(legacy=False)
         np.random.set_state(state | {"has_gauss": 1, "gauss": snapshot.spare_normal})

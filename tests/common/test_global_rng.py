@@ -45,3 +45,21 @@ def test_a_scope_goes_on_from_its_last_exit_and_so_does_one_made_from_its_state(
         assert draw() == expected[1]
     with scope:
         assert draw() == expected[1]
+
+
+def test_the_user_may_give_numpy_another_kind_of_generator_between_entries():
+    with RngScope(5):
+        expected_inside = [np.random.random(), np.random.random()]
+    expected_outside = np.random.RandomState(np.random.PCG64(1)).random()
+
+    scope = RngScope(5)
+    with scope:
+        assert np.random.random() == expected_inside[0]
+    usual_generator = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        with scope:
+            assert np.random.random() == expected_inside[1]
+        assert np.random.random() == expected_outside
+    finally:
+        np.random.set_bit_generator(usual_generator)
