@@ -10,12 +10,11 @@ from __future__ import annotations
 
 import random
 import sys
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .internals import NumpySnapshot, numpy_restore, numpy_snapshot
+from .internals import NumpySnapshot
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -69,63 +68,66 @@ class RngScope:
     def __init__(self, seed: int, state: dict[str, Any] | None = None) -> None:
         self._seed = seed
         self._initial_state = state
-        self._inside: _Snapshot | None = None
-        self._outside: _Snapshot | None = None
+        self._inside = _Snapshot()
+        self._outside = _Snapshot()
+        self._can_resume = False  # It is True once `_inside` holds a state.
         self._depth = 0
 
     def __enter__(self) -> None:
         if self._depth == 0:
-            self._outside = _take_snapshot()
-            if self._inside is not None:
-                _restore_snapshot(self._inside)
-            elif self._initial_state is not None:
-                set_global_rng_state(self._initial_state)
+            self._outside.take()
+            if self._can_resume:
+                self._inside.restore()
             else:
-                seed_global_rngs(self._seed)
+                self._start()
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if self._depth == 0:
-            assert self._outside is not None
-            self._inside = _take_snapshot()
-            _restore_snapshot(self._outside)
+            self._inside.take()
+            self._can_resume = True
+            self._outside.restore()
 
     def state(self) -> dict[str, Any]:
         """Return the `state` from which a new scope would go on as this one will."""
         with self:
             return get_global_rng_state()
 
+    def _start(self) -> None:
+        if self._initial_state is None:
+            seed_global_rngs(self._seed)
+        else:
+            set_global_rng_state(self._initial_state)
 
-@dataclass(slots=True)
+
 class _Snapshot:
-    """What `get_global_rng_state` returns, in a form that takes a tenth of the time but cannot be stored.
+    """Holds what `get_global_rng_state` returns, in a form that takes a tenth of the time but cannot be stored.
 
     A scope may be entered at every step of the envs, so that time matters.
     """
 
-    python: tuple[Any, ...]
-    numpy: NumpySnapshot
-    torch_cpu: Tensor | None = None
-    torch_cuda: list[Tensor] | None = None
+    def __init__(self) -> None:
+        self._python: tuple[Any, ...] = ()
+        self._numpy = NumpySnapshot()
+        self._torch_cpu: Tensor | None = None
+        self._torch_cuda: list[Tensor] | None = None
 
+    def take(self) -> None:
+        """Copy the present states. This moves NumPy's generator on, so the caller must then restore, set or seed it."""
+        self._python = random.getstate()
+        self._numpy.take()
+        torch = sys.modules.get("torch")
+        if torch is not None:
+            self._torch_cpu = torch.default_generator.get_state()
+            if torch.cuda.is_initialized():
+                self._torch_cuda = torch.cuda.get_rng_state_all()
 
-def _take_snapshot() -> _Snapshot:
-    """This disturbs NumPy's generator, so the caller must then restore, set or seed it."""
-    snapshot = _Snapshot(random.getstate(), numpy_snapshot())
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        snapshot.torch_cpu = torch.default_generator.get_state()
-        if torch.cuda.is_initialized():
-            snapshot.torch_cuda = torch.cuda.get_rng_state_all()
-    return snapshot
-
-
-def _restore_snapshot(snapshot: _Snapshot) -> None:
-    """Call this only straight after `_take_snapshot`, as `numpy_restore` requires."""
-    random.setstate(snapshot.python)
-    numpy_restore(snapshot.numpy)
-    if snapshot.torch_cpu is not None:
-        sys.modules["torch"].default_generator.set_state(snapshot.torch_cpu)
-    if snapshot.torch_cuda is not None:
-        sys.modules["torch"].cuda.set_rng_state_all(snapshot.torch_cuda)
+    def restore(self) -> None:
+        """Set the states. As with a `NumpySnapshot`, call this only straight after some snapshot's `take`."""
+        random.setstate(self._python)
+        self._numpy.restore()
+        if self._torch_cpu is not None:
+            sys.modules["torch"].default_generator.set_state(self._torch_cpu)
+        if self._torch_cuda is not None:
+            sys.modules["torch"].cuda.set_rng_state_all(self._torch_cuda)

@@ -13,7 +13,6 @@ import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -43,54 +42,48 @@ _get_bit_generator = vars(np.random)["get_bit_generator"]
 _set_bit_generator = vars(np.random)["set_bit_generator"]
 
 
-@dataclass(slots=True)
 class NumpySnapshot:
-    """The state of `np.random`.
+    """Holds a state of `np.random`. It copies the generator's memory, in a thirtieth of the time of `get_state`."""
 
-    Attributes:
-        generator: The bit generator that `np.random` was using.
-        state: A copy of its memory if it is the usual Mersenne Twister, and otherwise what `get_state` returned.
-        spare_normal: NumPy draws normal numbers in pairs, and keeps the second outside that memory until it is used.
-    """
+    def __init__(self) -> None:
+        self._generator: np.random.BitGenerator | None = None
+        # This is the memory of the usual Mersenne Twister, or what `get_state` returned for any other generator.
+        self._state: bytes | dict[str, Any] = b""
+        # NumPy draws normal numbers in pairs, and keeps the second outside that memory until it is used.
+        self._spare_normal: float | None = None
 
-    generator: np.random.BitGenerator
-    state: bytes | dict[str, Any]
-    spare_normal: float | None = None
+    def take(self) -> None:
+        """Copy the present state. This moves the generator on, so the caller must then restore, set or seed it."""
+        generator = _get_bit_generator()
+        self._generator = generator
+        if type(generator) is not np.random.MT19937:
+            self._state = np.random.get_state(legacy=False)
+            return
 
+        memory = _memory_of(generator)
+        self._state = memory.tobytes()
+        normal = np.random.standard_normal()
+        if memory.tobytes() == self._state:  # Nothing was drawn, so that was the spare one.
+            self._spare_normal = normal
+        else:
+            self._spare_normal = None
+            np.random.standard_normal()  # This uses up the spare one of the pair that was just drawn.
 
-def numpy_snapshot() -> NumpySnapshot:
-    """Return the state of `np.random` by copying its memory, in a thirtieth of the time of `get_state`.
+    def restore(self) -> None:
+        """Set the state. Call this only straight after some snapshot's `take`, which leaves NumPy no spare normal."""
+        generator = _get_bit_generator()
+        if type(generator) is not type(self._generator):
+            # Someone has called `set_bit_generator` since, and this state would overrun the memory of another kind.
+            generator = self._generator
+            _set_bit_generator(generator)
 
-    This moves the generator on, so the caller must then restore, set or seed it.
-    """
-    generator = _get_bit_generator()
-    if type(generator) is not np.random.MT19937:
-        return NumpySnapshot(generator, np.random.get_state(legacy=False))
-
-    memory = _memory_of(generator)
-    before = memory.tobytes()
-    normal = np.random.standard_normal()
-    if memory.tobytes() == before:  # Nothing was drawn, so that was the spare one.
-        return NumpySnapshot(generator, before, normal)
-    np.random.standard_normal()  # This uses up the spare one of the pair that was just drawn.
-    return NumpySnapshot(generator, before)
-
-
-def numpy_restore(snapshot: NumpySnapshot) -> None:
-    """Set the state of `np.random`. Call it only straight after `numpy_snapshot`, which leaves no spare normal."""
-    generator = _get_bit_generator()
-    if type(generator) is not type(snapshot.generator):
-        # Someone has called `set_bit_generator` since, and this state would overrun the memory of another kind.
-        generator = snapshot.generator
-        _set_bit_generator(generator)
-
-    if isinstance(snapshot.state, dict):
-        np.random.set_state(snapshot.state)
-        return
-    _memory_of(generator)[:] = snapshot.state
-    if snapshot.spare_normal is not None:
-        state = np.random.get_state(legacy=False)
-        np.random.set_state(state | {"has_gauss": 1, "gauss": snapshot.spare_normal})
+        if isinstance(self._state, dict):
+            np.random.set_state(self._state)
+            return
+        _memory_of(generator)[:] = self._state
+        if self._spare_normal is not None:
+            state = np.random.get_state(legacy=False)
+            np.random.set_state(state | {"has_gauss": 1, "gauss": self._spare_normal})
 
 
 @functools.lru_cache(maxsize=1)
