@@ -9,19 +9,26 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 _ATTRIBUTE = "_rollspec_origin"
+
+
+class FactoryDescription(TypedDict):
+    """A function or class in a form that can be stored: its import path, and the keywords to call it with."""
+
+    id: str
+    kwargs: dict[str, Any]
 
 
 class PolicyOrigin(NamedTuple):
     """Both fields are None for a policy that has no note."""
 
-    factory: dict[str, Any] | None  # Its import path is under "id", and its arguments are under "kwargs".
+    factory: FactoryDescription | None
     specs: dict[str, Any] | None  # This is what `EnvSpecs.to_dict` returned.
 
 
-def note_origin(policy: object, factory: Mapping[str, Any] | None, specs: Mapping[str, Any]) -> None:
+def note_origin(policy: object, factory: FactoryDescription | None, specs: Mapping[str, Any]) -> None:
     """Write the note, unless the policy takes no attributes or the factory's arguments are not JSON."""
     with contextlib.suppress(TypeError):
         # As one string, the note costs nothing to compare, or to send to a worker with the policy.

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from ...collectors import MultiSyncCollector
+from ...common.origins import FactoryDescription
 from ...common.serializable import jsonable
 from ...specs import EnvSource
-from .policy_source import FactoryDescription, describe_factory
+from .policy_source import describe_factory
 from .start import Start
 
 

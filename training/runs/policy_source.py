@@ -6,25 +6,18 @@ import functools
 import pkgutil
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import torch
 
 from ...collectors import MultiSyncCollector, PolicyRunner
 from ...common.internals import is_hooked
-from ...common.origins import note_origin, origin_of
+from ...common.origins import FactoryDescription, note_origin, origin_of
 from ...common.serializable import from_serializable
 from ...common.weights import weights_of
 from ...specs import EnvRecipe, EnvSpecs
 
 PolicyFactory = Callable[[EnvSpecs], Any]
-
-
-class FactoryDescription(TypedDict):
-    """A function or class as plain data: its import path, and the keywords to call it with."""
-
-    id: str
-    kwargs: dict[str, Any]
 
 
 class PolicySource(NamedTuple):
