@@ -1,9 +1,9 @@
 """Helpers that several of rollspec's packages share. They are not for users, and import no other package of ours.
 
-Each module stands alone, so start at the one that you were sent to. Those that concern the whole project are
-`keys.py` (the form of data inside rollspec), `seeds.py` and `global_rng.py` (why a run can be repeated),
-`internals.py` (other libraries' private names) and `migrations/` (what earlier releases stored).
+Each module can be read alone. Those that concern the whole project are `keys.py` (the form of data inside rollspec),
+`seeds.py` and `global_rng.py` (why a run can be repeated), `internals.py` (other libraries' private names) and
+`migrations/` (what earlier releases stored).
 
-Only `weights.py`, `cuda_graphs.py` and `migrations/weights.py` import torch at once. Workers that run no policy use the
-other modules, which must therefore work without it.
+Only `weights.py`, `cuda_graphs.py` and the migrations of tensors import torch when they are imported. Workers that run
+no policy use the other modules, which must therefore work without it.
 """

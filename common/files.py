@@ -141,7 +141,7 @@ def check_format(data: Any, where: str, kind: str, version: int) -> dict[str, An
     if not isinstance(data, dict) or not isinstance(data.get("version"), int):
         raise ValueError(other_kind)
     stored_version = data["version"]
-    # Data of a later version that names no format is given the benefit of the doubt, and so is not overwritten.
+    # Data of a later version that names no format may still be ours, and so must not be overwritten.
     if stored_version > version and data.get("format", kind) == kind:
         raise RefusedFileError(
             f"{where} has format version {stored_version}, newer than the {version} that this rollspec reads. "

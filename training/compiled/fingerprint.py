@@ -68,7 +68,7 @@ class LossWatcher:
 
 
 def _containers_of(loss: object) -> list[dict[Any, Any]]:
-    """Return the dicts in which the loss's modules keep their attributes, with any public attribute that is a dict."""
+    """Return the dicts in which the loss's modules keep their attributes, and each public attribute that is a dict."""
     if not isinstance(loss, nn.Module):
         return []
     containers = []

@@ -77,20 +77,11 @@ def _remove_duplicates(trace: Trace) -> None:
     """Remove each operation whose results the trace has already, and use the earlier results in their place."""
     written_storages = _written_storages(trace)
     earlier = _EarlierResults(trace.inputs + trace.externals)
-    replacements: dict[Value, Value] = {}
-    storage_replacements: dict[Hashable, Hashable] = {}
-
-    def replaced(value: Value) -> Value:
-        return replacements.get(value, value)
+    replacements = _Replacements()
 
     kept = []
     for operation in trace.operations:
-        operation.args = replace_each(Value, replaced, operation.args)
-        operation.kwargs = replace_each(Value, replaced, operation.kwargs)
-        for result in operation.tensor_results:
-            # A view of a removed result now shows the memory of its replacement, and later passes must know that.
-            result.storage = storage_replacements.get(result.storage, result.storage)
-
+        replacements.apply_to(operation)
         if not _is_pure(operation, written_storages):
             kept.append(operation)
             continue
@@ -98,14 +89,36 @@ def _remove_duplicates(trace: Trace) -> None:
         if equal_results is None:
             earlier.add(operation)
             kept.append(operation)
-            continue
-        for result, equal_result in zip(operation.tensor_results, equal_results, strict=True):
-            replacements[result] = equal_result
-            storage_replacements[result.storage] = equal_result.storage
+        else:
+            replacements.add(operation.tensor_results, equal_results)
 
     trace.operations = kept
-    trace.outputs = [replaced(output) for output in trace.outputs]
-    trace.guards = [Guard(replaced(guard.value), guard.expected) for guard in trace.guards]
+    trace.outputs = [replacements.get(output) for output in trace.outputs]
+    trace.guards = [Guard(replacements.get(guard.value), guard.expected) for guard in trace.guards]
+
+
+class _Replacements:
+    """The earlier values that stand in for the results of removed operations."""
+
+    def __init__(self) -> None:
+        self._values: dict[Value, Value] = {}
+        self._storages: dict[Hashable, Hashable] = {}
+
+    def add(self, removed_values: list[Value], earlier_values: list[Value]) -> None:
+        for removed, earlier in zip(removed_values, earlier_values, strict=True):
+            self._values[removed] = earlier
+            self._storages[removed.storage] = earlier.storage
+
+    def get(self, value: Value) -> Value:
+        """Return the value's replacement, or the value itself if it was not removed."""
+        return self._values.get(value, value)
+
+    def apply_to(self, operation: Operation) -> None:
+        operation.args = replace_each(Value, self.get, operation.args)
+        operation.kwargs = replace_each(Value, self.get, operation.kwargs)
+        # A view of a removed value now shows the memory of its replacement, and later passes must know that.
+        for result in operation.tensor_results:
+            result.storage = self._storages.get(result.storage, result.storage)
 
 
 class _EarlierResults:

@@ -1,8 +1,8 @@
 """Tracing a function's tensor operations once, and running them again without the function's Python.
 
-`traced_loss.py` uses this, and it knows nothing of losses. A trace runs the same kernels on the same numbers as the
-function would, less any work that is repeated or unused. Every tensor that the function read from elsewhere, such as a
-weight, is read again in place. A branch on a tensor's value becomes a guard, which is checked after each run.
+A trace runs the same kernels on the same numbers as the function would, less any work that is repeated or unused. Every
+tensor that the function read from elsewhere, such as a weight, is read again in place. A branch on a tensor's value
+becomes a guard, which is checked after each run. `traced_loss.py` is the caller, but nothing here knows of losses.
 
 Torch's `make_fx` is not used, since it refuses a loss that branches on a tensor, and its passes leave more operations.
 """
@@ -41,7 +41,7 @@ class TracedFunction:
     Args:
         function: It is called with the inputs as separate arguments.
         example_inputs: Every later call must have inputs of these shapes and types.
-        graph_name: If it is given, the trace runs as a CUDA graph, and a warning about that calls the function this.
+        graph_name: If there is one, the trace runs as a CUDA graph. Warnings about that graph use this name.
 
     Raises:
         TracingError: What the function does would not follow from its tensor operations alone.
@@ -75,7 +75,7 @@ class _Tracer:
     """Makes one trace, by standing between a function and torch's operators."""
 
     def __init__(self) -> None:
-        self._values: dict[int, Value] = {}  # by the id of the tensor
+        self._values: dict[int, Value] = {}  # The keys are the ids of tensors.
         self._externals: list[Value] = []
         self._operations: list[Operation] = []
         self._guards: list[Guard] = []
