@@ -7,7 +7,9 @@ import os
 import weakref
 from typing import Any
 
-from ..processes.shared_memory import Arena, Region, as_bytes, carve
+import numpy as np
+
+from ..processes.shared_memory import Arena, Region, view_arrays
 from .layout import Arrays, Fields
 
 # A smaller array is copied, so that keeping a batch's rewards does not keep its images.
@@ -32,10 +34,10 @@ class SharedBatches:
 
     def open(self) -> tuple[Region, Arrays]:
         region = next(r for r in self._regions if r not in self._loans or self._loans[r]() is None)
-        memory = as_bytes(self._maps[region])  # every view of it, and so every tensor, refers to this
+        memory = np.frombuffer(self._maps[region], np.uint8)  # every view of it, and so every tensor, refers to this
         if region != self._regions[-1]:
             self._loans[region] = weakref.ref(memory)
-        return region, carve(memory, self._fields, *self._leading)
+        return region, view_arrays(memory, self._fields, *self._leading)
 
     def hand_over(self, region: Region, arrays: Arrays) -> Arrays:
         lendable = region != self._regions[-1]

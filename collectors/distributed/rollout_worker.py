@@ -20,7 +20,7 @@ from ..parallel.env_workers import ANYONE, Saved
 from ..parallel.shared_envs import SharedEnvs
 from ..processes.backend import WorkerContext
 from ..processes.heartbeat import ROUND
-from ..processes.shared_memory import Region, as_bytes, carve
+from ..processes.shared_memory import Region, view_arrays
 from ..rollout import Rollout
 from ..sampler import Sampler
 
@@ -164,8 +164,8 @@ class RolloutWorker:
         region, start = request.slab
         if region not in self._slabs:
             assert self._context.arena is not None
-            memory, fields = as_bytes(region.map(self._context.arena)), numeric(self._envs.layout.row)
-            whole = carve(memory, fields, self._size, start + request.steps)
+            memory, fields = region.map_bytes(self._context.arena), numeric(self._envs.layout.row)
+            whole = view_arrays(memory, fields, self._size, start + request.steps)
             self._slabs[region] = {key: array[self._rows] for key, array in whole.items()}
         return {key: array[:, start:] for key, array in self._slabs[region].items()}
 

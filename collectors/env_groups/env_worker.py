@@ -11,7 +11,7 @@ from ...common.keys import Key
 from ...specs.source import import_code
 from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
 from ..processes.backend import WorkerContext
-from ..processes.shared_memory import Region, as_bytes, carve
+from ..processes.shared_memory import Region, view_arrays
 from .attributes import EnvCommand
 from .batched import BatchedEnvGroup
 from .group import MODES, Call, EnvMetadata, Group
@@ -61,7 +61,7 @@ class EnvWorker:
             assert self._context.arena is not None
             texts = {key: field for key, field in layout.step.items() if field.dtype == object}
             self._texts = [key for key in texts if key in layout.row]
-            whole = carve(as_bytes(shared.map(self._context.arena)), numeric(layout.step), self._size)
+            whole = view_arrays(shared.map_bytes(self._context.arena), numeric(layout.step), self._size)
             shared = allocate(texts, self.group.size)
             shared |= {key: array[self._rows] for key, array in whole.items()}
         self._actions = {leaf.key: shared[leaf.key] for leaf in layout.action}

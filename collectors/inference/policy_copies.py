@@ -18,7 +18,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...specs.leaves import Array
-from ..processes.shared_memory import ALIGNMENT, Arena, Region, as_bytes, round_up
+from ..processes.shared_memory import ALIGNMENT, Arena, Region, round_up
 from .forward import GENERATORS, CopySettings
 
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch.Size, torch.device])
@@ -152,7 +152,7 @@ class PolicySender:
             else:
                 if pickler.size >= self._region.size:
                     self.memory = self._region = self._arena.allocate(2 * pickler.size)
-                memory = torch.from_numpy(as_bytes(self._region.map(self._arena.descriptor)))
+                memory = torch.from_numpy(self._region.map_bytes(self._arena.descriptor))
             self._views = [Place(*place).view(memory) for place in pickler.places]
             self.sent, self.holders = policy, set()
         _copy(self._views, pickler.tensors)
@@ -176,7 +176,7 @@ class PolicyCopy:
         if pickled is not None or not isinstance(memory, Region):
             if isinstance(memory, Region):
                 assert self._arena is not None
-                shared = torch.from_numpy(as_bytes(memory.map(self._arena)))
+                shared = torch.from_numpy(memory.map_bytes(self._arena))
             else:
                 shared = torch.tensor(memory)
             if pickled is not None:

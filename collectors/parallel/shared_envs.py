@@ -20,7 +20,7 @@ from ..env_groups.infos import batch_infos
 from ..env_groups.shard import EnvShard, Seeding
 from ..processes.backend import Builder, Failure, InProcessBackend, Message
 from ..processes.heartbeat import CANCEL, ROUND
-from ..processes.shared_memory import Region, as_bytes, carve
+from ..processes.shared_memory import Region, view_arrays
 from .env_workers import EnvWorkers, Saved
 from .journal import Journal, outcome_keys
 from .worker_options import WorkerOptions
@@ -75,7 +75,7 @@ class SharedEnvs(EnvWorkers):
         self._text_actions = []
         if (arena := self.pool.backend.arena) is not None:
             self._shared = arena.allocate_arrays(fields, size)
-            self.arrays |= carve(as_bytes(self._shared.map(arena.descriptor)), fields, size)
+            self.arrays |= view_arrays(self._shared.map_bytes(arena.descriptor), fields, size)
             self._text_actions = [leaf.key for leaf in layout.action if leaf.kind == "text"]
         self._actions = [{leaf.key: self.arrays[leaf.key][self.rows(s)] for leaf in layout.action} for s in self.slots]
         # A worker that dies may have written over some of these.

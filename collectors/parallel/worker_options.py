@@ -6,7 +6,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 from ...common.arguments import positive_seconds, whole_number
-from ..processes.fork_server import keeping_fork_servers
+from ..processes.fork_server import ForkServer
 from ..processes.heartbeat import Heartbeat, Timeouts
 
 # What workers share that need TorchRL: importing it in each would take positive_seconds, and hundreds of megabytes.
@@ -37,4 +37,4 @@ def keeping_workers(*, for_collector: bool = False) -> contextlib.AbstractContex
     For repeated calls of `evaluate` or `record_replays`. Each still gets fresh processes, and so the same results.
     `for_collector` starts that process now for workers that run a built-in policy, to import torch while you do.
     """
-    return keeping_fork_servers(TORCHRL[:1] if for_collector else None)
+    return ForkServer.keeping(TORCHRL[:1] if for_collector else None)

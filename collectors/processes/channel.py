@@ -1,4 +1,7 @@
-"""Messages over a socket. An ordinary step, and its reply, are one byte each."""
+"""Messages between the caller and one worker process, over a socket.
+
+The message None is a single byte. It stands for the commonest request, a step, and for that step's usual reply.
+"""
 
 from __future__ import annotations
 
@@ -11,49 +14,61 @@ from typing import Any
 
 import cloudpickle
 
-_EMPTY, _PICKLE = b".", b"p"
-_HEADER, _FIRST_READ = 9, 16384
-SPIN = 0.001  # seconds to poll before blocking: a polled round trip is several times quicker
+# A process with a core to itself polls for this long before it blocks, which makes a round trip several times quicker.
+SPIN_SECONDS = 0.001
+
+_NONE = b"."
+_PICKLE = b"p"
+_LENGTH_BYTES = 8
+_HEADER_BYTES = len(_PICKLE) + _LENGTH_BYTES
+_FIRST_READ_BYTES = 16384
 
 
 class Channel:
-    """Raises `EOFError` or `OSError` once the peer has gone."""
+    """One end of the socket. Its methods raise `EOFError` or `OSError` once the other end has gone."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
+        self._socket = connection
         self.descriptor = connection.fileno()
         self._poll = select.poll()
         self._poll.register(self.descriptor, select.POLLIN)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         if message is None:
-            os.write(self.descriptor, _EMPTY)
-        else:
-            data = cloudpickle.dumps(message)
-            self.socket.sendall(_PICKLE + len(data).to_bytes(8) + data)
+            os.write(self.descriptor, _NONE)
+            return
+        pickled = cloudpickle.dumps(message)
+        self._socket.sendall(_PICKLE + len(pickled).to_bytes(_LENGTH_BYTES) + pickled)
+
+    def receive(self) -> Any:
+        # Each message is answered before the next is sent, so one read never takes in parts of two.
+        data: bytes | bytearray = os.read(self.descriptor, _FIRST_READ_BYTES)
+        if data == _NONE:
+            return None
+        data = self._read_up_to(_HEADER_BYTES, data)
+        length = int.from_bytes(data[len(_PICKLE) : _HEADER_BYTES])
+        data = self._read_up_to(_HEADER_BYTES + length, data)
+        return pickle.loads(memoryview(data)[_HEADER_BYTES:])
+
+    def _read_up_to(self, size: int, start: bytes | bytearray) -> bytes | bytearray:
+        """Return `start`, followed by as many more bytes as it takes to have `size`."""
+        if len(start) >= size:
+            return start
+        data = bytearray(size)
+        data[: len(start)] = start
+        unfilled = memoryview(data)[len(start) :]
+        while unfilled:
+            count = self._socket.recv_into(unfilled)
+            if count == 0:
+                raise EOFError
+            unfilled = unfilled[count:]
+        return data
 
     def spin(self) -> None:
-        deadline = time.perf_counter() + SPIN
+        """Poll until a message has arrived, or for `SPIN_SECONDS`."""
+        deadline = time.perf_counter() + SPIN_SECONDS
         while not self._poll.poll(0) and time.perf_counter() < deadline:
             pass
 
-    def receive(self) -> Any:
-        """One message is answered before the next is sent, so a read never takes in two."""
-        data = os.read(self.descriptor, _FIRST_READ)
-        if data == _EMPTY:
-            return None
-        if len(data) < _HEADER:
-            data = self._filled(data, _HEADER)
-        if len(data) < (size := _HEADER + int.from_bytes(data[1:_HEADER])):
-            data = self._filled(data, size)
-        return pickle.loads(memoryview(data)[_HEADER:])
-
-    def _filled(self, start: bytes, size: int) -> Any:
-        data = bytearray(size)
-        data[: len(start)] = start
-        rest = memoryview(data)[len(start) :]
-        while rest:
-            if not (count := self.socket.recv_into(rest)):
-                raise EOFError
-            rest = rest[count:]
-        return data
+    def close(self) -> None:
+        self._socket.close()

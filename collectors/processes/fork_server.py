@@ -1,217 +1,136 @@
-"""The template: a process that imports what workers share, forks them, and outlives none of them.
+"""The caller's handle on the fork server: a process that imports what workers share, and then forks them.
 
-Forking the caller would be unsafe after CUDA or threads, and spawning would import torch once for each
-worker. The template runs no user code, so it can always act: it reports how a worker ended, and kills
-them all, however stuck, when the caller has gone.
-
-Each worker has a lifeline, a socket between the caller and the template. The caller shuts it to have
-the worker killed, and the template writes the worker's exit code to it.
+Forking the caller would be unsafe after CUDA or threads, and spawning would import torch once for each worker.
+What runs inside the server is in `supervisor.py`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
-import importlib
 import os
-import select
-import signal
 import socket
-import struct
 import subprocess
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
-
-import psutil
+from collections.abc import Iterator, Mapping
+from typing import ClassVar, NamedTuple
 
 from ...common.imports import python_command
-from ...common.machine import can_fork, end_children
-from . import system
+from ...common.machine import can_fork
+from . import supervisor, system
 from .shared_memory import Region
-from .system import adopt_orphans, kill_family
 
-_HANDLED = [getattr(signal, name) for name in ("SIGCHLD", "SIGINT", "SIGTERM") if hasattr(signal, name)]
-_REQUEST = struct.Struct("qq?")  # the launch's region, and whether to acknowledge
-ONE_THREAD = dict.fromkeys(
-    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
-)
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def worker_environ(extra: Mapping[str, str]) -> dict[str, str]:
+    """The caller's environment variables, with numerical libraries held to one thread, and then `extra`."""
+    return {**os.environ, **dict.fromkeys(_THREAD_VARIABLES, "1"), **extra}
+
+
+class WorkerSockets(NamedTuple):
+    """The caller's ends of a new worker's two sockets.
+
+    Attributes:
+        channel: Carries requests to the worker, and its replies.
+        lifeline: Leads to the server. The caller shuts it to have the worker killed, and the server writes the
+            worker's exit code to it.
+    """
+
+    channel: socket.socket
+    lifeline: socket.socket
+
+
+class _ServerKey(NamedTuple):
+    """Callers that agree in all of these can share a server."""
+
+    caller_pid: int
+    preload: tuple[str, ...]
+    environ: frozenset[tuple[str, str]]
 
 
 class ForkServer:
-    """The caller's handle. Collectors that are open together share one, and the last to close ends it."""
+    """Get one from `acquire`. Collectors that are open together share it, and the last to `release` it ends it."""
 
-    _open: ClassVar[dict[Any, ForkServer]] = {}
-    _kept: ClassVar[list[ForkServer] | None] = None
+    _running: ClassVar[dict[_ServerKey, ForkServer]] = {}
+    _kept: ClassVar[list[ForkServer] | None] = None  # Those that the innermost `keeping` block holds.
+
+    def __init__(self, key: _ServerKey) -> None:
+        self._key = key
+        self._users = 0
+        self._control, server_end = socket.socketpair()
+        with server_end:
+            code = f"from {supervisor.__name__} import main; main(*argument)"
+            self._process = subprocess.Popen(
+                python_command(code, [server_end.fileno(), key.caller_pid, key.preload]),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[server_end.fileno()],
+                env=worker_environ(dict(key.environ)),
+                start_new_session=True,  # Ctrl-C is for the caller, which may want to save first.
+            )
 
     @classmethod
     def acquire(cls, preload: tuple[str, ...], environ: Mapping[str, str]) -> ForkServer:
-        key = (os.getpid(), preload, *sorted(environ.items()))
-        if key not in cls._open or not cls._open[key].alive:
-            cls._open[key] = cls(key, preload, environ)
-        if cls._kept is not None and cls._open[key] not in cls._kept:
-            cls._kept.append(cls._open[key])
-            cls._open[key]._users += 1
-        cls._open[key]._users += 1
-        return cls._open[key]
+        """Return a server that imports the `preload` modules with these variables set. It may still be importing."""
+        key = _ServerKey(os.getpid(), preload, frozenset(environ.items()))
+        server = cls._running.get(key)
+        if server is None or not server.alive:
+            server = cls(key)
+            cls._running[key] = server
+        if cls._kept is not None and server not in cls._kept:
+            cls._kept.append(server)
+            server.add_user()
+        server.add_user()
+        return server
 
-    def __init__(self, key: Any, preload: tuple[str, ...], environ: Mapping[str, str]) -> None:
-        self._key, self._users = key, 0
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                python_command(
-                    f"from {__name__} import main; main(*argument)", [theirs.fileno(), os.getpid(), preload]
-                ),
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **ONE_THREAD, **environ},
-                start_new_session=True,  # Ctrl-C is for the caller, which may want to save first
-            )
+    @classmethod
+    @contextlib.contextmanager
+    def keeping(cls, preload: tuple[str, ...] | None) -> Iterator[None]:
+        """Servers that are acquired in this block stay until it ends. With `preload`, that server starts now."""
+        kept: list[ForkServer] = []
+        outer = cls._kept
+        cls._kept = kept
+        try:
+            if preload is not None and can_fork():
+                cls.acquire(preload, {}).release()
+            yield
+        finally:
+            cls._kept = outer
+            for server in kept:
+                server.release()
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self, arena: int, launch: Region) -> tuple[socket.socket, socket.socket]:
-        """Ask for a worker, without waiting for it. Return its channel and its lifeline."""
-        (channel, their_channel), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
-        # If the template has died, the lifeline will say so.
-        with their_channel, their_lifeline, contextlib.suppress(ConnectionError):
-            descriptors = [their_channel.fileno(), their_lifeline.fileno(), arena]
-            socket.send_fds(self._control, [_REQUEST.pack(*launch, system.ACKNOWLEDGE)], descriptors)
+    def fork(self, arena_descriptor: int, launch: Region) -> WorkerSockets:
+        """Ask for a worker, without waiting for it. It will read its `Launch` from that region of the arena."""
+        channel, worker_channel = socket.socketpair()
+        lifeline, server_lifeline = socket.socketpair()
+        request = supervisor.FORK_REQUEST.pack(launch.offset, launch.size, system.ACKNOWLEDGE)
+        descriptors = [worker_channel.fileno(), server_lifeline.fileno(), arena_descriptor]
+        # If the server has died, the lifeline will say so.
+        with worker_channel, server_lifeline, contextlib.suppress(ConnectionError):
+            socket.send_fds(self._control, [request], descriptors)
             if system.ACKNOWLEDGE:
                 self._control.recv(1)
-        return channel, lifeline
+        return WorkerSockets(channel, lifeline)
+
+    def add_user(self) -> None:
+        self._users += 1
 
     def release(self) -> None:
         self._users -= 1
-        if self._users:
-            return
-        if self._open.get(self._key) is self:
-            del self._open[self._key]
+        if self._users == 0:
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._running.get(self._key) is self:
+            del self._running[self._key]
+        # Closing would not be enough, since a fork of the caller may hold a copy of the socket.
         with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)  # a fork of the caller may hold a copy
+            self._control.shutdown(socket.SHUT_RDWR)
         self._control.close()
         try:
             self._process.wait(1)
         except subprocess.TimeoutExpired:
-            kill_family(self._process.pid)
+            system.kill_family(self._process.pid)
             self._process.wait()
-
-
-@contextlib.contextmanager
-def keeping_fork_servers(preload: Sequence[str] | None) -> Iterator[None]:
-    """Those that are used in this block stay until it ends. With `preload`, that one starts now."""
-    outer, kept = ForkServer._kept, list[ForkServer]()
-    ForkServer._kept = kept
-    try:
-        if preload is not None and can_fork():
-            ForkServer.acquire(tuple(preload), {}).release()
-        yield
-    finally:
-        ForkServer._kept = outer
-        for template in kept:
-            template.release()
-
-
-def main(descriptor: int, caller: int, preload: list[str]) -> None:
-    control = socket.socket(fileno=descriptor)
-    # A timer and not a thread: on macOS, a process that has had a second thread cannot safely fork.
-    signal.signal(signal.SIGALRM, lambda *_: _exit_if_abandoned(control, caller))
-    signal.siginterrupt(signal.SIGALRM, False)
-    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
-    gc.disable()
-    for module in preload:
-        importlib.import_module(module)
-    from .serve import serve
-
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    gc.freeze()  # a collection would write to every object, and unshare its page
-    gc.enable()
-    adopt_orphans()
-    code = 0
-    if (work := _Supervisor(control, caller).run()) is None:
-        end_children(psutil.Process())
-    else:
-        try:
-            serve(*work)
-        except SystemExit as stop:  # the interpreter's own exit would wait for threads that the user's code left
-            code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)
-
-
-def _exit_if_abandoned(control: socket.socket, caller: int) -> None:
-    poll = select.poll()
-    poll.register(control, 0)  # a hang-up is always reported
-    if os.getppid() != caller or poll.poll(0):
-        os._exit(0)
-
-
-class _Supervisor:
-    def __init__(self, control: socket.socket, caller: int) -> None:
-        self._control, self._caller = control, caller
-        self._lifelines: dict[int, socket.socket] = {}  # by pid
-        self._alarm, self._alarm_writer = socket.socketpair()
-
-    def run(self) -> tuple[socket.socket, int, Region] | None:
-        """Return None when the caller has gone; in a new worker, return what it is to serve."""
-        self._alarm_writer.setblocking(False)
-        signal.set_wakeup_fd(self._alarm_writer.fileno(), warn_on_full_buffer=False)
-        # It ends with the caller, which may still need its workers after a signal to every process.
-        handlers = {number: signal.signal(number, lambda *_: None) for number in _HANDLED}
-        while os.getppid() == self._caller:
-            poll = select.poll()
-            for connection in (self._control, self._alarm, *self._lifelines.values()):
-                poll.register(connection, select.POLLIN)
-            ready = dict(poll.poll(250))
-            if self._alarm.fileno() in ready:
-                self._alarm.recv(4096)
-            for pid, lifeline in list(self._lifelines.items()):
-                if lifeline.fileno() in ready:
-                    self._end(pid)
-            with contextlib.suppress(ChildProcessError):
-                while (status := os.waitpid(-1, os.WNOHANG))[0]:
-                    if status[0] in self._lifelines:  # otherwise an orphan
-                        self._end(*status)
-            if self._control.fileno() in ready:
-                request, descriptors, *_ = socket.recv_fds(self._control, _REQUEST.size, 3)
-                if not request:
-                    break
-                offset, size, acknowledge = _REQUEST.unpack(request)
-                if acknowledge:
-                    self._control.send(b".")
-                if (channel := self._fork(*descriptors)) is not None:
-                    for number, handler in handlers.items():
-                        signal.signal(number, handler)
-                    return channel, descriptors[2], Region(offset, size)
-        for pid in list(self._lifelines):
-            self._end(pid)
-        return None
-
-    def _fork(self, channel: int, lifeline: int, arena: int) -> socket.socket | None:
-        if pid := os.fork():
-            with contextlib.suppress(OSError):
-                os.setpgid(pid, pid)  # here too, in case it is to be killed before it has run
-            self._lifelines[pid] = socket.socket(fileno=lifeline)
-            os.close(channel)
-            os.close(arena)
-            return None
-        os.setpgid(0, 0)
-        signal.set_wakeup_fd(-1)
-        os.close(lifeline)
-        for connection in (self._control, self._alarm, self._alarm_writer, *self._lifelines.values()):
-            connection.close()
-        for descriptor in (channel, arena):
-            os.set_inheritable(descriptor, False)
-        return socket.socket(fileno=channel)
-
-    def _end(self, pid: int, status: int | None = None) -> None:
-        kill_family(pid)
-        if status is None:
-            status = os.waitpid(pid, 0)[1]
-        with self._lifelines.pop(pid) as lifeline, contextlib.suppress(OSError):
-            lifeline.send(str(os.waitstatus_to_exitcode(status)).encode())

@@ -16,8 +16,8 @@ from typing import Any
 from ...common.machine import can_fork, describe_exit, usable_cores
 from ...common.pickling import dumps
 from .backend import Builder, Lost, Message
-from .channel import SPIN, Channel
-from .fork_server import ONE_THREAD, ForkServer
+from .channel import SPIN_SECONDS, Channel
+from .fork_server import ForkServer, worker_environ
 from .heartbeat import CALL, CANCEL, IGNORE_SIGTERM, PID, RUNNING, SIZE, Heartbeat, Timeouts
 from .serve import Launch
 from .shared_memory import Arena, Region
@@ -34,7 +34,7 @@ class ProcessBackend:
             raise ValueError(f"worker processes need Linux or macOS, not {sys.platform}. Use num_workers=0, or WSL.")
         self._timeouts, self._preload, self._environ = timeouts, preload, environ
         self._template = ForkServer.acquire(preload, environ)
-        self._surroundings = list(sys.path), list(sys.argv), os.getcwd(), {**os.environ, **ONE_THREAD, **environ}
+        self._surroundings = list(sys.path), list(sys.argv), os.getcwd(), worker_environ(environ)
         # Whoever has a core to itself polls for a while before it blocks. With a worker for each core, the last takes
         # turns with the caller.
         self._spin, self._spinners = count < (cores := usable_cores()), cores - 1 if count <= cores else 0
@@ -73,7 +73,7 @@ class ProcessBackend:
             self._look_at_signals, handled = now + 0.01, callable(signal.getsignal(signal.SIGTERM))
             for worker in self._workers.values():
                 worker.progress.slots[IGNORE_SIGTERM] = handled
-        spin_until = began + SPIN * self._spin
+        spin_until = began + SPIN_SECONDS * self._spin
         while waiting and now - began < seconds:
             ready = dict(poll.poll(0 if now < spin_until else 100))
             now = time.monotonic()
@@ -178,5 +178,5 @@ class _Worker:
             self._have_killed()
             if self._exit_code(1.0) is None:  # the template is gone
                 kill_family(self.progress.slots[PID])
-        self.channel.socket.close()
+        self.channel.close()
         self._lifeline.close()

@@ -1,4 +1,4 @@
-"""Everything that depends on the operating system. Linux is tested; macOS should work."""
+"""Everything about worker processes that depends on the operating system. Linux is tested, and macOS should work."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import tempfile
 
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
-# macOS may lose a descriptor that its sender closes while it is on its way, so there the sender waits to hear.
+# macOS may lose a descriptor that its sender closes while it is on its way. There, the sender waits for an answer.
 ACKNOWLEDGE = sys.platform == "darwin"
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def anonymous_file() -> int:
-    """Shareable memory with no name: nothing to leak, and no 64 MB cap on /dev/shm as in Docker."""
+    """Return the descriptor of a file with no name. It cannot leak, and Docker's cap on /dev/shm does not apply."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("rollspec")
     descriptor, path = tempfile.mkstemp(prefix="rollspec-")
@@ -26,22 +27,23 @@ def anonymous_file() -> int:
 
 
 def yield_on_waking() -> None:
-    """A worker that is woken must not take the caller's core before the caller has woken the others."""
+    """Keep a worker that is woken from taking the caller's core before the caller has woken the other workers."""
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def adopt_orphans() -> None:
-    """Become the parent of what a dead worker's envs had started, so that it can still be found and ended."""
+    """Become the parent of any process that a dead worker's envs had started, so that it can be found and ended."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def kill_family(pid: int) -> None:
-    """Kill a worker, which leads a process group, and whatever its envs started."""
+    """Kill a worker, which leads a process group, and whatever its envs have started."""
+    # Some children may have left the group, so they are listed first, while their parent still lives.
     children = []
     with contextlib.suppress(psutil.Error):
-        children = psutil.Process(pid).children(recursive=True)  # some have left the group
+        children = psutil.Process(pid).children(recursive=True)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
     for child in children:
