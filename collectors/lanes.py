@@ -9,8 +9,8 @@ import torch
 
 from ..common.keys import Values
 from .batches.layout import NEEDS_RESET, Arrays
+from .batches.masks import check_some_action_is_legal, find_masked_actions
 from .batches.rollout_buffer import RolloutBuffer
-from .inference.random_actions import mask_checker
 from .inference.staging import staging_for
 from .parallel.shared_envs import SharedEnvs
 from .runner import PolicyRunner
@@ -30,7 +30,7 @@ class Lane:
         resident = envs.local_group.adapter.resident if share.borrowed and share.sources[0].recipe.batched else None
         self._staging = staging_for(envs.layout, arrays, runner._device, resident)
         self._writers = runner._writers(arrays, self.first)
-        self._check_masks = mask_checker(envs.layout, arrays, self.first)
+        self._masks = find_masked_actions(envs.layout)
 
     def open(self, runner: PolicyRunner, steps: int, ragged: bool, given: Arrays) -> None:
         """`given` is where a worker wants the rows of all lanes, if it does."""
@@ -67,8 +67,7 @@ class Lane:
         self.runner._send(self._decided[1], self._writers, self._staging.fetch)
 
     def _decide(self) -> tuple[Values, Values]:
-        if self._check_masks is not None:
-            self._check_masks()
+        check_some_action_is_legal(self._masks, self._envs.layout, self._arrays, self.first)
         inputs = self._staging.inputs()
         return inputs, self.runner._decide(inputs, self._arrays)
 

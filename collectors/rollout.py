@@ -15,9 +15,10 @@ from ..specs import EnvRecipe, EnvSource
 from ..specs.env_specs import leaves_of
 from ..specs.live_envs import is_torchrl
 from .batches.carry_over import CarryOver
-from .batches.joining import join
+from .batches.joining import join_envs
 from .batches.layout import IS_INIT, NEEDS_RESET, Arrays
-from .batches.segment import Segment, complete, to_tensordict
+from .batches.segment import Segment, complete
+from .batches.tensordicts import to_tensordict
 from .env_groups.group import SAME_STEP
 from .env_groups.shard import EnvShard, Seeding
 from .inference.random_actions import RandomActions
@@ -78,7 +79,7 @@ class Rollout(Sampler):
         """
         if self.policy is not None:
             return data if (result := self.policy(data)) is None else result
-        actions = to_tensordict(self._random(self._envs.arrays)[0], data.shape, groups=leaves_of(self.specs).groups)
+        actions = to_tensordict(self._random(self._envs.arrays)[0], data.shape, leaves_of(self.specs).groups)
         return data.update(actions.to(self._runner._device))
 
     def get_extra_state(self) -> Any:
@@ -135,7 +136,7 @@ class Rollout(Sampler):
             del lane.rows
         values = parts[0]
         if len(lanes) > 1:
-            values, self._runner._state = join(parts, 0), join([lane.runner._state or {} for lane in lanes], 0)
+            values, self._runner._state = join_envs(parts), join_envs([lane.runner._state or {} for lane in lanes])
             ended.sort(key=lambda episode: episode[0])
         if self._surplus is not None:
             values, ended, cut = self._surplus.take(values, ended, steps)

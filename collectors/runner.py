@@ -19,9 +19,11 @@ from ..common.seeds import SeedPurpose, derive_seed, draw_seed, seed_sequence
 from ..policies.interface import BuiltInPolicy
 from ..specs import EnvSpecs
 from ..specs.leaves import Array
-from .batches.actions import action_writer
+from .batches.actions import ActionWriter
 from .batches.layout import IS_INIT, Arrays, Layout
-from .batches.observations import join_leaves, observation_arrays
+from .batches.masks import mask_arrays
+from .batches.nesting import join_leaves
+from .batches.observations import observation_arrays
 from .inference.exportable import ExportablePolicy, sample
 from .inference.forward import Call, CopySettings, calling, check_policy, exploration_name, overrule, plain_module
 from .inference.random_actions import RandomActions
@@ -113,8 +115,9 @@ class PolicyRunner:
             ValueError: An argument does not fit the specs, or the policy's action does not.
         """
         layout = self._layout
-        arrays = observation_arrays(layout, observations, action_mask)
+        arrays = observation_arrays(layout, observations)
         size = len(next(iter(arrays.values())))
+        arrays |= mask_arrays(layout, observations, action_mask, size)
         flags = np.full(size, not self._size) if is_init is None else np.array(is_init, bool).ravel()
         if flags.shape != (size,):
             raise ValueError(f"is_init has {len(flags)} entries, but the observations have {size} rows")
@@ -149,7 +152,7 @@ class PolicyRunner:
     # What follows is one step in parts, for a rollout or an evaluation, which have the envs' arrays at hand.
 
     def _writers(self, targets: Arrays, first: int = 0) -> dict[Key, Callable[[Array], None]]:
-        return {leaf.key: action_writer(leaf, targets[leaf.key], first) for leaf in self._layout.action}
+        return {leaf.key: ActionWriter(leaf, targets[leaf.key], first).write for leaf in self._layout.action}
 
     def _current_state(self, size: int) -> Values:
         if self._state is None:
@@ -224,7 +227,7 @@ class PolicyRunner:
         state = self._state or {}
         if self._state_keys is None:
             # A TorchRL env may list the policy's declared state among its observations.
-            if taken := (values.keys() & self._layout.taken) - {("next", *key) for key in state}:
+            if taken := (values.keys() & self._layout.reserved_keys) - {("next", *key) for key in state}:
                 raise ValueError(
                     f"the policy wrote {sorted(taken)}, where the batch has the env's data. Use other keys."
                 )

@@ -19,9 +19,10 @@ from ..common.transform_statistics import STATISTICS
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSpecs
 from ..specs.env_specs import leaves_of
-from .batches.joining import widen
+from .batches.joining import widen_gaps
 from .batches.layout import IS_INIT
-from .batches.segment import Episode, Segment, episodes_of, plain_segment, to_tensordict
+from .batches.segment import Episode, Segment, episodes_of, plain_segment
+from .batches.tensordicts import to_tensordict
 from .env_groups.shard import Seeding
 from .parallel.env_workers import ANYONE, EnvWorkers
 from .parallel.saving import check_state, envs_state, load_envs
@@ -146,16 +147,14 @@ class Sampler(ABC):
         if self._envs.share.info_keys:
             self._check_infos(segment.values, first=self._frames == steps * self._envs.share.total)
         shape = len(self._begun), steps
-        return to_tensordict(
-            segment.values, shape, None if device.type == "cpu" else device, True, leaves_of(specs).groups
-        )
+        return to_tensordict(segment.values, shape, leaves_of(specs).groups, None if device.type == "cpu" else device)
 
     def _check_infos(self, values: dict[Any, Any], first: bool) -> None:
         for key in [key for key in values if key[:2] == ("next", "info")]:
             if values[key].ndim > 2:
                 self._info_shapes[key] = values[key].shape[2:]
             elif key in self._info_shapes:  # a new worker has yet to see it
-                values[key] = widen(key, np.asarray(values[key]), self._info_shapes[key])
+                values[key] = widen_gaps(key, np.asarray(values[key]), self._info_shapes[key])
         if self._unseen and (first or self.episodes):
             self._warn_of_unseen(patient=not self.episodes)
 

@@ -20,9 +20,10 @@ from ..specs import EnvSpecs, SpecRegistry
 from ..specs.env_specs import leaves_of
 from ..specs.leaves import MASK, Array
 from ..specs.registry import EnvLike
-from .batches.actions import env_actions
+from .batches.actions import write_vector_actions
 from .batches.layout import NEEDS_RESET, REWARDS, TERMINATED, TRUNCATED, Arrays
-from .batches.observations import join_leaves, spaces_of, to_env
+from .batches.nesting import action_space_of, join_leaves, observation_space_of
+from .batches.observations import to_env_form
 from .env_groups.attributes import EnvCommand, method_call
 from .env_groups.group import DISABLED, NEXT_STEP, SAME_STEP
 from .env_groups.infos import Columns, add_info, batch_infos
@@ -113,7 +114,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         envs = self._envs
         # A mask or a state of several agents is among their observations, and only a reset shows those.
         known = envs.cached.specs is None and not envs.descriptions[0].specs.groups
-        return spaces_of(envs.descriptions[0].specs if known else envs.specs)
+        specs = envs.descriptions[0].specs if known else envs.specs
+        return observation_space_of(specs), action_space_of(specs)
 
     @cached_property
     def single_observation_space(self) -> gym.Space[Any]:  # type: ignore[override]
@@ -202,7 +204,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         envs.follow_caller()
         if (steps := next(self._steps)) and steps % _POOL_EVERY == 0:
             envs.pool_statistics()
-        unshared = env_actions(envs.layout, actions, envs.arrays)
+        unshared = write_vector_actions(envs.layout, actions, envs.arrays)
         envs.infos, self._stepping, envs.driver = {}, True, None
         envs.submit(envs.slots, unshared)
 
@@ -236,7 +238,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def _observations(self, arrays: Arrays, index: int | slice = slice(None)) -> Any:
         layout = self._envs.layout
         leaves = [leaf for leaf in layout.observation if leaf.key != MASK or leaves_of(layout.specs).mask is None]
-        values = (to_env(leaf, arrays[leaf.key])[index] for leaf in leaves)
+        values = (to_env_form(leaf, arrays[leaf.key])[index] for leaf in leaves)
         return join_leaves(layout.specs.observation_space, leaves, values)
 
     def _idle(self) -> SharedEnvs:

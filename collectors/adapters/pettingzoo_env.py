@@ -14,7 +14,8 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import AGENT_FLAGS, MASK, PRESENT
 from ...specs.live_envs import check_reset
 from ...specs.masks import flatten_mask
-from ..batches.observations import join_leaves, observation_writer, pick, to_batch
+from ..batches.nesting import join_leaves, pick_leaf
+from ..batches.observations import observation_writer, to_batch_form
 
 _PARTS = ("observations", "rewards", "terminations", "truncations", "infos")
 
@@ -61,7 +62,7 @@ class _Arrays:
         """An action for each agent, in its own space's terms."""
         columns: list[Any] = []
         for leaf in self.group.action:
-            column = pick(given, leaf, leaf.key)
+            column = pick_leaf(given, leaf, leaf.key)
             if leaf.kind == "box":
                 column = column.astype(leaf.env_dtype)
                 if leaf.env_dtype != leaf.dtype:  # whose bounds were rounded
@@ -144,7 +145,7 @@ class PettingZooAdapter:
                     f"state() raised {error!r}. To do without it, add rollspec.envs.without_state"
                 ) from error
         else:
-            self._shown = nest({leaf.key: to_batch(leaf, pick(state, leaf)) for leaf in self._state})
+            self._shown = nest({leaf.key: to_batch_form(leaf, pick_leaf(state, leaf)) for leaf in self._state})
         return {arrays.group.name: arrays.values for arrays in self._groups} | self._shown
 
 

@@ -14,7 +14,8 @@ from torchrl.envs import EnvBase
 from ...common.keys import Values, nest
 from ...specs.leaves import MASK, Leaf
 from ...specs.torch_specs import env_leaves
-from ..batches.observations import not_finite, pick
+from ..batches.nesting import pick_leaf
+from ..batches.observations import not_finite_error
 from .gymnasium_vector import Seeds, VectorAdapter
 
 
@@ -45,7 +46,7 @@ class _Driver:
     def step(self, actions: Any, rows: Any = ...) -> tuple[Values, Any, Any, Any]:
         env = self.env
         for leaf in self.leaves["action"]:
-            value = pick(actions, leaf) if rows is ... else pick(actions, leaf)[rows]
+            value = pick_leaf(actions, leaf) if rows is ... else pick_leaf(actions, leaf)[rows]
             if leaf.kind != "text":
                 value = torch.as_tensor(value, device=env.device).reshape((*env.batch_size, *leaf.shape))
             self._current[leaf.key] = value
@@ -134,7 +135,7 @@ class TorchRLVectorAdapter(VectorAdapter):
         for leaf in self._drivers[0].leaves["observation"]:
             value = observation[leaf.key]
             if leaf.dtype.kind == "f" and not (finite := value.isfinite()).all():
-                raise not_finite(leaf, value[~finite][0].item())
+                raise not_finite_error(leaf, value[~finite][0].item())
             # Copied, since an env may write to its tensors again.
             value = value.copy() if leaf.kind == "text" else value.clone()
             self.resident[leaf.key] = self.resident[prefix + leaf.key] = value

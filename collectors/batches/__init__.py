@@ -1,1 +1,5 @@
-"""The layout of a row, the buffers that hold rows, and the TensorDict that is made of them."""
+"""The arrays that envs, policies and batches exchange, and every conversion between them and an env's own form.
+
+Start at `layout.py`, which names the arrays. `rollout_buffer.py` gathers a batch's rows, and `tensordicts.py` makes
+the TensorDict that the user gets.
+"""

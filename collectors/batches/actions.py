@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,81 +10,136 @@ from gymnasium import spaces
 
 from ...specs.leaves import Array, Leaf
 from .layout import Arrays, Layout
-from .observations import join_leaves, numbers_of, pick
+from .nesting import join_leaves, pick_leaf
+from .observations import as_numbers
 
 
-def check_actions(leaf: Leaf, values: Array, size: int, first: int, whose: str) -> None:
-    """Raise `ValueError` unless these are an action for each env, in the batch's terms. Boxes may overflow."""
+class ActionChecker:
+    """Checks one leaf of some envs' actions, in the batch's form. A box's value may be out of bounds.
 
-    if values.shape != (size, *leaf.shape):
-        one_hot = leaf.kind == "index" and values.shape[1:] == (sum(leaf.choices),)
-        raise ValueError(
-            f"{whose} {leaf.name} has shape {values.shape}, but for {size} envs the action spec says "
-            f"{(size, *leaf.shape)}." + (" It looks one-hot: give an index, as Categorical does." if one_hot else "")
+    Args:
+        leaf: Of the action.
+        num_envs: How many rows the actions have.
+        start_index: The index of the first of those envs, for messages.
+        whose: The first words of a message, such as "the policy's".
+    """
+
+    def __init__(self, leaf: Leaf, num_envs: int, start_index: int, whose: str) -> None:
+        self._leaf = leaf
+        self._shape = (num_envs, *leaf.shape)
+        self._start_index = start_index
+        self._whose = whose
+
+    def check(self, values: Array) -> None:
+        """Raises `ValueError`."""
+        kind = self._leaf.kind
+        if values.shape != self._shape:
+            raise self._shape_error(values)
+        if kind == "box":
+            self._refuse(values, ~np.isfinite(values), "an action should be finite, never NaN")
+        elif kind == "index":
+            self._check_indices(values)
+        elif kind in ("binary", "onehot"):
+            self._check_bits(values)
+
+    def _shape_error(self, values: Array) -> ValueError:
+        leaf = self._leaf
+        message = (
+            f"{self._whose} {leaf.name} has shape {values.shape}, but for {self._shape[0]} envs the action spec says "
+            f"{self._shape}."
         )
-    if leaf.kind == "box":
-        if np.count_nonzero(finite := np.isfinite(values)) != finite.size:
-            raise _refusal(whose, leaf, first, values, ~finite, "an action should be finite, never NaN")
-    elif leaf.kind == "index":
+        if leaf.kind == "index" and values.shape[1:] == (sum(leaf.choices),):
+            message += " It looks one-hot: give an index, as Categorical does."
+        return ValueError(message)
+
+    def _check_indices(self, values: Array) -> None:
+        leaf = self._leaf
         if values.dtype.kind not in "iub":
-            if (nan := np.isnan(values)).any():
-                raise _refusal(whose, leaf, first, values, nan, "an index should be an integer, never NaN")
-            raise ValueError(f"{whose} {leaf.name} has dtype {values.dtype}, but an index should be an integer")
+            self._refuse(values, np.isnan(values), "an index should be an integer, never NaN")
+            raise ValueError(f"{self._whose} {leaf.name} has dtype {values.dtype}, but an index should be an integer")
         # Read as unsigned, a negative index is too large as well.
-        if np.count_nonzero(outside := values.astype(np.uint64) > leaf.unsigned_high):
-            raise _refusal(whose, leaf, first, values, outside, f"the action spec has indices from 0 to {leaf.high}")
-    elif leaf.kind != "text":
-        if (other := (values != 0) & (values != 1)).any():
-            raise _refusal(whose, leaf, first, values, other, "the action spec holds only 0 and 1")
-        if leaf.kind == "onehot":
-            counts = np.add.reduceat(values.astype(np.int64), np.cumsum([0, *leaf.segments[:-1]]), axis=-1)
-            if (counts != 1).any():
-                raise _refusal(whose, leaf, first, counts, counts != 1, "a one-hot action holds exactly one 1")
+        outside = values.astype(np.uint64) > leaf.unsigned_high
+        if np.count_nonzero(outside):
+            self._refuse(values, outside, f"the action spec has indices from 0 to {leaf.high}")
+
+    def _check_bits(self, values: Array) -> None:
+        self._refuse(values, (values != 0) & (values != 1), "the action spec holds only 0 and 1")
+        if self._leaf.kind == "onehot":
+            starts = np.cumsum([0, *self._leaf.segments[:-1]])
+            ones = np.add.reduceat(values.astype(np.int64), starts, axis=-1)
+            self._refuse(ones, ones != 1, "a one-hot action holds exactly one 1")
+
+    def _refuse(self, values: Array, wrong: Array, rule: str) -> None:
+        """Raise for the first value that is wrong, if there is one."""
+        if np.count_nonzero(wrong):
+            env_index = self._start_index + int(np.argwhere(wrong)[0, 0])
+            subject = f"{self._whose} {self._leaf.name} for env {env_index}"
+            raise ValueError(f"{subject} holds {values[wrong][0]}, but {rule}")
 
 
-def _refusal(whose: str, leaf: Leaf, first: int, values: Array, bad: Array, expected: str) -> ValueError:
-    env = first + int(np.argwhere(bad)[0, 0])
-    return ValueError(f"{whose} {leaf.name} for env {env} holds {values[bad][0]}, but {expected}")
+class ActionWriter:
+    """Checks one leaf of a policy's actions, and writes it to `target` in the env's own form."""
+
+    def __init__(self, leaf: Leaf, target: Array, start_index: int) -> None:
+        self._leaf = leaf
+        self._target = target
+        self._checker = ActionChecker(leaf, len(target), start_index, "the policy's")
+        self._low, self._high = env_bounds(leaf)
+
+    def write(self, values: Array) -> None:
+        leaf = self._leaf
+        self._checker.check(values)
+        if leaf.kind == "box":
+            if leaf.env_dtype.kind != "f" and values.dtype.kind == "f":
+                values = np.rint(values.astype(np.float64))
+            # This is quicker than `np.clip`.
+            values = np.minimum(np.maximum(values, self._low), self._high)
+        elif leaf.shifted:
+            values = values + leaf.start
+        self._target[...] = values
 
 
-def action_writer(leaf: Leaf, target: Array, first: int) -> Callable[[Array], None]:
-    """Return a function that checks a policy's actions, and writes them to `target` in the env's own terms."""
-    low, high = (leaf.space.low, leaf.space.high) if isinstance(leaf.space, spaces.Box) else (leaf.low, leaf.high)
-    size, is_box, rounded, shifted = len(target), leaf.kind == "box", leaf.env_dtype.kind != "f", leaf.shifted
-
-    def write(values: Array) -> None:
-        check_actions(leaf, values, size, first, "the policy's")
-        if is_box:
-            values = np.rint(values.astype(np.float64)) if rounded and values.dtype.kind == "f" else values
-            target[...] = np.minimum(np.maximum(values, low), high)
-        else:
-            target[...] = values + leaf.start if shifted else values
-
-    return write
+def env_bounds(leaf: Leaf) -> tuple[Array, Array]:
+    """The lowest and highest values, from the space where there is one: the leaf's may be rounded to float32."""
+    if isinstance(leaf.space, spaces.Box):
+        return leaf.space.low, leaf.space.high
+    return leaf.low, leaf.high
 
 
-def env_actions(layout: Layout, actions: Any, targets: Arrays) -> Arrays:
-    """Check a vector env's actions and write them unchanged. Return those whose dtype their target lacks."""
-    unshared = {}
+def write_vector_actions(layout: Layout, actions: Any, targets: Arrays) -> Arrays:
+    """Check the actions that were given to a vector env, and write them to `targets` unchanged.
+
+    Returns:
+        The leaves that were not written, since their target's dtype could not hold them exactly.
+    """
+    unwritten = {}
     for leaf in layout.action:
-        value, target = pick(actions, leaf), targets[leaf.key]
-        value = np.array(value, object) if leaf.kind == "text" else numbers_of(leaf.name, value)
-        check_actions(leaf, value - leaf.start if leaf.shifted else value, len(target), 0, "the")
-        if leaf.kind == "box" and value.dtype != target.dtype:
-            unshared[leaf.key] = value.copy()
+        target = targets[leaf.key]
+        given = pick_leaf(actions, leaf)
+        values = np.array(given, object) if leaf.kind == "text" else as_numbers(leaf.name, given)
+
+        in_batch_form = values - leaf.start if leaf.shifted else values
+        ActionChecker(leaf, len(target), 0, "the").check(in_batch_form)
+
+        if leaf.kind == "box" and values.dtype != target.dtype:
+            unwritten[leaf.key] = values.copy()
         else:
-            target[...] = value
-    return unshared
+            target[...] = values
+    return unwritten
 
 
-def split_actions(layout: Layout, actions: Arrays, count: int) -> Sequence[Any]:
-    """Return an action for each env, in memory of its own: envs keep and change what they are given."""
-    columns: list[Any] = []
-    for leaf in layout.action:
-        column = actions[leaf.key].copy()
-        scalar_box = leaf.kind == "box" and not leaf.shape
-        columns.append([column[i, ...] for i in range(count)] if scalar_box else column)
+def split_actions(layout: Layout, actions: Arrays) -> Sequence[Any]:
+    """Return an action for each row. They are copies, since some envs keep or change what they are given."""
+    columns = [action_rows(leaf, actions[leaf.key].copy()) for leaf in layout.action]
     space = layout.specs.action_space
     if space is not None and not isinstance(space, spaces.Dict | spaces.Tuple):
-        return columns[0]  # type: ignore[no-any-return]
-    return [join_leaves(space, layout.action, (column[i] for column in columns)) for i in range(count)]
+        return columns[0]
+    return [join_leaves(space, layout.action, row) for row in zip(*columns, strict=True)]
+
+
+def action_rows(leaf: Leaf, values: Any) -> Sequence[Any]:
+    """The rows of one leaf. A box with no dimensions needs arrays, where plain indexing would give scalars."""
+    if leaf.kind == "box" and not leaf.shape:
+        return [values[row, ...] for row in range(len(values))]
+    rows: Sequence[Any] = values
+    return rows

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...common.keys import Values
 from ...specs.leaves import Array
-from .joining import join
+from ..batches.joining import join_times
 from .layout import NEEDS_RESET, TERMINATED, TRUNCATED
 from .rollout_buffer import interrupt
 
@@ -35,7 +35,7 @@ class CarryOver:
         real = ~values.pop(NEEDS_RESET)
         if carried := int(self.counts.max()):
             real = np.concatenate([np.arange(carried) < self.counts[:, None], real], 1)
-            values = join([self._values, values], 1)
+            values = join_times([self._values, values])
         order, counts = np.argsort(~real, axis=1, kind="stable"), real.cumsum(1)
         batch = _take(values, order[:, :steps])
         self.counts = counts[:, -1] - steps

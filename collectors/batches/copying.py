@@ -1,4 +1,4 @@
-"""Copies of what an env returns."""
+"""Copies of what envs and policies return, since both may write to the same objects again."""
 
 from __future__ import annotations
 
@@ -21,3 +21,7 @@ def snapshot(value: Any) -> Any:
         return pickle.loads(cloudpickle.dumps(value))
     except Exception:
         return repr(value)
+
+
+def copy_array_or_tensor(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value.clone()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...common.keys import Key, Values
-from .joining import join
+from ..batches.joining import stack_steps
 from .layout import Arrays
 
 
@@ -46,7 +46,7 @@ class RolloutBuffer:
         """Each is `[envs, rows, ...]`."""
         rows = len(self._kept)
         out = {key: array if array.shape[1] == rows else array[:, :rows] for key, array in self.out.items()}
-        return out | join(self._kept, 1, stack=True)
+        return out | stack_steps(self._kept)
 
 
 def interrupt(values: Values, envs: Any, row: int, groups: Iterable[str] = ()) -> None:

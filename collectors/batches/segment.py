@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from ...common.internals import unchecked_tensordict
-from ...common.keys import Key, Values, nest
+from ...common.keys import Values
 from ...common.serializable import to_serializable
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
@@ -79,70 +77,3 @@ def episodes_of(segment: Segment, specs: EnvSpecs) -> list[Episode]:
             g: float(total) for g, total in leaves_of(specs).group_returns(episode.return_).items()
         }
     return episodes
-
-
-def to_tensordict(
-    values: Values,
-    shape: Sequence[int],
-    device: torch.device | None = None,
-    time: bool = False,
-    groups: Mapping[str, Sized] | None = None,
-) -> Any:
-    """With a `device`, everything is moved there. Each of the `groups` gets a dimension for its agents."""
-    if groups:
-        data = to_tensordict(values, shape, device, time)
-        for group, agents in groups.items():
-            for part in (data.get(key, None) for key in (group, ("next", group))):
-                if part is not None:
-                    part.batch_size = [*shape, len(agents)]
-        return data
-    import tensordict  # not at the top: a worker with a built-in policy never needs it
-
-    converted, plain, size, dims = {}, device is None, torch.Size(shape), len(shape)
-    for key, value in values.items():
-        if type(value) is not np.ndarray:
-            if value.shape[:dims] != size:
-                raise ValueError(f"{'.'.join(key)} has shape {tuple(value.shape)}, which does not begin with {shape}")
-            converted[key] = value
-        elif value.dtype.hasobject:
-            converted[key], plain = _non_tensor(value), False
-        else:
-            converted[key] = torch.from_numpy(value)
-    names = [None, "time"] if time else None
-    if plain:
-        return unchecked_tensordict(nest(converted), size, names)
-    return tensordict.TensorDict(nest(converted), size, device, names)
-
-
-def _non_tensor(values: Array) -> Any:
-    from tensordict import NonTensorData, NonTensorStack
-
-    if values.ndim > 1:
-        return NonTensorStack(*map(_non_tensor, values))
-    return NonTensorStack(*(NonTensorData(value) for value in values))
-
-
-def from_tensordict(data: Any, prefix: Key = ()) -> Values:
-    values: Values = {}
-    for name, value in data.items():
-        if isinstance(value, torch.Tensor):
-            values[*prefix, name] = value
-        elif not _is_non_tensor(value):
-            values |= from_tensordict(value, (*prefix, name))
-        else:
-            items = value.reshape(-1).tolist() if value.ndim > 1 else value.tolist()
-            values[*prefix, name] = np.fromiter(items, object, len(items)).reshape(value.shape)
-    return values
-
-
-def _is_non_tensor(value: Any) -> bool:
-    from tensordict.utils import is_non_tensor
-
-    return bool(is_non_tensor(value))
-
-
-def as_array(value: Any) -> Any:
-    """Arrays pickle several times more quickly than tensors. NumPy has no bfloat16."""
-    if isinstance(value, torch.Tensor):
-        return value.cpu() if value.dtype is torch.bfloat16 else value.numpy(force=True)
-    return value

@@ -1,58 +1,79 @@
-"""Shared memory for whole batches, which workers fill and the caller then owns."""
+"""Shared memory for whole batches. Workers fill it, and the caller then hands it to the user without a copy."""
 
 from __future__ import annotations
 
 import functools
 import os
 import weakref
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from ...specs.leaves import Array
 from ..processes.shared_memory import Arena, Region, view_arrays
 from .layout import Arrays, Fields
 
-# A smaller array is copied, so that keeping a batch's rewards does not keep its images.
-LEND_FROM = 2**20
+# A smaller array is copied and not lent, so that a user who keeps a batch's rewards does not keep its images.
+_SMALLEST_LOAN_BYTES = 2**20
+
+
+class SharedBatch(NamedTuple):
+    """One batch's memory: the region to tell the workers of, and the caller's view of it."""
+
+    region: Region
+    arrays: Arrays
 
 
 class SharedBatches:
-    """Large arrays are lent without a copy, and a slab is filled again only when nothing refers to it.
+    """Room for three batches of `[num_envs, num_steps]`.
 
-    Two can be out at once, as a `for` loop holds one batch while it asks for the next. If the caller
-    keeps both, a third is filled and copied. One that is out when the caller forks is never filled again, since
-    the child shares it.
+    Two of them can be lent to the user, since a `for` loop holds one batch while it asks for the next. A lent one is
+    filled again only when nothing refers to it. If the user keeps both, the spare one is filled, and then copied.
     """
 
-    def __init__(self, arena: Arena, fields: Fields, *leading: int) -> None:
-        self._fields, self._leading = fields, leading
-        self._regions = [arena.allocate_arrays(fields, *leading) for _ in range(3)]
-        self._maps = {region: region.map(arena.descriptor) for region in self._regions}
-        self._loans: dict[Region, weakref.ref[Any]] = {}
-        self._forked: list[Any] = []  # loans that a child process may be reading, held so that none is filled again
-        _open_slabs().add(self)
+    def __init__(self, arena: Arena, fields: Fields, num_envs: int, num_steps: int) -> None:
+        self._fields = fields
+        self._shape = (num_envs, num_steps)
+        regions = [arena.allocate_arrays(fields, *self._shape) for _ in range(3)]
+        *self._lendable, self._spare = regions
+        self._maps = {region: region.map(arena.descriptor) for region in regions}
+        # Every view of a region, and so every tensor, refers to the one array of bytes that is watched here.
+        self._loans: dict[Region, weakref.ref[Array]] = {}
+        self._held_loans: list[Array | None] = []
+        _instances().add(self)
 
-    def open(self) -> tuple[Region, Arrays]:
-        region = next(r for r in self._regions if r not in self._loans or self._loans[r]() is None)
-        memory = np.frombuffer(self._maps[region], np.uint8)  # every view of it, and so every tensor, refers to this
-        if region != self._regions[-1]:
+    def take_free(self) -> SharedBatch:
+        region = next((region for region in self._lendable if not self._is_lent(region)), self._spare)
+        memory = np.frombuffer(self._maps[region], np.uint8)
+        if region != self._spare:
             self._loans[region] = weakref.ref(memory)
-        return region, view_arrays(memory, self._fields, *self._leading)
+        return SharedBatch(region, view_arrays(memory, self._fields, *self._shape))
+
+    def _is_lent(self, region: Region) -> bool:
+        loan = self._loans.get(region)
+        return loan is not None and loan() is not None
 
     def hand_over(self, region: Region, arrays: Arrays) -> Arrays:
-        lendable = region != self._regions[-1]
-        return {key: a if lendable and a.nbytes >= LEND_FROM else a.copy() for key, a in arrays.items()}
+        """Return arrays of that region in a form that the user may keep."""
+        owned = {}
+        for key, array in arrays.items():
+            can_lend = region != self._spare and array.nbytes >= _SMALLEST_LOAN_BYTES
+            owned[key] = array if can_lend else array.copy()
+        return owned
 
-    def keep_loans(self) -> None:
-        self._forked = [loan() for loan in self._loans.values()]
+    def hold_loans(self) -> None:
+        """Never fill those batches again that are lent now."""
+        self._held_loans = [loan() for loan in self._loans.values()]
 
 
 @functools.cache
-def _open_slabs() -> weakref.WeakSet[SharedBatches]:
-    def before_fork() -> None:
-        for slabs in every:
-            slabs.keep_loans()
+def _instances() -> weakref.WeakSet[SharedBatches]:
+    """All of them in this process. A child that the user forks shares their lent batches, and may read them later."""
+    instances: weakref.WeakSet[SharedBatches] = weakref.WeakSet()
 
-    every: weakref.WeakSet[SharedBatches] = weakref.WeakSet()
+    def before_fork() -> None:
+        for batches in instances:
+            batches.hold_loans()
+
     os.register_at_fork(before=before_fork)
-    return every
+    return instances

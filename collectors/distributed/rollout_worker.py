@@ -9,10 +9,11 @@ import torch
 
 from ...common.keys import Values
 from ...specs.errors import EnvError
-from ..batches.layout import Arrays, Layout, numeric
+from ..batches.layout import Arrays, Layout, numeric_fields
 from ..batches.packing import pack, unpack
 from ..batches.rollout_buffer import interrupt
-from ..batches.segment import Segment, as_array, from_tensordict
+from ..batches.segment import Segment
+from ..batches.tensordicts import as_arrays, from_tensordict
 from ..env_groups.group import Call, EnvMetadata
 from ..env_groups.shard import EnvShard, Seeding
 from ..inference.policy_copies import PolicyCopy
@@ -164,19 +165,19 @@ class RolloutWorker:
         region, start = request.slab
         if region not in self._slabs:
             assert self._context.arena is not None
-            memory, fields = region.map_bytes(self._context.arena), numeric(self._envs.layout.row)
+            memory, fields = region.map_bytes(self._context.arena), numeric_fields(self._envs.layout.row)
             whole = view_arrays(memory, fields, self._size, start + request.steps)
             self._slabs[region] = {key: array[self._rows] for key, array in whole.items()}
         return {key: array[:, start:] for key, array in self._slabs[region].items()}
 
     def _reply(self, segment: Segment, out: Arrays) -> Reply:
         assert self._sampler is not None
-        values = {key: as_array(value) for key, value in segment.values.items()}
+        values = as_arrays(segment.values)
         if out:
             unpack(values, out)
         elif type(self._sampler).collect is Sampler.collect:  # an override may have changed the observations
             values = pack(values, self._envs.layout)
-        state = {key: as_array(value) for key, value in (self._sampler._runner._state or {}).items()}
+        state = as_arrays(self._sampler._runner._state or {})
         return Reply(Segment(values, segment.episodes), self._sampler._begun, state)
 
     def close(self) -> None:

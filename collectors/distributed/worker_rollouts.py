@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from ...specs import SpecRegistry
-from ..batches.joining import join
-from ..batches.layout import numeric
+from ..batches.joining import join_envs, join_times
+from ..batches.layout import numeric_fields
 from ..batches.packing import unpack
-from ..batches.segment import Segment, as_array
+from ..batches.segment import Segment
 from ..batches.shared_batches import SharedBatches
+from ..batches.tensordicts import as_arrays
 from ..env_groups.shard import EnvShard, Seeding
 from ..inference.forward import CopySettings, plain_module
 from ..inference.policy_copies import PolicySender, snapshot
@@ -87,8 +88,8 @@ class RolloutWorkers(EnvWorkers):
             self._weights = self._broadcast(self._sender.memory)
         if self._slabs is None:  # also if the workers cannot reach them: new memory is several times slower to fill
             with contextlib.nullcontext(arena) if arena else contextlib.closing(Arena()) as memory:
-                self._slabs = SharedBatches(memory, numeric(self.layout.row), len(self.share), request.steps)
-        self._region, self._out = self._slabs.open()
+                self._slabs = SharedBatches(memory, numeric_fields(self.layout.row), len(self.share), request.steps)
+        self._region, self._out = self._slabs.take_free()
         self._parts: list[list[tuple[int, Reply]]] = [[] for _ in self.slots]  # each with its number of rows
         self.pool.submit({slot: self._collecting(slot) for slot in self.slots})
 
@@ -98,7 +99,7 @@ class RolloutWorkers(EnvWorkers):
         request = request._replace(
             steps=request.steps - start,
             begun=parts[-1][1].begun if parts else request.begun[rows].copy(),
-            state={key: as_array(value[rows].clone()) for key, value in request.state.items()},
+            state=as_arrays({key: value[rows].clone() for key, value in request.state.items()}),
             slab=None if self.pool.backend.arena is None else (self._region, start),
         )
         pickled = self._sender.pickle_for(slot) if self._sender and self._weights is not None else None
@@ -131,14 +132,14 @@ class RolloutWorkers(EnvWorkers):
                 episodes += [(row + start * (row >= 0), fields) for row, fields in segment.episodes]
                 start += count
             values.append(
-                join([{k: v for k, v in part.segment.values.items() if v is not None} for _, part in parts], 1)
+                join_times([{k: v for k, v in part.segment.values.items() if v is not None} for _, part in parts])
             )
         shared = {key: self._out[key] for key, value in last[0].segment.values.items() if value is None}
         assert self._slabs is not None
         shared = self._slabs.hand_over(self._region, shared)
         self._parts, self._out = [], {}
-        begun, state = np.concatenate([reply.begun for reply in last]), join([reply.state for reply in last], 0)
-        return Reply(Segment(shared | join(values, 0), episodes), begun, state)
+        begun, state = np.concatenate([reply.begun for reply in last]), join_envs([reply.state for reply in last])
+        return Reply(Segment(shared | join_envs(values), episodes), begun, state)
 
     def _last_known(self, slot: int) -> Saved:
         groups, saved = self._known[slot]

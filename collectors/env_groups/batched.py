@@ -18,7 +18,8 @@ from ...specs.versions import modules_of
 from ..adapters.gymnasium_vector import VectorAdapter, build_vector, final_of
 from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
-from ..batches.observations import join_leaves, numbers_of, pick, read_mask, to_batch
+from ..batches.nesting import join_leaves, pick_leaf
+from ..batches.observations import as_numbers, to_batch_form
 from ..processes.heartbeat import ITEM, Heartbeat
 from .attributes import set_attrs
 from .group import DISABLED, MODES, NEXT_STEP, SAME_STEP, BatchSizeError, Call, EnvMetadata, Group
@@ -106,7 +107,9 @@ class BatchedEnvGroup(Group):
 
     def _begin(self, rows: Mapping[int, int], observation: Any, info: Mapping[str, Any], count: int) -> None:
         for leaf in self.leaves:
-            self.arrays[leaf.key][list(rows)] = _rows(to_batch(leaf, pick(observation, leaf), (count,)), rows.values())
+            self.arrays[leaf.key][list(rows)] = _rows(
+                to_batch_form(leaf, pick_leaf(observation, leaf), (count,)), rows.values()
+            )
         self._write_masks((), rows, observation, info)
         for index in rows:
             self.begin_episode(index)
@@ -120,12 +123,12 @@ class BatchedEnvGroup(Group):
         if len(result) != 5:
             raise BadDataError(f"it returned {len(result)} values, but gymnasium's step returns 5")
         observation, reward, self.terminated[:], self.truncated[:], info = result
-        if (reward := numbers_of("reward", reward)).size != self.rewards.size:
+        if (reward := as_numbers("reward", reward)).size != self.rewards.size:
             raise BadDataError(f"reward has shape {reward.shape}, but the specs say {self.rewards.shape}")
         self.rewards[...] = reward.reshape(self.rewards.shape)
         done: list[int] = (self.terminated | self.truncated).nonzero()[0].tolist()
         for leaf in self.leaves:
-            self.arrays["next", *leaf.key][...] = to_batch(leaf, pick(observation, leaf), (self.size,))
+            self.arrays["next", *leaf.key][...] = to_batch_form(leaf, pick_leaf(observation, leaf), (self.size,))
         if self.has_mask:
             self._write_masks(("next",), {index: index for index in range(self.size)}, observation, info, done)
         elif info and MASK[0] in info:
@@ -167,16 +170,16 @@ class BatchedEnvGroup(Group):
             for index, row in rows.items():
                 self.progress.slots[ITEM] = index
                 own = unbatch(masks, row)
-                self.arrays[prefix + MASK][index] = read_mask(self.layout, own, own, index in done)
+                (self.masks.write_next if prefix else self.masks.write_current)(index, own, own, index in done)
 
     def _write_final(self, index: int, info: Mapping[str, Any]) -> dict[str, Any]:
         """Replace what belongs to the new episode with the old one's end, and return its info."""
         self.progress.slots[ITEM] = index
         observation, final = final_of(info, index)
         for leaf in self.leaves:
-            self.arrays["next", *leaf.key][index] = to_batch(leaf, pick(observation, leaf))
+            self.arrays["next", *leaf.key][index] = to_batch_form(leaf, pick_leaf(observation, leaf))
         if self.has_mask:
-            self.arrays["next", *MASK][index] = read_mask(self.layout, observation, final, final=True)
+            self.masks.write_next(index, observation, final, final=True)
         return dict(snapshot(final))
 
     def targets(self, indices: Sequence[int]) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from ...common.global_rng import get_global_rng_state, set_global_rng_state
 from ...common.keys import Key
 from ...specs.source import import_code
-from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
+from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric_fields
 from ..processes.backend import WorkerContext
 from ..processes.shared_memory import Region, view_arrays
 from .attributes import EnvCommand
@@ -61,7 +61,7 @@ class EnvWorker:
             assert self._context.arena is not None
             texts = {key: field for key, field in layout.step.items() if field.dtype == object}
             self._texts = [key for key in texts if key in layout.row]
-            whole = view_arrays(shared.map_bytes(self._context.arena), numeric(layout.step), self._size)
+            whole = view_arrays(shared.map_bytes(self._context.arena), numeric_fields(layout.step), self._size)
             shared = allocate(texts, self.group.size)
             shared |= {key: array[self._rows] for key, array in whole.items()}
         self._actions = {leaf.key: shared[leaf.key] for leaf in layout.action}

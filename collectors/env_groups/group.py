@@ -18,7 +18,8 @@ from ...specs.errors import BadDataError, EnvError, env_error
 from ...specs.leaves import MASK, Array, Leaf
 from ..batches.copying import snapshot
 from ..batches.layout import IS_INIT, NEEDS_RESET, RETURNS, REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
-from ..batches.observations import not_finite
+from ..batches.masks import MaskWriter
+from ..batches.observations import not_finite_error
 from ..processes.heartbeat import CALL, ITEM, RUNNING, Heartbeat
 from .attributes import EnvCommand, lacks, owner_of, perform
 from .infos import Columns, InfoPicker
@@ -113,6 +114,7 @@ class Group(ABC):
     def bind(self, layout: Layout, arrays: Arrays) -> None:
         """Take the arrays to write to. Subclasses write the first observations."""
         self.layout, self.arrays, self.bound = layout, arrays, True
+        self.masks = MaskWriter(layout, arrays)
         self.has_mask = leaves_of(layout.specs).mask is not None
         self.watch([leaf for leaf in layout.observation if not (self.has_mask and leaf.key == MASK)])
         self.terminated, self.truncated = arrays[TERMINATED][:, 0], arrays[TRUNCATED][:, 0]
@@ -169,7 +171,7 @@ class Group(ABC):
             finite = np.isfinite(array) if array.dtype == leaf.dtype else np.abs(array) <= _LARGEST
             if np.count_nonzero(finite) != finite.size:
                 self._blame(~finite)
-                error, agents = not_finite(leaf, array[~finite][0]), self.layout.specs.groups.get(leaf.key[0])
+                error, agents = not_finite_error(leaf, array[~finite][0]), self.layout.specs.groups.get(leaf.key[0])
                 raise BadDataError(f"agent {agents[np.argwhere(~finite)[0, 1]]!r}: {error}") if agents else error
 
     def _blame(self, bad: Array) -> None:

@@ -12,7 +12,7 @@ from ...common.keys import Key, info_at
 from ...specs.errors import BadDataError
 from ..batches.copying import snapshot
 from ..batches.layout import Arrays
-from ..batches.observations import numbers_of
+from ..batches.observations import as_numbers
 
 _SCALARS = frozenset([bool, int, float, str, np.bool_, np.int32, np.int64, np.float32, np.float64])
 
@@ -40,7 +40,7 @@ class InfoPicker:
             self.seen.update(_names(info))
 
     def _fitted(self, key: Key, value: Any) -> tuple[Any, Any]:
-        array = numbers_of(name := f"info[{'.'.join(key)!r}], named in info_keys,", value)
+        array = as_numbers(name := f"info[{'.'.join(key)!r}], named in info_keys,", value)
         array = array.reshape(()) if array.size == 1 else array
         if key in self.missing and array.shape:
             self._shapes[key], self._values[key] = array.shape, np.full((self._size, *array.shape), np.nan)

@@ -24,7 +24,7 @@ from ..adapters.pettingzoo_env import PettingZooAdapter
 from ..batches.actions import split_actions
 from ..batches.copying import snapshot
 from ..batches.layout import RETURNS, Arrays, Layout
-from ..batches.observations import numbers_of, observation_writer, read_mask
+from ..batches.observations import as_numbers, observation_writer
 from ..processes.heartbeat import ITEM, Heartbeat
 from .attributes import EnvCommand, perform, set_attrs
 from .env_generators import Generators
@@ -112,7 +112,7 @@ class SerialEnvGroup(Group):
 
     def step(self, mode: AutoresetMode, actions: Arrays) -> None:
         self._touched = True
-        each = split_actions(self.layout, actions, self.size)
+        each = split_actions(self.layout, actions)
         self.progress.begin(Call.STEP)
         slots, players, write, scalars = self.progress.slots, self.players, self._write_next, self._scalars
         extras, infos = self.has_mask or self.picker, self.infos is not None
@@ -157,7 +157,7 @@ class SerialEnvGroup(Group):
                 f"it returned {got}, but gymnasium's step returns 5: observation, reward, terminated, "
                 "truncated and info"
             )
-        reward = numbers_of("reward", result[1])
+        reward = as_numbers("reward", result[1])
         if reward.size != self.rewards.shape[1]:
             mend = "a wrapper that makes it one number must set its own reward_space to None"
             raise BadDataError(
@@ -169,7 +169,7 @@ class SerialEnvGroup(Group):
 
     def _write_extras(self, index: int, observation: Any, info: Any, final: bool, mode: AutoresetMode) -> None:
         if self.has_mask:
-            self.arrays["next", *MASK][index] = read_mask(self.layout, observation, info, final)
+            self.masks.write_next(index, observation, info, final)
         elif info and info.get(MASK[0]) is not None:
             self.refuse_late_mask()
         if self.picker:
@@ -216,7 +216,7 @@ class SerialEnvGroup(Group):
     def _show(self, index: int, observation: Any, info: Mapping[str, Any], final: bool = False) -> None:
         self._write(index, observation)
         if self.has_mask:
-            self.arrays[MASK][index] = read_mask(self.layout, observation, info, final)
+            self.masks.write_current(index, observation, info, final)
 
     def targets(self, indices: Sequence[int]) -> list[Any]:
         self._touched = True
@@ -261,7 +261,7 @@ class SerialEnvGroup(Group):
             self._generators[index].restore(origin)
         if entry["episodes"] or operations[-1] or entry.get("options") is not None:
             self._reset(index, origin if isinstance(origin, int) else None, entry.get("options"))
-        actions = split_actions(self.layout, entry["actions"], steps)
+        actions = split_actions(self.layout, entry["actions"])
         for step in range(steps + 1):
             self.progress.begin(Call.STEP, index)
             for operation in operations.get(step, ()):

@@ -14,7 +14,8 @@ from ...common.files import new_output
 from ...common.keys import Values
 from ...specs.registry import EnvLike
 from ..batches.rollout_buffer import interrupt
-from ..batches.segment import complete, to_tensordict
+from ..batches.segment import complete
+from ..batches.tensordicts import to_tensordict
 from .dataset import DatasetWriter
 from .episode_env import CAPPED
 from .episodes import plan_episodes, play_episodes
@@ -60,7 +61,7 @@ def collect_episodes(
         number, values = found.popitem()
         for key, value in values.items():
             batch[key][number, : value.shape[1]] = value[0]
-    return to_tensordict(batch, shape, time=True, groups=groups)
+    return to_tensordict(batch, shape, groups)
 
 
 def _blank(like: Any, shape: tuple[int, int]) -> Any:

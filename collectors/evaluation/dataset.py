@@ -15,7 +15,8 @@ from ...common.imports import require
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import MASK
 from ..batches.layout import REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
-from ..batches.observations import join_leaves, spaces_of, to_env
+from ..batches.nesting import action_space_of, join_leaves, observation_space_of
+from ..batches.observations import to_env_form
 from .episode_env import CAPPED
 from .episodes import EpisodePlan
 from .trajectories import Trajectory
@@ -57,7 +58,11 @@ class DatasetWriter:
         self._folder.mkdir()
         try:
             storage = self._minari.dataset.minari_storage.MinariStorage.new(
-                self._folder / "data", *spaces_of(layout.specs), _env_spec(self._plan), jpeg_encoding=False
+                self._folder / "data",
+                observation_space_of(layout.specs),
+                action_space_of(layout.specs),
+                _env_spec(self._plan),
+                jpeg_encoding=False,
             )
         except NotImplementedError as error:
             raise ValueError(f"Minari cannot store this env's spaces: {error}") from None
@@ -74,7 +79,8 @@ class DatasetWriter:
         specs, rewards = layout.specs, arrays[REWARDS]
         leaves = [leaf for leaf in layout.observation if leaf.key != MASK or leaves_of(specs).mask is None]
         observed = (
-            list(map(str, seen(leaf.key))) if leaf.kind == "text" else to_env(leaf, seen(leaf.key)) for leaf in leaves
+            list(map(str, seen(leaf.key))) if leaf.kind == "text" else to_env_form(leaf, seen(leaf.key))
+            for leaf in leaves
         )
         taken = (
             list(map(str, arrays[leaf.key])) if leaf.kind == "text" else arrays[leaf.key] for leaf in layout.action

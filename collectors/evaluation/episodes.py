@@ -17,7 +17,7 @@ from ...common.transform_statistics import with_frozen_statistics
 from ...specs import EnvSpecs, SpecRegistry
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
-from ..batches.joining import join
+from ..batches.joining import join_envs
 from ..env_groups.group import DISABLED, Ended
 from ..env_groups.shard import EnvShard, Seeding, arrange, is_list
 from ..inference.forward import Call, in_eval_mode
@@ -152,7 +152,7 @@ class _FixedRows:
                 return call(inputs)
             parts = [call({key: _rows(value, envs) for key, value in inputs.items()}) for envs in self._envs]
             return {
-                key: _rows(value, self._seats) for key, value in (join(parts, 0) if parts[1:] else parts[0]).items()
+                key: _rows(value, self._seats) for key, value in (join_envs(parts) if parts[1:] else parts[0]).items()
             }
 
         return in_fixed_rows

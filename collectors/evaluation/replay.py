@@ -24,7 +24,7 @@ from ...specs.registry import EnvLike
 from ...specs.store import MALFORMED
 from ...specs.versions import installed_version
 from ..batches.layout import Layout
-from ..batches.observations import join_leaves
+from ..batches.nesting import join_leaves
 from ..env_groups.attributes import set_attrs
 from ..env_groups.serial import player_of
 from .episode_env import build_single

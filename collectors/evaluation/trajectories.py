@@ -9,9 +9,9 @@ import numpy as np
 
 from ...common.keys import Values
 from ...specs.leaves import Array
-from ..batches.joining import join
+from ..batches.joining import join_envs
 from ..batches.layout import NEEDS_RESET, REWARDS, Arrays, Layout
-from ..batches.segment import as_array
+from ..batches.tensordicts import as_arrays
 from ..env_groups.group import Ended
 from ..runner import PolicyRunner
 
@@ -36,7 +36,7 @@ class Steps:
 
     def begin(self, outputs: Values) -> None:
         self._row = {key: self._arrays[key].copy() for key in self._before}
-        self._outputs = {key: as_array(value) for key, value in outputs.items()}
+        self._outputs = as_arrays(outputs)
 
     def end(self, ended: Sequence[Ended], numbers: Array) -> None:
         """`numbers` are those of each env's episode."""
@@ -46,7 +46,7 @@ class Steps:
             if env in finished or not self._arrays[NEEDS_RESET][env]:
                 steps.append((_own(row, env), _own(self._outputs, env)))
         for env, episode in finished.items():
-            arrays, outputs = (join(part, 0) for part in zip(*self._episodes[env], strict=True))
+            arrays, outputs = (join_envs(part) for part in zip(*self._episodes[env], strict=True))
             self._episodes[env] = []
             self._runner._finish(outputs)
             self._keep(Trajectory(int(numbers[env]), self._layout, arrays, outputs, episode))

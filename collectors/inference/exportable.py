@@ -14,10 +14,11 @@ from ...common.keys import Values
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import MASK, Array, Leaf
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
-from ..batches.observations import join_leaves, pick, to_env
-from ..batches.segment import to_tensordict
+from ..batches.masks import find_masked_actions
+from ..batches.nesting import join_leaves, pick_leaf
+from ..batches.observations import to_env_form
+from ..batches.tensordicts import to_tensordict
 from .forward import plain_module
-from .random_actions import masks_of
 
 
 class ExportablePolicy(torch.nn.Module):
@@ -39,7 +40,7 @@ class ExportablePolicy(torch.nn.Module):
         self.output_names = [leaf.name for leaf in layout.action] + [f"next.{name}" for name in states]
 
     def forward(self, observation: Any, *others: Tensor) -> Any:
-        inputs = {leaf.key: _from_env(leaf, pick(observation, leaf)) for leaf in self._leaves}
+        inputs = {leaf.key: _from_env(leaf, pick_leaf(observation, leaf)) for leaf in self._leaves}
         first = next(iter(inputs.values()))
         if self._source == "observation":
             parts = [inputs[leaf.key].reshape(first.shape[0], -1) for leaf in self._leaves if leaf.path[:1] == MASK]
@@ -58,14 +59,14 @@ class ExportablePolicy(torch.nn.Module):
         from torchrl.modules import set_recurrent_mode
 
         own = {key: value.clone() for key, value in inputs.items()}
-        data = to_tensordict(own, inputs[IS_INIT].shape[:1], groups=leaves_of(self._layout.specs).groups)
+        data = to_tensordict(own, inputs[IS_INIT].shape[:1], leaves_of(self._layout.specs).groups)
         with set_exploration_type(ExplorationType.DETERMINISTIC), set_recurrent_mode(False):
             return data if (result := self.policy(data)) is None else result
 
     def example(self, size: int, rng: np.random.Generator) -> tuple[Any, Any, tuple[Any, ...]]:
         """Random observations and their mask for `PolicyRunner.act`, and the same as inputs that begin episodes."""
         observation, mask = sample(self._layout, size, rng)
-        tensors = _nested({leaf.path: torch.from_numpy(pick(observation, leaf)) for leaf in self._leaves})
+        tensors = _nested({leaf.path: torch.from_numpy(pick_leaf(observation, leaf)) for leaf in self._leaves})
         state = (value.new_zeros((size, *value.shape[1:])) for value in self._state.values())
         return observation, mask, (tensors, *([] if mask is None else [torch.from_numpy(mask)]), *state)
 
@@ -105,11 +106,13 @@ def sample(layout: Layout, size: int, rng: np.random.Generator) -> tuple[Any, Ar
     for leaf in layout.observation:
         values[leaf.key] = _sample_leaf(leaf, size, rng)
         if MASK[0] in leaf.key:
-            values[leaf.key][..., next((m.segments for m in masks_of(layout) if m.key == leaf.key), 0)] = 1
+            values[leaf.key][
+                ..., next((m.choice_starts for m in find_masked_actions(layout) if m.key == leaf.key), 0)
+            ] = 1
     if source:
         mask = values.pop(MASK)
     leaves: Sequence[Leaf] = [leaf for leaf in layout.observation if leaf.key in values]
-    observation = join_leaves(layout.specs.observation_space, leaves, (to_env(x, values[x.key]) for x in leaves))
+    observation = join_leaves(layout.specs.observation_space, leaves, (to_env_form(x, values[x.key]) for x in leaves))
     return observation, mask if source == "info" else None
 
 

@@ -21,7 +21,7 @@ from ...common.keys import Values, as_key
 from ...policies.interface import ActingNetwork, BuiltInPolicy
 from ...specs.env_specs import leaves_of
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
-from ..batches.segment import from_tensordict, to_tensordict
+from ..batches.tensordicts import from_tensordict, to_tensordict
 
 GENERATORS = (np.random.BitGenerator, random.Random, torch.Generator)
 Call = Callable[[Values], Values]  # leaves its inputs alone, and its outputs are new
@@ -119,7 +119,7 @@ class _TensorDictCall:
         given = {key: _copy(value) for key, value in inputs.items()}
         for flag in self._flags:
             given[flag] = torch.zeros_like(inputs[IS_INIT])
-        data = to_tensordict(given, inputs[IS_INIT].shape[:1], groups=self._groups)
+        data = to_tensordict(given, inputs[IS_INIT].shape[:1], self._groups)
         try:
             result = self._policy(data)
         except Exception as error:

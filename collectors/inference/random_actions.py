@@ -3,49 +3,14 @@
 from __future__ import annotations
 
 import copy
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ...specs.env_specs import leaves_of
-from ...specs.leaves import MASK, Array, Key, Leaf
+from ...specs.leaves import Array, Leaf
 from ..batches.layout import Arrays, Layout
-
-
-class Masked(NamedTuple):
-    """An action mask that fits its actions: the env's, or a group's."""
-
-    key: Key
-    columns: dict[Key, slice]  # of each discrete action
-    segments: list[int]  # where each categorical choice starts
-
-
-def masks_of(layout: Layout) -> list[Masked]:
-    masks, specs = [], layout.specs
-    for prefix, own in [((), specs), *(((group,), specs.of_agent(group)) for group in specs.groups)]:
-        actions = [leaf for leaf in leaves_of(own).action if leaf.choices]
-        starts = np.cumsum([0, *(size for leaf in actions for size in leaf.choices)]).tolist()
-        if actions and any(leaf.key == MASK and leaf.shape == (starts[-1],) for leaf in leaves_of(own).observation):
-            edges = itertools.pairwise(np.cumsum([0, *(sum(leaf.choices) for leaf in actions)]).tolist())
-            columns = {prefix + leaf.key: slice(*edge) for leaf, edge in zip(actions, edges, strict=True)}
-            masks.append(Masked(prefix + MASK, columns, starts[:-1]))
-    return masks
-
-
-def mask_checker(layout: Layout, arrays: Arrays, first: int) -> Callable[[], None] | None:
-    def check() -> None:
-        for key, _, segments in masks:
-            if not (possible := np.logical_or.reduceat(arrays[key], segments, axis=-1)).all():
-                env, place, *_ = np.argwhere(~possible)[0]
-                agent = f", agent {layout.specs.groups[key[0]][place]!r}" if key[1:] else ""
-                mend = ". For a game of turns, use rollspec.envs.TwoPlayer." * bool(agent)
-                raise ValueError(
-                    f"env {first + env}{agent}: action_mask allows no action, though the episode has not ended{mend}"
-                )
-
-    return check if (masks := masks_of(layout)) else None
+from ..batches.masks import find_masked_actions
 
 
 class RandomActions:
@@ -56,7 +21,9 @@ class RandomActions:
 
     def __init__(self, layout: Layout, rng: np.random.Generator, rows: slice, total: int) -> None:
         self._leaves, self._rows, self._total = layout.action, rows, total
-        self._masks = {key: (mask.key, own) for mask in masks_of(layout) for key, own in mask.columns.items()}
+        self._masks = {
+            key: (mask.key, own) for mask in find_masked_actions(layout) for key, own in mask.columns.items()
+        }
         self._rng, self._groups = rng, layout.specs.groups
 
     def __call__(self, arrays: Arrays) -> tuple[Arrays, Array]:

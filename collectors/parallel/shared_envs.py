@@ -11,8 +11,8 @@ from gymnasium.vector import AutoresetMode
 
 from ...common.global_rng import RngScope
 from ...specs import SpecRegistry
-from ..batches.joining import join
-from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric
+from ..batches.joining import join_envs
+from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric_fields
 from ..env_groups.attributes import EnvCommand
 from ..env_groups.env_worker import EnvWorker
 from ..env_groups.group import MODES, SAME_STEP, Call, Ended
@@ -70,7 +70,7 @@ class SharedEnvs(EnvWorkers):
 
     def bind(self, layout: Layout) -> None:
         self._shared: Region | Arrays
-        fields, size = numeric(layout.step), len(self.share)
+        fields, size = numeric_fields(layout.step), len(self.share)
         self.arrays = self._shared = allocate(layout.step, size)
         self._text_actions = []
         if (arena := self.pool.backend.arena) is not None:
@@ -108,7 +108,7 @@ class SharedEnvs(EnvWorkers):
 
     def picked(self, slots: Collection[int]) -> Arrays:
         """The last step's `info_keys`."""
-        return join([self._picked[slot] for slot in slots], 0)
+        return join_envs([self._picked[slot] for slot in slots])
 
     def set_mode(self, autoreset: AutoresetMode, with_infos: bool = False) -> None:
         """How steps go from now on. An env that cannot reset in the same step spends its next on that."""
