@@ -27,7 +27,7 @@ class Lane:
         self.span = slice(envs.rows(slots[0]).start, envs.rows(slots[-1]).stop)
         self.first, self.size = share.first + self.span.start, self.span.stop - self.span.start
         arrays = self._arrays = {key: array[self.span] for key, array in envs.arrays.items()}
-        resident = envs.local_group.adapter.resident if share.borrowed and share.sources[0].recipe.batched else None
+        resident = envs.local_group.resident if share.borrowed and share.sources[0].recipe.batched else None
         self._staging = staging_for(envs.layout, arrays, runner._device, resident)
         self._writers = runner._writers(arrays, self.first)
         self._masks = find_masked_actions(envs.layout)

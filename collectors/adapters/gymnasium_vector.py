@@ -1,25 +1,23 @@
-"""Vector envs of other libraries, each behind one small adapter."""
+"""Adapters for gymnasium vector envs: one for any of them, and one for each kind that is known to differ."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium import Wrapper
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import vector as wrappers
 
-from ...specs import EnvSource
 from ...specs.errors import BadDataError
-from ...specs.live_envs import check_kind, check_reset, is_torchrl, layers, unbatch
+from ...specs.live_envs import check_reset, layers, unbatch
 from ..batches.copying import snapshot
+from .interfaces import Info, Seeds, VectorAdapter, VectorReset
 
-# Wrappers that remember nothing between steps, and so do not mind a reset of some envs.
-_STATELESS = (
+# These remember nothing between steps, and so do not mind a reset of only some members.
+_STATELESS_WRAPPERS = (
     wrappers.TransformAction,
     wrappers.TransformObservation,
     wrappers.TransformReward,
@@ -27,161 +25,151 @@ _STATELESS = (
     wrappers.VectorizeTransformObservation,
     wrappers.VectorizeTransformReward,
 )
-Seeds = Sequence[int | None]
 
 
-class VectorAdapter:
-    """Any gymnasium vector env. One that is not known to take `reset_mask` may ignore it, and reset every env."""
-
-    knows_reset_mask = False
-    seeded_when_built = False
-    resident: dict[Any, Any] | None = None  # observations that stay on a device, keyed as the batch is
-    warning: str | None = None
+class GymnasiumVectorAdapter(VectorAdapter):
+    """Any gymnasium vector env. `kwargs` are those that it was built with, as far as they are known."""
 
     def __init__(self, env: Any, kwargs: Mapping[str, Any]) -> None:
-        """`kwargs` are those that it was built with, as far as they are known."""
-        *self.wrappers, self.core = layers(env)
-        self.kwargs = {**(getattr(getattr(self.core, "spec", None), "kwargs", None) or {}), **kwargs}
-        self.env, self.size = env, env.num_envs
-        # The attribute comes first: some vector envs write theirs into metadata that the whole class shares.
-        if (mode := getattr(self.core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")) is None:
-            raise BadDataError('this vector env does not say how it resets. Set its metadata["autoreset_mode"].')
-        self.mode = AutoresetMode(mode)
+        *self._wrappers, self._core = layers(env)
+        registered = getattr(getattr(self._core, "spec", None), "kwargs", None)
+        self._kwargs = {**(registered or {}), **kwargs}
+        super().__init__(env, env.num_envs, _autoreset_mode_of(env, self._core))
 
-    @property
-    def resets_singly(self) -> bool:
-        known = self.knows_reset_mask and all(isinstance(wrapper, _STATELESS) for wrapper in self.wrappers)
-        return known or self.mode is AutoresetMode.DISABLED
+    def reset(self, seeds: Seeds, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        keywords = {}
+        if any(seed is not None for seed in seeds):
+            keywords["seed"] = self._seed_argument(seeds)
+        if options is not None:
+            keywords["options"] = options
+        return check_reset(self.env.reset(**keywords))
 
-    def reset(self, seeds: Seeds, options: dict[str, Any] | None = None) -> tuple[Any, Mapping[str, Any]]:
-        keywords = {} if all(seed is None for seed in seeds) else {"seed": self.seed_argument(seeds)}
-        return check_reset(self.env.reset(**keywords, **({} if options is None else {"options": options})))
-
-    def seed_argument(self, seeds: Seeds) -> Any:
+    def _seed_argument(self, seeds: Seeds) -> Any:
+        """A single number is all that every vector env takes."""
         return next(seed for seed in seeds if seed is not None)
-
-    def reset_some(self, seeds: Mapping[int, int | None], options: dict[str, Any] | None) -> tuple[Any, Any, Any]:
-        """Return the observations, the infos, and the row in those of each env that was reset."""
-        mask = np.zeros(self.size, bool)
-        mask[list(seeds)] = True
-        result = self.reset([seeds.get(index) for index in range(self.size)], {**(options or {}), "reset_mask": mask})
-        return *result, {index: index for index in seeds}
 
     def step(self, actions: Any) -> Any:
         return self.env.step(actions)
 
-    def keep_on_device(self) -> None:
-        """Leave the observations in `resident`, if they are on a device."""
+    @property
+    def can_reset_finished_members(self) -> bool:
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            return True
+        return self.takes_reset_mask and all(isinstance(wrapper, _STATELESS_WRAPPERS) for wrapper in self._wrappers)
 
-    def holder(self, index: int) -> Any:
-        """What holds a member's attributes: itself where it can be reached, or else the whole vector env."""
+    def attribute_holder(self, index: int) -> Any:
         return self.env
 
     def close(self) -> None:
         self.env.close()
 
 
-class _Async(VectorAdapter):
-    """Also rollspec's own vector env."""
+def _autoreset_mode_of(env: Any, core: Any) -> AutoresetMode:
+    # The attribute comes first, since some vector envs write their mode into metadata that the whole class shares.
+    mode = getattr(core, "autoreset_mode", None)
+    if mode is None:
+        mode = env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise BadDataError('this vector env does not say how it resets. Set its metadata["autoreset_mode"].')
+    return AutoresetMode(mode)
+
+
+class AsyncAdapter(GymnasiumVectorAdapter):
+    """Gymnasium's `AsyncVectorEnv`, and rollspec's own `VectorEnv`."""
 
     @property
-    def knows_reset_mask(self) -> bool:  # type: ignore[override]
+    def takes_reset_mask(self) -> bool:
         # Without shared memory, gymnasium's workers forget that they were reset, and reset again at the next step.
-        return bool(getattr(self.core, "shared_memory", True))
+        return super().takes_reset_mask or bool(getattr(self._core, "shared_memory", True))
 
-    def seed_argument(self, seeds: Seeds) -> Any:
+    def _seed_argument(self, seeds: Seeds) -> Any:
         return list(seeds)
 
 
-class _Sync(_Async):
+class SyncAdapter(AsyncAdapter):
+    """Gymnasium's `SyncVectorEnv`, whose members can be reached."""
+
+    def __init__(self, env: Any, kwargs: Mapping[str, Any]) -> None:
+        super().__init__(env, kwargs)
+        self._copying_members = [_CopyFinalStep(member) for member in self._core.envs]
+
     def step(self, actions: Any) -> Any:
-        if self.mode is not AutoresetMode.SAME_STEP:
+        if self.autoreset_mode is not AutoresetMode.SAME_STEP:
             return self.env.step(actions)
-        members = self.core.envs
-        self._keepers = getattr(self, "_keepers", None) or [_KeepsItsEnd(member) for member in members]
-        self.core.envs = self._keepers
+        # The env may be the user's, so the wrappers are there only during the step.
+        members = self._core.envs
+        self._core.envs = self._copying_members
         try:
             return self.env.step(actions)
         finally:
-            self.core.envs = members
+            self._core.envs = members
 
-    def holder(self, index: int) -> Any:
-        return self.core.envs[index]
+    def attribute_holder(self, index: int) -> Any:
+        return self._core.envs[index]
 
 
-class _KeepsItsEnd(Wrapper[Any, Any, Any, Any]):
-    """`SyncVectorEnv` resets before it copies, and some envs rewrite the final observation then."""
+class _CopyFinalStep(gym.Wrapper[Any, Any, Any, Any]):
+    """`SyncVectorEnv` resets a member before it copies the final observation, which some envs rewrite in reset()."""
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        return (copy.deepcopy(result[0]), *result[1:4], snapshot(result[4])) if result[2] or result[3] else result
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            observation = copy.deepcopy(observation)
+            info = snapshot(info)
+        return observation, reward, terminated, truncated, info
 
 
-class _Atari(VectorAdapter):
-    knows_reset_mask = True
+class AtariAdapter(GymnasiumVectorAdapter):
+    """ale-py's `AtariVectorEnv`."""
 
     @property
-    def warning(self) -> str | None:  # type: ignore[override]
-        if "reward_clipping" in self.kwargs or not self.kwargs:
+    def takes_reset_mask(self) -> bool:
+        return True
+
+    @property
+    def warning(self) -> str | None:
+        # With no kwargs at all, how it was built is unknown.
+        if "reward_clipping" in self._kwargs or not self._kwargs:
             return None
         return (
             "ale-py's vector env clips rewards by default, so returns are not the game's score. Set reward_clipping "
             "in its kwargs: false for the score, or true to keep this."
         )
 
-    def seed_argument(self, seeds: Seeds) -> Any:
+    def _seed_argument(self, seeds: Seeds) -> Any:
         return np.array([seed for seed in seeds if seed is not None])
 
 
-class _EnvPool(VectorAdapter):
-    seeded_when_built = True
+class EnvPoolAdapter(GymnasiumVectorAdapter):
+    """An EnvPool env."""
 
     @property
-    def resets_singly(self) -> bool:
-        # A reset that is asked for begins a new game, not the next life.
-        return not self.wrappers and not self.core.config.get("episodic_life")
+    def seeded_when_built(self) -> bool:
+        return True
 
-    def reset(self, seeds: Seeds, options: dict[str, Any] | None = None) -> tuple[Any, Mapping[str, Any]]:
+    @property
+    def can_reset_finished_members(self) -> bool:
+        # With episodic life, a reset that is asked for begins a new game, where its own autoreset takes the next life.
+        return not self._wrappers and not self._core.config.get("episodic_life")
+
+    def reset(self, seeds: Seeds, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         return super().reset([], options)
 
-    def reset_some(self, seeds: Mapping[int, int | None], options: dict[str, Any] | None) -> tuple[Any, Any, Any]:
-        observation, info, _ = super().reset_some(seeds, options)
-        return observation, info, {index: row for row, index in enumerate(info["env_id"].tolist())}
+    def reset_members(self, seeds: Mapping[int, int | None], options: dict[str, Any] | None) -> VectorReset:
+        """EnvPool returns rows only for the members that it has reset."""
+        result = super().reset_members(seeds, options)
+        if len(seeds) == self.num_envs:
+            return result
+        members = result.infos["env_id"].tolist()
+        return result._replace(rows={index: row for row, index in enumerate(members)}, num_rows=len(members))
 
 
-def adapt(env: Any, kwargs: Mapping[str, Any]) -> VectorAdapter:
-    if is_torchrl(env):
-        from .torchrl_env import TorchRLVectorAdapter
-
-        return TorchRLVectorAdapter([env])
-    check_kind(env, batched=True)
-    core = [*layers(env)][-1]
-    for module, name, kind in [
-        ("envpool.python.envpool", "EnvPoolMixin", _EnvPool),
-        ("ale_py.vector_env", "AtariVectorEnv", _Atari),
-        ("rollspec.collectors.vector_env", "VectorEnv", _Async),
-    ]:
-        if module in sys.modules and isinstance(core, getattr(sys.modules[module], name)):
-            return kind(env, kwargs)
-    kind = _Sync if isinstance(core, SyncVectorEnv) else _Async if isinstance(core, AsyncVectorEnv) else VectorAdapter
-    return kind(env, kwargs)
-
-
-def build_vector(source: EnvSource, seeds: Sequence[int]) -> VectorAdapter:
-    """Build a batched recipe's env, with a member for each seed."""
-    adapter = adapt(source.build(len(seeds), seeds[0]), kwargs := source.recipe.kwargs)
-    if adapter.seeded_when_built and source.factory is None and list(seeds) != list(range(seeds[0], seeds[-1] + 1)):
-        with contextlib.suppress(TypeError):  # the user's function may take only a number
-            first, adapter = adapter, adapt(source.build(len(seeds), list(seeds)), kwargs)
-            first.close()
-    return adapter
-
-
-def final_of(info: Mapping[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
-    """Return the last observation and info of an episode that was reset in the same step."""
-    if "final_obs" not in info or (observation := unbatch(info["final_obs"], index)) is None:
+def final_step_of(infos: Info, index: int) -> tuple[Any, dict[str, Any]]:
+    """Return the last observation and info of a member that its vector env has reset in the same step."""
+    observation = unbatch(infos["final_obs"], index) if "final_obs" in infos else None
+    if observation is None:
         raise BadDataError(
             'this vector env resets in the same step but gives no info["final_obs"], so the final '
             "observation is lost (build it with next-step or disabled autoreset)"
         )
-    return observation, unbatch(info.get("final_info", {}), index)
+    return observation, unbatch(infos.get("final_info", {}), index)

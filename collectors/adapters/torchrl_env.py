@@ -1,9 +1,13 @@
-"""TorchRL envs behind gymnasium's `reset` and `step`, keeping their own keys. Only this file here needs torch."""
+"""Adapters for TorchRL envs, batched or not. Their own keys stay the keys of the observation and the action.
+
+This is the only file of `adapters/` that imports torch.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,139 +15,194 @@ from gymnasium.vector import AutoresetMode
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from ...common.keys import Values, nest
-from ...specs.leaves import MASK, Leaf
+from ...common.keys import Values, as_key, nest
+from ...specs.leaves import MASK, Array, Leaf
 from ...specs.torch_specs import env_leaves
+from ..batches.copying import copy_array_or_tensor
 from ..batches.nesting import pick_leaf
 from ..batches.observations import not_finite_error
-from .gymnasium_vector import Seeds, VectorAdapter
+from .interfaces import Info, Seeds, VectorAdapter
 
 
-class _Driver:
-    """Steps one env, batched or not. What it gives has a row for each member, and is on the env's device."""
+class _Step(NamedTuple):
+    """Each has a row for each member of the env. The observation stays on the env's device."""
+
+    observation: Values
+    reward: Array
+    terminated: Array
+    truncated: Array
+
+
+class _EnvStepper:
+    """Resets and steps one TorchRL env, and holds the TensorDict that goes from one step to the next."""
 
     def __init__(self, env: EnvBase) -> None:
-        self.env, self.size, self._dims = env, env.batch_size.numel(), len(env.batch_size)
+        self.env = env
+        self.num_members: int = env.batch_size.numel()
+        self._batch_dims = len(env.batch_size)
+        self._current: TensorDictBase = None
+
+    @cached_property
+    def leaves(self) -> Mapping[str, Sequence[Leaf]]:
+        """By role. Read this only after a reset, since some transforms settle their specs at the first."""
+        return env_leaves(self.env)
 
     @torch.no_grad()
-    def reset(self, seed: int | None, options: Mapping[str, Any] | None, mask: Any = None) -> Values:
-        env = self.env
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None, mask: Array | None = None) -> Values:
+        """Reset the members in the mask, by default all. Return the observations of all."""
+        keywords = options or {}
         if seed is not None:
-            env.set_seed(seed)
+            self.env.set_seed(seed)
         if mask is None or mask.all():
-            self._current = env.reset(**(options or {}))
+            self._current = self.env.reset(**keywords)
         elif mask.any():
-            which = torch.as_tensor(mask, device=env.device).reshape(env.batch_size)
-            for key, done_keys in zip(env.reset_keys, env.done_keys_groups, strict=True):
-                shape = self._current[done_keys[0]].shape
-                self._current[key] = which.reshape(*env.batch_size, *[1] * (len(shape) - self._dims)).expand(shape)
-            self._current = env.reset(self._current, **(options or {}))
-        if not hasattr(self, "leaves"):
-            self.leaves = env_leaves(env)  # some transforms settle their specs at the first reset
-        return self._observe(self._current)
+            self._write_reset_keys(mask)
+            self._current = self.env.reset(self._current, **keywords)
+        return self._observation(self._current)
+
+    def _write_reset_keys(self, mask: Array) -> None:
+        env = self.env
+        members = torch.as_tensor(mask, device=env.device)
+        for reset_key, done_keys in zip(env.reset_keys, env.done_keys_groups, strict=True):
+            shape = self._current[done_keys[0]].shape
+            trailing_dims = [1] * (len(shape) - self._batch_dims)
+            self._current[reset_key] = members.reshape(*env.batch_size, *trailing_dims).expand(shape)
 
     @torch.no_grad()
-    def step(self, actions: Any, rows: Any = ...) -> tuple[Values, Any, Any, Any]:
+    def step(self, actions: Any, rows: slice | None = None) -> _Step:
+        """`rows` picks this env's actions out of those of several envs."""
         env = self.env
         for leaf in self.leaves["action"]:
-            value = pick_leaf(actions, leaf) if rows is ... else pick_leaf(actions, leaf)[rows]
+            value = pick_leaf(actions, leaf)
+            if rows is not None:
+                value = value[rows]
             if leaf.kind != "text":
                 value = torch.as_tensor(value, device=env.device).reshape((*env.batch_size, *leaf.shape))
             self._current[leaf.key] = value
+
         stepped = env.step(self._current)
-        self._current, after = env.step_mdp(stepped), stepped["next"]
-        reward = np.concatenate([self._host(after[leaf.key]) for leaf in self.leaves["reward"]], 1)
-        # The outermost flags decide, as they do for TorchRL's own resets.
-        keys = [key if isinstance(key, tuple) else (key,) for key in env.done_keys]
+        self._current = env.step_mdp(stepped)
+        after = stepped["next"]
+
+        reward = np.concatenate([self._as_rows(after[leaf.key]) for leaf in self.leaves["reward"]], 1)
+        done = self._outermost_flag(after, "done")
+        terminated = done & self._outermost_flag(after, "terminated")
+        # An episode that is done for no stated reason counts as truncated.
+        truncated = done & (self._outermost_flag(after, "truncated") | ~terminated)
+        return _Step(self._observation(after), reward, terminated, truncated)
+
+    def _outermost_flag(self, after: TensorDictBase, name: str) -> Any:
+        """Where flags are nested at several depths, the outermost decide, as they do for TorchRL's own resets."""
+        keys = [as_key(key) for key in self.env.done_keys]
         depth = min(map(len, keys))
-        done, terminated, truncated = (
-            np.any([self._host(after[key]).any(1) for key in keys if key[depth - 1 :] == (name,)], 0)
-            for name in ("done", "terminated", "truncated")
-        )
-        return self._observe(after), reward, terminated & done, (truncated | ~terminated) & done
+        flags = [self._as_rows(after[key]).any(1) for key in keys if len(key) == depth and key[-1] == name]
+        return np.any(flags, 0)
 
-    def _host(self, value: torch.Tensor) -> Any:
-        return value.numpy(force=True).reshape(self.size, -1)
+    def _as_rows(self, value: torch.Tensor) -> Array:
+        return value.numpy(force=True).reshape(self.num_members, -1)
 
-    def _observe(self, data: TensorDictBase) -> Values:
-        return {leaf.key: self._rows(leaf, data[leaf.key]) for leaf in self.leaves["observation"]}
+    def _observation(self, data: TensorDictBase) -> Values:
+        observation: Values = {}
+        for leaf in self.leaves["observation"]:
+            value = data[leaf.key]
+            if leaf.kind != "text":
+                observation[leaf.key] = value.reshape(self.num_members, *value.shape[self._batch_dims :])
+            elif self._batch_dims:
+                observation[leaf.key] = np.array(value, object).ravel()
+            else:
+                observation[leaf.key] = np.fromiter([value], object, 1)
+        return observation
 
-    def _rows(self, leaf: Leaf, value: Any) -> Any:
-        if leaf.kind == "text":
-            return np.array(value, object).ravel() if self._dims else np.fromiter([value], object, 1)
-        return value.reshape(self.size, *value.shape[self._dims :])
 
-
-def _as_arrays(observation: Values) -> Values:
+def _on_host(observation: Values) -> Values:
     return {key: value.numpy(force=True) if torch.is_tensor(value) else value for key, value in observation.items()}
 
 
-def _info(observation: Values) -> dict[str, Any]:
-    """A TorchRL env has no info: what gymnasium would put there is among its observations."""
-    numbers = {key[0]: value for key, value in observation.items() if len(key) == 1 and value.dtype != object}
-    return {name: value.reshape(-1) for name, value in numbers.items() if np.prod(value.shape[1:]) == 1}
+def _infos_in(observation: Values) -> dict[str, Any]:
+    """A TorchRL env has no info. The numbers that gymnasium would put there are among its observations."""
+    infos = {}
+    for key, value in observation.items():
+        if len(key) == 1 and value.dtype != object and np.prod(value.shape[1:]) == 1:
+            infos[key[0]] = value.reshape(-1)
+    return infos
+
+
+def _only_row(observation: Values) -> dict[str, Any]:
+    return nest({key: value[0] for key, value in observation.items()})
 
 
 class TorchRLAdapter:
-    """An unbatched env."""
+    """The `EnvAdapter` of an unbatched env."""
 
     def __init__(self, env: EnvBase) -> None:
-        self._driver = _Driver(env)
+        self._stepper = _EnvStepper(env)
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        return nest({key: value[0] for key, value in _as_arrays(self._driver.reset(seed, options)).items()}), {}
+    def reset(self, **keywords: Any) -> tuple[dict[str, Any], Info]:
+        observation = self._stepper.reset(keywords.get("seed"), keywords.get("options"))
+        return _only_row(_on_host(observation)), {}
 
-    def step(self, action: Any) -> tuple[dict[str, Any], Any, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated = self._driver.step(action)
-        observation = _as_arrays(observation)
-        info = {name: value.item() for name, value in _info(observation).items()}
-        own = nest({key: value[0] for key, value in observation.items()})
-        return own, reward[0], bool(terminated[0]), bool(truncated[0]), info
+    def step(self, action: Any) -> tuple[dict[str, Any], Array, bool, bool, Info]:
+        step = self._stepper.step(action)
+        observation = _on_host(step.observation)
+        info = {name: value.item() for name, value in _infos_in(observation).items()}
+        return _only_row(observation), step.reward[0], bool(step.terminated[0]), bool(step.truncated[0]), info
 
 
 class TorchRLVectorAdapter(VectorAdapter):
-    """Some envs of one batch size, side by side."""
-
-    mode = AutoresetMode.DISABLED
+    """One or more envs of the same batch size, side by side."""
 
     def __init__(self, envs: Sequence[EnvBase]) -> None:
-        self.env = self.core = envs[0]
-        self.wrappers, self._drivers = [], [_Driver(env) for env in envs]
-        self._each = self._drivers[0].size
-        self.size = self._each * len(envs)
+        self._steppers = [_EnvStepper(env) for env in envs]
+        self._members_each = self._steppers[0].num_members
+        super().__init__(envs[0], self._members_each * len(envs), AutoresetMode.DISABLED)
+        starts = range(0, self.num_envs, self._members_each)
+        self._rows = [slice(start, start + self._members_each) for start in starts]
+        self._on_device: Values | None = None
 
-    def keep_on_device(self) -> None:
-        self.resident = None if self.env.device is None or self.env.device.type == "cpu" else {}
+    def keep_observations_on_device(self) -> Values | None:
+        if self.env.device is not None and self.env.device.type != "cpu":
+            self._on_device = {}
+        return self._on_device
 
-    def _parts(self) -> list[tuple[_Driver, slice]]:
-        return [(driver, slice(n * self._each, (n + 1) * self._each)) for n, driver in enumerate(self._drivers)]
+    def reset(self, seeds: Seeds, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        keywords = dict(options or {})
+        mask = keywords.pop("reset_mask", np.ones(self.num_envs, bool))
+        observations = [
+            stepper.reset(seeds[rows.start], keywords, mask[rows])
+            for stepper, rows in zip(self._steppers, self._rows, strict=True)
+        ]
+        return nest(self._join(observations, ())), {}
 
-    def reset(self, seeds: Seeds, options: dict[str, Any] | None = None) -> tuple[Any, Mapping[str, Any]]:
-        mask = (options := dict(options or {})).pop("reset_mask", np.ones(self.size, bool))
-        return nest(self._joined([d.reset(seeds[rows][0], options, mask[rows]) for d, rows in self._parts()], ())), {}
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
+        steps = [stepper.step(actions, rows) for stepper, rows in zip(self._steppers, self._rows, strict=True)]
+        observation = self._join([step.observation for step in steps], ("next",))
+        reward = np.concatenate([step.reward for step in steps])
+        terminated = np.concatenate([step.terminated for step in steps])
+        truncated = np.concatenate([step.truncated for step in steps])
+        return nest(observation), reward, terminated, truncated, _infos_in(observation)
 
-    def step(self, actions: Any) -> Any:
-        observations, *others = zip(*(driver.step(actions, rows) for driver, rows in self._parts()), strict=True)
-        observation = self._joined(observations, ("next",))
-        return nest(observation), *map(np.concatenate, others), _info(observation)
+    def _join(self, observations: Sequence[Values], prefix: tuple[str, ...]) -> Values:
+        """Return the envs' observations as one array for each key."""
+        if self._on_device is not None:
+            (observation,) = observations
+            return self._keep_on_device(observation, prefix, self._on_device)
+        parts = [_on_host(observation) for observation in observations]
+        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
-    def _joined(self, observations: Sequence[Values], prefix: tuple[str, ...]) -> Values:
-        if self.resident is None:
-            parts = list(map(_as_arrays, observations))
-            return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-        (observation,) = observations
-        for leaf in self._drivers[0].leaves["observation"]:
+    def _keep_on_device(self, observation: Values, prefix: tuple[str, ...], on_device: Values) -> Values:
+        """Check and keep the tensors. Return only what is needed on the host: the mask, and numbers for the infos."""
+        for leaf in self._steppers[0].leaves["observation"]:
             value = observation[leaf.key]
-            if leaf.dtype.kind == "f" and not (finite := value.isfinite()).all():
-                raise not_finite_error(leaf, value[~finite][0].item())
-            # Copied, since an env may write to its tensors again.
-            value = value.copy() if leaf.kind == "text" else value.clone()
-            self.resident[leaf.key] = self.resident[prefix + leaf.key] = value
-        return _as_arrays({key: value for key, value in observation.items() if key == MASK or value.shape[1:] == (1,)})
+            if leaf.dtype.kind == "f" and not value.isfinite().all():
+                raise not_finite_error(leaf, value[~value.isfinite()][0].item())
+            # It is copied, since an env may write to its tensors again.
+            on_device[leaf.key] = copy_array_or_tensor(value)
+            on_device[prefix + leaf.key] = on_device[leaf.key]
+        return _on_host({key: value for key, value in observation.items() if key == MASK or value.shape[1:] == (1,)})
 
-    def holder(self, index: int) -> Any:
-        return self._drivers[index // self._each].env
+    def attribute_holder(self, index: int) -> Any:
+        return self._steppers[index // self._members_each].env
 
     def close(self) -> None:
-        for driver in self._drivers:
-            driver.env.close()
+        for stepper in self._steppers:
+            stepper.env.close()

@@ -15,7 +15,9 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Key
 from ...specs.live_envs import is_torchrl, unbatch
 from ...specs.versions import modules_of
-from ..adapters.gymnasium_vector import VectorAdapter, build_vector, final_of
+from ..adapters.gymnasium_vector import final_step_of
+from ..adapters.interfaces import VectorAdapter
+from ..adapters.selection import build_vector_env
 from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
 from ..batches.nesting import join_leaves, pick_leaf
@@ -38,15 +40,14 @@ class BatchedEnvGroup(Group):
         self.close()
         self.progress.begin(Call.CONSTRUCTOR)
         source = self.share.sources[0]
-        self.adapter = adapter = build_vector(source, seeds) if source.recipe.batched else self._build_torchrl()
+        self.adapter = adapter = build_vector_env(source, seeds) if source.recipe.batched else self._build_torchrl()
         self.envs, self._seeds, self._attrs = [adapter], list(seeds), attrs
-        if self.share.borrowed:
-            adapter.keep_on_device()
-        if adapter.size != self.size:
-            raise BadDataError(f"it was asked for num_envs={self.size}, but has {adapter.size}")
-        self._modes: tuple[AutoresetMode, ...] = (adapter.mode,)
-        if adapter.mode is not SAME_STEP and adapter.resets_singly:
-            self._modes = MODES if adapter.mode is NEXT_STEP else (SAME_STEP, DISABLED)
+        self.resident = adapter.keep_observations_on_device() if self.share.borrowed else None
+        if adapter.num_envs != self.size:
+            raise BadDataError(f"it was asked for num_envs={self.size}, but has {adapter.num_envs}")
+        self._modes: tuple[AutoresetMode, ...] = (adapter.autoreset_mode,)
+        if adapter.autoreset_mode is not SAME_STEP and adapter.can_reset_finished_members:
+            self._modes = MODES if adapter.autoreset_mode is NEXT_STEP else (SAME_STEP, DISABLED)
         elif self.share.reset_options:
             raise BadDataError("it resets its own episodes, so reset_options would reach only the first")
         for index, target in enumerate(self.targets(range(self.size))):
@@ -77,7 +78,7 @@ class BatchedEnvGroup(Group):
 
     def bind(self, layout: Layout, arrays: Arrays) -> None:
         super().bind(layout, arrays)
-        if self.adapter.resident is not None:
+        if self.resident is not None:
             self.watch([leaf for leaf in self.leaves if leaf.key == MASK])
         self.progress.begin(Call.RESET)
         self._begin({index: index for index in range(self.size)}, *self._first_result, self.size)
@@ -95,8 +96,8 @@ class BatchedEnvGroup(Group):
         self._seeds, merged = [], self.options(options).get("options")
         if len(seeds) == self.size:
             (observation, info), rows = self.adapter.reset(given, merged), {index: index for index in seeds}
-        elif self.adapter.resets_singly or self.adapter.knows_reset_mask:
-            observation, info, rows = self.adapter.reset_some(seeds, merged)
+        elif self.adapter.can_reset_finished_members or self.adapter.takes_reset_mask:
+            observation, info, rows, _ = self.adapter.reset_members(seeds, merged)
         else:
             raise BadDataError("it is not known to reset some of its envs and not the others")
         self._add_infos(info, rows)
@@ -117,7 +118,7 @@ class BatchedEnvGroup(Group):
 
     def step(self, mode: AutoresetMode, actions: Arrays) -> None:
         self.progress.begin(Call.STEP)
-        layout, own_mode = self.layout, self.adapter.mode
+        layout, own_mode = self.layout, self.adapter.autoreset_mode
         parts = (actions[leaf.key].copy() for leaf in layout.action)
         result = self.adapter.step(join_leaves(layout.specs.action_space, layout.action, parts))
         if len(result) != 5:
@@ -175,7 +176,7 @@ class BatchedEnvGroup(Group):
     def _write_final(self, index: int, info: Mapping[str, Any]) -> dict[str, Any]:
         """Replace what belongs to the new episode with the old one's end, and return its info."""
         self.progress.slots[ITEM] = index
-        observation, final = final_of(info, index)
+        observation, final = final_step_of(info, index)
         for leaf in self.leaves:
             self.arrays["next", *leaf.key][index] = to_batch_form(leaf, pick_leaf(observation, leaf))
         if self.has_mask:
@@ -183,13 +184,13 @@ class BatchedEnvGroup(Group):
         return dict(snapshot(final))
 
     def targets(self, indices: Sequence[int]) -> list[Any]:
-        holders = [self.adapter.holder(index) for index in range(self.size)]
+        holders = [self.adapter.attribute_holder(index) for index in range(self.size)]
         for index in indices:
             members = [other for other in range(self.size) if holders[other] is holders[index]]
             if not set(members) <= set(indices):
                 raise ValueError(
                     f"envs {self.first + members[0]} to {self.first + members[-1]} are one "
-                    f"{type(self.adapter.core).__name__}, so indices must hold all of them or none"
+                    f"{type(self.adapter.env).__name__}, so indices must hold all of them or none"
                 )
         return [holders[index] for index in indices]
 

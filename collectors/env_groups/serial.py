@@ -20,7 +20,7 @@ from ...specs.errors import BadDataError
 from ...specs.leaves import MASK
 from ...specs.live_envs import check_kind, check_reset, is_pettingzoo, is_torchrl
 from ...specs.versions import modules_of
-from ..adapters.pettingzoo_env import PettingZooAdapter
+from ..adapters.selection import adapt_env
 from ..batches.actions import split_actions
 from ..batches.copying import snapshot
 from ..batches.layout import RETURNS, Arrays, Layout
@@ -35,15 +35,6 @@ from .shard import EnvShard
 
 class IsBatched(BaseException):
     """The function has built a batched TorchRL env, which needs another kind of group."""
-
-
-def player_of(env: Any) -> Any:
-    """The env behind gymnasium's `reset` and `step`."""
-    if is_torchrl(env):
-        from ..adapters.torchrl_env import TorchRLAdapter
-
-        return TorchRLAdapter(env)
-    return PettingZooAdapter(env) if is_pettingzoo(env) else env
 
 
 class SerialEnvGroup(Group):
@@ -74,7 +65,7 @@ class SerialEnvGroup(Group):
         return env
 
     def adapt(self, env: Any) -> Any:
-        return player_of(env)
+        return adapt_env(env)
 
     def describe(self) -> list[EnvMetadata]:
         descriptions: list[EnvMetadata] = []

@@ -15,7 +15,8 @@ from ...common.transform_statistics import is_blank, normalizers
 from ...specs import EnvSource
 from ...specs.errors import BadDataError
 from ...specs.live_envs import check_kind, is_torchrl, layers, unbatch
-from ..adapters.gymnasium_vector import build_vector, final_of
+from ..adapters.gymnasium_vector import final_step_of
+from ..adapters.selection import build_vector_env
 from ..env_groups.attributes import set_attrs
 from ..env_groups.serial import SerialEnvGroup
 from ..env_groups.shard import EnvShard
@@ -103,25 +104,25 @@ class OneOfVector(Env[Any, Any]):
     def __init__(self, source: EnvSource, seed: int) -> None:
         self._source, self._fresh_seed = source, seed
         self._attrs: dict[str, Any] = {}
-        self.adapter = build_vector(source, [seed])
+        self.adapter = build_vector_env(source, [seed])
         self.observation_space = self.adapter.env.single_observation_space
         self.action_space = self.adapter.env.single_action_space
 
     def __getattr__(self, name: str) -> Any:
         if name != "reward_space":
             raise AttributeError(name)
-        return self.adapter.core.reward_space
+        return [*layers(self.adapter.env)][-1].reward_space
 
     def set_vector_attrs(self, attrs: Mapping[str, Any]) -> None:
         """Set them where a collector would."""
-        set_attrs(self.adapter.holder(0), attrs)
+        set_attrs(self.adapter.attribute_holder(0), attrs)
         self._attrs |= attrs
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         assert seed is not None
         if self.adapter.seeded_when_built and seed != self._fresh_seed:
             self.adapter.close()
-            self.adapter = build_vector(self._source, [seed])
+            self.adapter = build_vector_env(self._source, [seed])
             self.set_vector_attrs(self._attrs)
         self._fresh_seed = -1
         observation, info = self.adapter.reset([seed], options)
@@ -131,8 +132,8 @@ class OneOfVector(Env[Any, Any]):
         empty: Any = create_empty_array(self.action_space, 1)
         actions = concatenate(self.action_space, [action], empty)
         observation, reward, terminated, truncated, info = self.adapter.step(actions)
-        if self.adapter.mode is AutoresetMode.SAME_STEP and (terminated[0] or truncated[0]):
-            observation, info = final_of(info, 0)
+        if self.adapter.autoreset_mode is AutoresetMode.SAME_STEP and (terminated[0] or truncated[0]):
+            observation, info = final_step_of(info, 0)
         else:
             observation, info = unbatch(observation, 0), unbatch(info, 0)
         return observation, np.asarray(reward)[0], terminated[0], truncated[0], info

@@ -23,10 +23,10 @@ from ...specs.recipe import stored_recipe
 from ...specs.registry import EnvLike
 from ...specs.store import MALFORMED
 from ...specs.versions import installed_version
+from ..adapters.selection import adapt_env
 from ..batches.layout import Layout
 from ..batches.nesting import join_leaves
 from ..env_groups.attributes import set_attrs
-from ..env_groups.serial import player_of
 from .episode_env import build_single
 from .episode_recorder import digest
 
@@ -124,7 +124,7 @@ class Replay:
                 warnings.warn(f"this was recorded with {package} {version}, but {installed} is installed", stacklevel=1)
         with _fresh_env(source, self.seed) as env:
             set_attrs(env, self._attrs)
-            observation, info = (player := player_of(env)).reset(seed=self.seed, **self._options)
+            observation, info = (player := adapt_env(env)).reset(seed=self.seed, **self._options)
             show(env)
             if digest(observation) != self._digests[0]:
                 raise ReplayMismatchError("step 0 (the reset) differs: it gave another observation")
