@@ -1,4 +1,4 @@
-"""Connecting to a Ray cluster, or embedding one that stays on this machine."""
+"""Connects to a Ray cluster, or embeds one that stays on this machine."""
 
 from __future__ import annotations
 
@@ -11,10 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
-
-_users = 0  # the open collectors that share a connection which we made
-_environ: dict[str, str] = {}
-_connection = contextlib.ExitStack()
 
 
 @functools.cache
@@ -53,35 +49,47 @@ def keeping_to_this_machine(home: Path) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def connected(address: str | None, cpus: int) -> Iterator[dict[str, str]]:
-    """Use the user's own connection if there is one. Yield the variables that actors should set."""
-    global _users, _environ
+class _SharedConnection:
+    """A process has one connection to Ray. If rollspec has made it, it lasts as long as any collector uses it."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._actor_environ: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def use(self, address: str | None, cpus: int) -> Iterator[dict[str, str]]:
+        ray = import_ray()
+        if self._users == 0:
+            if ray.is_initialized():  # The connection is the user's own.
+                yield {}
+                return
+            self._actor_environ = _connect(address, cpus)
+        self._users += 1
+        try:
+            yield self._actor_environ
+        finally:
+            self._users -= 1
+            if self._users == 0:
+                ray.shutdown()
+
+
+def _connect(address: str | None, cpus: int) -> dict[str, str]:
+    """Return the environment variables that actors should set."""
     ray = import_ray()
-    if ray.is_initialized() and not _users:
-        yield {}
-        return
-    if not _users:
-        address = address or os.environ.get("RAY_ADDRESS")  # as `ray job submit` sets it
-        address = None if address == "local" else address
-        _environ = {} if address else {"HOME": str(Path.home())}
-        with contextlib.ExitStack() as stack:
-            if address:
-                ray.init(address, logging_level="ERROR")
-            else:
-                with keeping_to_this_machine(Path(_home().name)):
-                    ray.init(
-                        "local",
-                        num_cpus=max(cpus, os.cpu_count() or 1),
-                        include_dashboard=False,
-                        logging_level="ERROR",
-                    )
-            stack.callback(ray.shutdown)
-            _connection.push(stack.pop_all())
-    _users += 1
-    try:
-        yield _environ
-    finally:
-        _users -= 1
-        if not _users:
-            _connection.close()
+    if not address:
+        address = os.environ.get("RAY_ADDRESS")  # `ray job submit` sets this.
+    if address and address != "local":
+        ray.init(address, logging_level="ERROR")
+        return {}
+    with keeping_to_this_machine(Path(_home().name)):
+        ray.init("local", num_cpus=max(cpus, os.cpu_count() or 1), include_dashboard=False, logging_level="ERROR")
+    # The cluster has been given another home folder, but envs expect the user's.
+    return {"HOME": str(Path.home())}
+
+
+_connection = _SharedConnection()
+
+
+def connected(address: str | None, cpus: int) -> contextlib.AbstractContextManager[dict[str, str]]:
+    """Use the process's connection, or make one for the block. It gives the variables that actors should set."""
+    return _connection.use(address, cpus)
