@@ -1,4 +1,4 @@
-"""How envs are stepped and batches made.
+"""Steps envs, runs policies on them, and makes batches. `docs/architecture.md` says how the folders fit together.
 
 Names are imported on first use, since workers import this package and many never need torch.
 """
@@ -66,4 +66,5 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_large(f".{_MODULES[name]}", __name__), name)
+    module = import_large(f".{_MODULES[name]}", __name__)
+    return getattr(module, name)

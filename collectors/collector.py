@@ -1,10 +1,10 @@
-"""The collector: envs, a policy and a rollout put together, behind TorchRL's interface."""
+"""`MultiSyncCollector`: envs, a policy that may come later, and a `Rollout`, behind TorchRL's interface."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
+import logging
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -16,7 +16,6 @@ from torchrl.envs import ExplorationType
 
 from ..common.arguments import whole_number
 from ..common.global_rng import RngScope
-from ..common.machine import usable_memory
 from ..common.migrations.collector_state import may_read_counters, upgrade_collector_state
 from ..common.seeds import SeedPurpose, derive_seed, draw_seed
 from ..common.weights import load_weights, weights_of
@@ -25,20 +24,24 @@ from ..specs.env_specs import leaves_of
 from ..specs.registry import EnvLike
 from .batches.layout import Layout
 from .batches.segment import Episode
-from .distributed import Plan, WorkerSampler
-from .env_groups.attributes import EnvCommand, method_call
-from .env_groups.shard import EnvShard, Seeding, arrange
-from .inference.forward import check_policy, exploration_name
-from .inference.recurrent_state import materialize
-from .inference.staging import device_of, torch_device
+from .batches.sizes import check_batches_fit_in_memory, steps_per_batch
+from .env_groups.attributes import EnvCommand, call_command, read_command, set_command
+from .env_groups.shard import EnvShard, Seeding
+from .inference.devices import move_policy, resolve_device
+from .inference.forward import acting_network_of
+from .inference.preparing import check_policy, exploration_name, initialize_lazy_layers
+from .parallel.env_arguments import resolve_envs
+from .parallel.env_commands import run_commands
 from .parallel.env_workers import EnvWorkers
-from .parallel.worker_options import TORCHRL, WorkerOptions
-from .rollout import Rollout
-from .sampler import Sampler
+from .parallel.ownership import Ownership
+from .parallel.worker_options import checked_options
+from .placement import Cluster, Placement, Wishes, choose_placement, class_of, open_envs, open_rollout
+from .rollout import Rollout, producer_of
+from .rollouts.state import ActingOptions
 
 Policy = Callable[[TensorDictBase], Any]
-# By whether the policy is built in. Those act with torch alone, which takes less than half as long to import.
-PRELOADS = {True: TORCHRL[:1], False: TORCHRL}
+
+_logger = logging.getLogger("rollspec")
 
 
 class MultiSyncCollector(BaseCollector):
@@ -105,160 +108,187 @@ class MultiSyncCollector(BaseCollector):
         max_restarts: int = 0,
     ) -> None:
         # BaseCollector's own constructor only makes shared counters, which would leave a process behind.
-        _check_callables(policy, policy_factory, rollout := rollout or Rollout)
-        if not isinstance(overlap, bool):
-            raise TypeError(f"overlap must be true or false, not {overlap!r}")
-        self._registry = registry or SpecRegistry()
-        share, self.num_workers = arrange(env, self._registry, num_envs, num_workers, info_keys, reset_options)
-        self.frames_per_batch = self.requested_frames_per_batch = whole_number("frames_per_batch", frames_per_batch, 1)
-        total_frames = whole_number("total_frames", total_frames, -1)
-        batches = -(-total_frames // self.frames_per_batch)
-        self.total_frames = -1 if total_frames < 0 else batches * self.frames_per_batch
+        if rollout is None:
+            rollout = Rollout
+        _check_arguments(policy, policy_factory, rollout, overlap)
+        self._registry = SpecRegistry() if registry is None else registry
+        all_envs, self.num_workers = resolve_envs(env, self._registry, num_envs, num_workers, info_keys, reset_options)
+
+        self.frames_per_batch = whole_number("frames_per_batch", frames_per_batch, 1)
+        self.requested_frames_per_batch = self.frames_per_batch
+        self.total_frames = whole_number("total_frames", total_frames, -1)
+        if self.total_frames > 0:
+            self.total_frames = math.ceil(self.total_frames / self.frames_per_batch) * self.frames_per_batch
         self.init_random_frames = whole_number("init_random_frames", init_random_frames, 0)
-        self.exploration_type = (name := exploration_name(exploration_type)) and ExplorationType[name]
+        exploration = exploration_name(exploration_type)
+        self.exploration_type = None if exploration is None else ExplorationType[exploration]
         self.seed = draw_seed() if seed is None else whole_number("seed", seed, 0)
-        self.device = torch_device(device_of(policy) or "cpu" if device is None else device)
-        self.policy_factory, self._policy = policy_factory, None
-        self._sampler: Sampler | None = None
+        self.device = resolve_device(device, policy)
+
+        self.policy_factory = policy_factory
+        self._policy: Any = None
         if policy is not None:
             self.set_policy(policy)
-        workers = WorkerOptions.checked(self.num_workers, step_timeout, startup_timeout, max_restarts)
-        self._plan = Plan(
-            workers,
-            device=self._policy_device(),
-            rollout=rollout,
-            overlap=overlap,
-            halves=inference == "halves",
-            graphs=cudagraph_policy,
-        )
-        self._auto = inference == "auto"
-        self._start(share, self._plan.acts_in_workers(inference, share, self._steps(share)))
 
-    def _policy_device(self) -> str:
-        return str(self.device)
+        workers = checked_options(self.num_workers, step_timeout, startup_timeout, max_restarts)
+        self._wishes = Wishes(inference, workers, str(self.device), rollout, overlap, cudagraph_policy, self._cluster())
+        self._ownership = Ownership()
+        self._lock = self._ownership.lock
+        self._rollout: Rollout | None = None  # It needs the policy, and so is made when it is first needed.
+        self._placement = self._choose_placement(all_envs, steps_per_batch(self.frames_per_batch, len(all_envs)) == 1)
+        self._envs = open_envs(self._placement, all_envs, Seeding(self.seed), self._registry, self._ownership)
+        if self._workers.cached_specs.known is None:
+            self._workers.wait()
+        self._check_batch_size()
 
-    def _open_envs(self, share: EnvShard) -> EnvWorkers:
-        return self._plan.open_envs(share, Seeding(self.seed), self._registry)
+    def _cluster(self) -> Cluster | None:
+        """`RayCollector` overrides this."""
+        return None
 
-    def _start(self, share: EnvShard, in_workers: bool) -> None:
-        self.inference = "workers" if in_workers else "halves" if self._plan.halves else "central"
-        built_in = self._plan.rollout is Rollout and _is_built_in(self._policy or self.policy_factory)
-        workers = self._plan.workers._replace(preload=PRELOADS[built_in] if in_workers or self._plan.overlap else ())
-        self._plan = self._plan._replace(workers=workers, in_workers=in_workers)
-        self._envs, self._sampler = self._open_envs(share), None
-        with self._closing_on_error():
-            if self._envs.cached.specs is None:
-                self._envs.wait()
-            self._check_size()
+    def _choose_placement(self, all_envs: EnvShard, one_step_batches: bool) -> Placement:
+        needs_torchrl = self._wishes.rollout is not Rollout or not self._policy_is_built_in()
+        placement = choose_placement(self._wishes, all_envs, one_step_batches, needs_torchrl)
+        _logger.debug("inference=%r, since %s.", placement.inference, placement.reason)
+        return placement
 
-    def _steps(self, share: EnvShard) -> int:
-        frames, size = self.frames_per_batch, len(share)
-        if frames % size:
-            near = " or ".join(str(count * size) for count in (frames // size, frames // size + 1) if count)
-            raise ValueError(f"frames_per_batch={frames} is not divisible by num_envs={size}. Use {near}.")
-        return frames // size
+    def _policy_is_built_in(self) -> bool:
+        """For a factory that has yet to run, this is a guess. A wrong one only costs the workers time to import."""
+        if self._policy is not None:
+            return acting_network_of(self._policy) is not None
+        factory = self.policy_factory
+        while isinstance(factory, functools.partial):
+            factory = factory.func
+        return str(getattr(factory, "__module__", "")).startswith("rollspec.policies.")
 
-    def _check_size(self) -> None:
-        self.num_envs, self._batch_steps = len(self._envs.share), self._steps(self._envs.share)
-        assert self._envs.cached.specs is not None
-        # Two, since a loop holds one batch while it collects the next.
-        needed = 2 * self.frames_per_batch * sum(f.nbytes for f in Layout(self._envs.cached.specs).row.values())
-        if needed > (memory := usable_memory()):
-            raise MemoryError(
-                f"two batches of {self.frames_per_batch:,} frames take {needed / 1e9:,.1f} GB, but there are "
-                f"{memory / 1e9:.1f} GB of memory. Lower frames_per_batch, or shrink the observations."
-            )
-
-    @contextlib.contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
+    def _check_batch_size(self) -> None:
+        """The number of envs and their specs may have changed once the envs were built."""
+        specs = self._workers.cached_specs.known
+        assert specs is not None
         try:
-            yield
+            steps_per_batch(self.frames_per_batch, self.num_envs)
+            check_batches_fit_in_memory(self.frames_per_batch, Layout(specs))
         except Exception:
-            self._envs.close(abort=True)
+            self._workers.close(abort=True)
             raise
 
-    def wait_for_envs(self) -> None:
-        """Return once the envs have started, and their specs have been compared with the registry's."""
-        self._envs.wait()
+    @property
+    def _workers(self) -> EnvWorkers:
+        return self._envs.workers
+
+    # What the collector has
+
+    @property
+    def num_envs(self) -> int:
+        return len(self._workers.all_envs)
+
+    @property
+    def inference(self) -> str:
+        """Where the policy runs: `"workers"`, `"central"` or `"halves"`."""
+        return self._placement.inference
 
     @property
     def specs(self) -> EnvSpecs:
         """The specs of one env, from the registry or from a live worker."""
-        return self._envs.specs
+        return self._workers.specs
 
     @property
     def sources(self) -> tuple[EnvSource, ...]:
         """What builds each env."""
-        return self._envs.share.sources
+        return self._workers.all_envs.sources
 
     @property
     def reset_options(self) -> Mapping[str, Any] | None:
-        return self._envs.share.reset_options
+        return self._workers.all_envs.reset_options
 
     @property
     def episodes(self) -> list[Episode]:
         """Those that finished in the last batch."""
-        return [] if self._sampler is None else self._sampler.episodes
+        return [] if self._rollout is None else self._rollout.episodes
 
     @property
     def policy(self) -> Any:
         """The policy, built now if a factory has yet to run; None if there is neither."""
         if self._policy is None and self.policy_factory is not None:
-            with RngScope(derive_seed(self.seed, SeedPurpose.FACTORY)):
-                self.set_policy(self.policy_factory(self.specs))
-                materialize(self._policy, Layout(self.specs), self.device)
+            with self._lock, RngScope(derive_seed(self.seed, SeedPurpose.FACTORY)):
+                if self._policy is None:  # Another thread may have built it meanwhile.
+                    self.set_policy(self.policy_factory(self.specs))
+                    initialize_lazy_layers(self._policy, Layout(self.specs), self.device)
         return self._policy
 
     def set_policy(self, policy: Policy) -> None:
         """Attach or replace the policy. Episodes go on; a different policy's recurrent state starts at zero."""
         check_policy(policy)
-        if self.device.type != "cpu" and isinstance(policy, torch.nn.Module):
-            policy.to(self.device)
-        self._policy = policy  # type: ignore[assignment]
+        move_policy(policy, self.device)
+        self._policy = policy
 
-    def _ready(self) -> Sampler:
-        if self._sampler is None:
-            self._envs.wait()
-            with self._closing_on_error():
-                self._check_size()
-            options = {"seed": self.seed, "device": self.device, "exploration_type": self.exploration_type}
-            self._sampler = self._plan.open_sampler(self._envs, self.policy, **options)
-        sampler = self._sampler
-        sampler.policy, sampler._random_frames = self._policy, self.init_random_frames
-        sampler._runner._exploration = getattr(self.exploration_type, "name", None)
-        return sampler
+    def wait_for_envs(self) -> None:
+        """Return once the envs have started, and their specs have been compared with the registry's."""
+        with self._lock:
+            self._workers.wait()
+
+    # Batches
+
+    def _current_rollout(self) -> Rollout:
+        """The rollout, with the policy and the options that the collector has now."""
+        with self._lock:
+            if self._rollout is None:
+                self._workers.wait()
+                self._check_batch_size()
+                options = {"seed": self.seed, "device": self.device, "exploration_type": self.exploration_type}
+                self._rollout = open_rollout(self._placement, self._envs, self.policy, **options)
+            self._rollout.policy = self._policy
+            acting = ActingOptions(
+                exploration_name(self.exploration_type),
+                self.init_random_frames,
+                in_halves=self.inference == "halves",
+                cuda_graph=self._wishes.cuda_graph,
+            )
+            producer_of(self._rollout).set_options(acting)
+            return self._rollout
 
     @property
     def _frames(self) -> int:
-        return 0 if self._sampler is None else self._sampler._frames
+        """TorchRL reads the count under this name."""
+        return 0 if self._rollout is None else producer_of(self._rollout).state.frames
+
+    def _is_exhausted(self) -> bool:
+        return 0 <= self.total_frames <= self._frames
 
     def iterator(self) -> Iterator[TensorDict]:
-        """No generator, since Ctrl-C would end that."""
-        wanted = itertools.takewhile(lambda _: not 0 <= self.total_frames <= self._frames, itertools.count())
-        return map(lambda _: self._collect(), wanted)  # noqa: C417
+        return _BatchIterator(self._next_batch)
 
     def __iter__(self) -> Iterator[TensorDict]:
         """Iterating again continues."""
         return self.iterator()
 
     def __bool__(self) -> bool:
-        return True  # BaseCollector's length raises if there is no end
+        return True  # Otherwise Python would ask for BaseCollector's length, which raises if there is no end.
 
-    def _collect(self) -> TensorDict:
+    def _next_batch(self) -> TensorDict:
+        if self._is_exhausted():
+            raise StopIteration
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        sampler = self._ready()
+        rollout = self._current_rollout()
+        return producer_of(rollout).hand_over(functools.partial(self._collect, rollout))
+
+    def _collect(self, rollout: Rollout) -> TensorDict:
+        # Another thread may have taken the last batch while this one waited for the lock.
+        if self._is_exhausted():
+            raise StopIteration
+        num_steps = self.frames_per_batch // self.num_envs
         try:
-            batch = sampler.collect(self._batch_steps)
-            if self._plan.overlap and not 0 <= self.total_frames <= self._frames:
-                assert isinstance(sampler, WorkerSampler)
-                sampler.begin(self._batch_steps)
+            batch = rollout.collect(num_steps)
+            if self._placement.overlap and not self._is_exhausted():
+                producer_of(rollout).start_job(num_steps)
         except Exception:
-            self._envs.close(abort=True)
+            self._workers.close(abort=True)
             raise
         if self.post_collect_hook is not None:
             self.post_collect_hook(batch)
         return batch
+
+    # The envs' attributes and methods
 
     def set_env_attr(self, name: str, value: Any, *, indices: Iterable[int] | None = None) -> None:
         """Set an attribute on all envs or some, on whichever wrapper has it. It survives restarts and resumes.
@@ -266,16 +296,16 @@ class MultiSyncCollector(BaseCollector):
         Raises:
             AttributeError: An env lacks the name. No env is changed then.
         """
-        self._operate(indices, EnvCommand(name, (value,)))
+        self._run_command(set_command(name, value), indices)
 
     def get_env_attr(self, name: str, *, indices: Iterable[int] | None = None) -> list[Any]:
         """Return a copy of an attribute of all envs or some. Unlike `call_env`, it never calls."""
-        return self._operate(indices, EnvCommand(name))
+        return self._run_command(read_command(name), indices)
 
     @property
     def env_attrs(self) -> list[dict[str, Any]]:
         """What `set_env_attr` has set on each env."""
-        return [dict(attrs) for attrs in self._envs.attrs]
+        return [dict(attrs) for attrs in self._workers.starting_points.attrs]
 
     def call_env(self, name: str, /, *args: Any, indices: Iterable[int] | None = None, **kwargs: Any) -> list[Any]:
         """Call a method on all envs or some, and return the results. An attribute's name gives its value.
@@ -284,56 +314,77 @@ class MultiSyncCollector(BaseCollector):
             AttributeError: An env lacks the name. None is called then.
             EnvError: The method raised. The collector stays open.
         """
-        return self._operate(indices, method_call(name, args, kwargs))
+        return self._run_command(call_command(name, args, kwargs), indices)
 
-    def _operate(self, indices: Iterable[int] | None, operation: EnvCommand) -> list[Any]:
-        if not isinstance(indices, Iterable | None):
-            raise TypeError(f"indices is a list such as [{indices!r}], not {indices!r}")
-        chosen = list(range(self.num_envs)) if indices is None else [whole_number("an index", i, 0) for i in indices]
-        if max(chosen, default=0) >= self.num_envs or len(set(chosen)) != len(chosen):
-            raise ValueError(f"indices must be distinct and below num_envs={self.num_envs}, not {chosen}")
-        return self._envs.operate(dict.fromkeys(chosen, operation))
+    def _run_command(self, command: EnvCommand, indices: Iterable[int] | None) -> list[Any]:
+        commands = dict.fromkeys(_checked_indices(indices, self.num_envs), command)
+        with self._lock:
+            if self._rollout is not None and not self.closed:
+                producer_of(self._rollout).wait_for_job()
+            return run_commands(self._workers, commands)
+
+    def getattr_env(self, name: str) -> Any:
+        """The first env's attribute. TorchRL's trainers ask for the action spec."""
+        if name in ("full_action_spec", "full_action_spec_unbatched"):
+            return self.specs.full_action_spec
+        return self.get_env_attr(name, indices=[0])[0]
+
+    # Seeds, saved state and weights
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Begin new episodes, on the env seeds that this seed gives. Return a seed for the next user."""
         if static_seed:
             raise ValueError("static_seed=True would make every env play the same episodes")
-        self.seed = whole_number("seed", seed, 0)
-        if self._sampler is None:
-            self._envs.reseed(Seeding(self.seed))
-        else:
-            self._sampler._reseed(self.seed)
-        return derive_seed(self.seed, SeedPurpose.ENV, self.num_envs)
+        with self._lock:
+            self.seed = whole_number("seed", seed, 0)
+            if self._rollout is None:
+                self._workers.reseed(Seeding(self.seed))
+            else:
+                producer_of(self._rollout).set_seed(self.seed)
+            return derive_seed(self.seed, SeedPurpose.ENV, self.num_envs)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that is needed to go on in mid-episode, as data that loads with `weights_only=True`."""
-        kind: Any = getattr(self._plan.rollout, "func", self._plan.rollout)
-        if self._plan.in_workers and getattr(kind, "state_dict", Rollout.state_dict) is not Rollout.state_dict:
-            warnings.warn(f"workers never call {kind.__name__}.state_dict. Override get_extra_state.", stacklevel=2)
-        return self._ready().state_dict() | {"inference": self.inference}
+        rollout_class = class_of(self._placement.rollout)
+        if self.inference == "workers" and rollout_class.state_dict is not Rollout.state_dict:
+            message = f"workers never call {rollout_class.__name__}.state_dict. Override get_extra_state."
+            warnings.warn(message, stacklevel=2)
+        return self._current_rollout().state_dict() | {"inference": self.inference}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from `state_dict()`, the policy's weights included, by replaying each env's episode.
 
         An env that does not arrive where it was begins a new episode, with a warning.
         """
-        state_dict = upgrade_collector_state(state_dict)
-        in_workers = state_dict.get("inference") == "workers"
-        if in_workers and self._auto and not self._plan.in_workers and self._plan.workers.number:
-            self._envs.close()  # even at one step a batch, a run goes on exactly as it began
-            self._start(self._envs.share, self._plan.acts_in_workers("auto", self._envs.share, steps=2))
-        if leaves_of(self.specs).counters and state_dict.get("format") and may_read_counters(state_dict):
-            self._read_counters_if_saved_so(state_dict)
-        (sampler := self._ready()).load_state_dict(state_dict)
-        self.seed = sampler.seed
+        state = upgrade_collector_state(state_dict)
+        with self._lock:
+            if state.get("inference") == "workers" and self.inference != "workers":
+                self._place_as_for_long_batches()
+            if "format" in state and leaves_of(self.specs).counters and may_read_counters(state):
+                self._rebuild_policy_if_it_differs(state)
+            rollout = self._current_rollout()
+            rollout.load_state_dict(state)
+            self.seed = rollout.seed
 
-    def _read_counters_if_saved_so(self, state: Mapping[str, Any]) -> None:
-        """The first release's built-in policies read a TorchRL env's counters, as the specs stored then still say."""
-        if self.policy_factory is not None and state["policy"]:
-            try:
-                load_weights(self.policy, state["policy"])
-            except ValueError:
-                self.set_policy(self.policy_factory(EnvSpecs.from_dict(state["specs"])))
+    def _place_as_for_long_batches(self) -> None:
+        """The policy draws other numbers in workers. A run that began there stays there, even at one step a batch."""
+        all_envs = self._workers.all_envs
+        placement = self._choose_placement(all_envs, one_step_batches=False)
+        if placement.inference == self.inference:
+            return
+        self._workers.close()
+        self._placement = placement
+        self._envs = open_envs(placement, all_envs, Seeding(self.seed), self._registry, self._ownership)
+        self._rollout = None
+
+    def _rebuild_policy_if_it_differs(self, state: Mapping[str, Any]) -> None:
+        """If the saved weights do not fit the factory's policy, build it for the specs that were saved with them."""
+        if self.policy_factory is None or not state["policy"]:
+            return
+        try:
+            load_weights(self.policy, state["policy"])
+        except ValueError:
+            self.set_policy(self.policy_factory(EnvSpecs.from_dict(state["specs"])))
 
     def update_policy_weights_(self, policy_or_weights: Any = None, *, weights: Any = None, policy: Any = None) -> None:
         """Never needed for the collector's own policy. Weights from elsewhere are copied into it."""
@@ -344,40 +395,43 @@ class MultiSyncCollector(BaseCollector):
             raise ValueError("there is no policy with weights to update")
         if isinstance(given, TensorDictBase):
             given = given.flatten_keys(".").to_dict()
-        given = weights_of(given) if isinstance(given, torch.nn.Module) else given
+        elif isinstance(given, torch.nn.Module):
+            given = weights_of(given)
         # TorchRL's trainers pass the loss's actor, which may be only a part of the policy.
-        own = {tensor.data_ptr() for tensor in weights_of(self.policy).values()}
-        if not all(tensor.data_ptr() in own for tensor in given.values()):
+        own_addresses = {tensor.data_ptr() for tensor in weights_of(self.policy).values()}
+        if not all(tensor.data_ptr() in own_addresses for tensor in given.values()):
             load_weights(self.policy, given)
 
-    def getattr_env(self, name: str) -> Any:
-        """The first env's attribute. TorchRL's trainers ask for the action spec."""
-        if name in ("full_action_spec", "full_action_spec_unbatched"):
-            return self.specs.full_action_spec
-        return self.get_env_attr(name, indices=[0])[0]
+    # The rest of TorchRL's interface
 
     def enable_profile(self, **_: Any) -> None:
         raise NotImplementedError("rollspec's collector has no profiler. Use torch.profiler, with num_workers=0.")
 
     def stats(self, workers: str = "aggregate") -> dict[str, int | float | bool]:
         """Counters of what has been collected, and of restarts."""
-        stats = {"frames": self._frames, "batches": self._frames // self.frames_per_batch}
-        stats |= {"workers": self.num_workers, "restarts": self._envs.pool.restarts}
+        stats: dict[str, int | float | bool] = {
+            "frames": self._frames,
+            "batches": self._frames // self.frames_per_batch,
+            "workers": self.num_workers,
+            "restarts": self._workers.pool.restarts,
+        }
         if self.total_frames >= 0:
-            stats |= {"total_frames": self.total_frames, "completed": self._frames >= self.total_frames}
-        return dict(stats)
+            stats["total_frames"] = self.total_frames
+            stats["completed"] = self._is_exhausted()
+        return stats
 
     @property
     def closed(self) -> bool:
-        return self._envs.pool.closed
+        return self._workers.pool.closed
 
     def close(self) -> None:
         """Close the envs and end every process. Closing again does nothing."""
-        try:
-            if self._frames and not self.closed and self._sampler is not None and self._sampler._unseen:
-                self._sampler._warn_of_unseen()
-        finally:
-            self._envs.close()
+        with self._lock:
+            try:
+                if self._rollout is not None:
+                    producer_of(self._rollout).close()
+            finally:
+                self._workers.close()
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """TorchRL's name for `close`."""
@@ -386,28 +440,45 @@ class MultiSyncCollector(BaseCollector):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
-            self._envs.close(abort=True)
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is not None:
+            self._workers.close(abort=True)
         self.close()
 
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}({self.sources[0].label!r}, num_envs={self.num_envs}, "
-            f"num_workers={self.num_workers}, frames_per_batch={self.frames_per_batch})"
+            f"num_workers={self.num_workers}, frames_per_batch={self.frames_per_batch}, inference={self.inference!r})"
         )
 
 
-def _check_callables(policy: Any, factory: Any, rollout: Any) -> None:
+class _BatchIterator(Iterator[TensorDict]):
+    """A generator would not do, since Ctrl-C would end it for good."""
+
+    def __init__(self, next_batch: Callable[[], TensorDict]) -> None:
+        self._next_batch = next_batch
+
+    def __next__(self) -> TensorDict:
+        return self._next_batch()
+
+
+def _check_arguments(policy: Any, factory: Any, rollout: Any, overlap: Any) -> None:
     if policy is not None and factory is not None:
         raise ValueError("give a policy or a policy_factory, not both: the factory is for building the policy")
     if factory is not None and (isinstance(factory, torch.nn.Module) or not callable(factory)):
         raise TypeError("policy_factory is a function from specs to a policy. Pass a built policy as policy=.")
-    if not isinstance(kind := getattr(rollout, "func", rollout), type) or not issubclass(kind, Rollout):
+    if not isinstance(class_of(rollout), type) or not issubclass(class_of(rollout), Rollout):
         raise TypeError(f"rollout is a subclass of Rollout, or a partial of one, not {rollout!r}")
+    if not isinstance(overlap, bool):
+        raise TypeError(f"overlap must be true or false, not {overlap!r}")
 
 
-def _is_built_in(policy_or_factory: Any) -> bool:
-    while isinstance(policy_or_factory, functools.partial):
-        policy_or_factory = policy_or_factory.func
-    return str(getattr(policy_or_factory, "__module__", "")).startswith("rollspec.policies.")
+def _checked_indices(indices: Iterable[int] | None, num_envs: int) -> list[int]:
+    if indices is None:
+        return list(range(num_envs))
+    if not isinstance(indices, Iterable):
+        raise TypeError(f"indices is a list such as [{indices!r}], not {indices!r}")
+    chosen = [whole_number("an index", index, 0) for index in indices]
+    if max(chosen, default=0) >= num_envs or len(set(chosen)) != len(chosen):
+        raise ValueError(f"indices must be distinct and below num_envs={num_envs}, not {chosen}")
+    return chosen

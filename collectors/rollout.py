@@ -1,42 +1,40 @@
-"""The one loop that alternates a policy and some envs."""
+"""`Rollout`: batches from envs that the user holds, and the class to subclass in order to change how a collector works.
+
+The loop itself is in `rollouts/loop.py`.
+"""
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import gymnasium as gym
-import numpy as np
 import torch
 
 from ..common.arguments import whole_number
-from ..common.seeds import SeedPurpose, draw_seed, seed_sequence
-from ..specs import EnvRecipe, EnvSource
-from ..specs.env_specs import leaves_of
+from ..common.seeds import draw_seed
+from ..specs import EnvSpecs
 from ..specs.live_envs import is_torchrl
-from .batches.carry_over import CarryOver
-from .batches.joining import join_envs
-from .batches.layout import IS_INIT, NEEDS_RESET, Arrays
-from .batches.segment import Segment, complete
+from .batches.segment import Episode
 from .batches.tensordicts import to_tensordict
-from .env_groups.group import SAME_STEP
-from .env_groups.shard import EnvShard, Seeding
-from .inference.random_actions import RandomActions
-from .inference.staging import check_device, device_of
-from .lanes import Lane, advance
-from .parallel.shared_envs import SharedEnvs
-from .parallel.worker_options import WorkerOptions
-from .sampler import Sampler
-from .vector_env import VectorEnv
+from .env_groups.saved_envs import ExtraState
+from .inference.devices import device_of, resolve_device
+from .inference.preparing import exploration_name
+from .parallel.borrowed_envs import borrow_envs
+from .rollouts.local_rollouts import LocalRollouts
+from .rollouts.producer import BatchProducer
+from .rollouts.rollouts import Rollouts
+from .rollouts.state import ActingOptions
+from .vector_env import VectorEnv, shared_envs_of
 
 if TYPE_CHECKING:
-    from tensordict import TensorDictBase
+    from tensordict import TensorDict, TensorDictBase
 
 
-class Rollout(Sampler):
+class Rollout:
     """Collects batches of real transitions, as a collector does, from envs that you hold.
 
-    A subclass may override `choose_actions`, `collect`, and `get_extra_state` with `set_extra_state`.
+    A subclass may override `choose_actions`, `collect`, and `get_extra_state` with `set_extra_state`. It may use any
+    name with a leading underscore for itself, except `_rollspec_producer`.
 
     Args:
         envs: A rollspec `VectorEnv`, any gymnasium vector env, or a TorchRL env, batched or not. They are reset
@@ -45,10 +43,10 @@ class Rollout(Sampler):
         seed: Fixes the envs and the sampled actions. None draws one.
         device: Where the policy runs and the batch is built. By default the policy's, or a TorchRL env's.
         exploration_type: TorchRL's, or its name.
-    """
 
-    _envs: SharedEnvs
-    _placed: Any = None  # the last policy that was found to be on the right device
+    Attributes:
+        episodes: Those that finished in the last batch.
+    """
 
     def __init__(
         self,
@@ -60,16 +58,55 @@ class Rollout(Sampler):
         exploration_type: Any = "random",
     ) -> None:
         seed = draw_seed() if seed is None else whole_number("seed", seed, 0)
+        if device is None and device_of(policy) is None and is_torchrl(envs):
+            device = envs.device
+        # This comes before the envs are seeded, since it initialises CUDA, whose generator is seeded with them.
+        device = resolve_device(device, policy)
+        options = ActingOptions(exploration_name(exploration_type))
+
         self.envs = envs
-        self._surplus: CarryOver | None = None
-        if device is None:
-            device = device_of(policy) or (envs.device if is_torchrl(envs) else None) or "cpu"
-        own = envs._idle() if isinstance(envs, VectorEnv) else _borrow(envs, seed)
-        super().__init__(own, policy, seed, device, exploration_type)
-        self._lanes = [Lane(own, own.slots, self._runner)]
-        self._ragged = SAME_STEP not in own.descriptions[0].modes
-        self._out: Arrays = {}  # where a worker wants the rows
-        self._unfinished = False  # whether the lanes hold rows of a batch
+        self.episodes: list[Episode] = []
+        self._rollspec_producer = BatchProducer(_rollouts_over(envs, seed, device), seed, device, options)
+        self.policy = policy
+
+    @property
+    def policy(self) -> Any:
+        """Each batch uses it as it is then. Setting another starts its recurrent state at zero; episodes go on."""
+        return self._rollspec_producer.policy
+
+    @policy.setter
+    def policy(self, policy: Any) -> None:
+        with self._rollspec_producer.lock:
+            self._rollspec_producer.set_policy(policy)
+
+    @property
+    def specs(self) -> EnvSpecs:
+        """The specs of one env."""
+        return self._rollspec_producer.workers.specs
+
+    @property
+    def seed(self) -> int:
+        return self._rollspec_producer.state.seed
+
+    def collect(self, steps: int) -> TensorDict:
+        """Return the next `[num_envs, steps]` batch, which is yours to keep. `episodes` has those that ended in it.
+
+        If it is interrupted, as by Ctrl-C, its rows are dropped, and the next batch begins new episodes.
+
+        Raises:
+            EnvError: An env raised, died, hung or returned bad data.
+        """
+        if type(steps) is not int or steps < 1:
+            steps = whole_number("steps", steps, 1)
+        is_overridden = type(self).choose_actions is not Rollout.choose_actions
+        choose_actions = self.choose_actions if is_overridden else None
+
+        def make_batch() -> TensorDict:
+            batch = self._rollspec_producer.next_batch(steps, choose_actions)
+            self.episodes = batch.episodes
+            return batch.data
+
+        return self._rollspec_producer.hand_over(make_batch)
 
     def choose_actions(self, data: TensorDictBase) -> TensorDictBase:
         """Write a step's actions to `data`, which has a row for each env: its observation, `is_init` and any state.
@@ -78,9 +115,27 @@ class Rollout(Sampler):
         under `next` is state: it comes back at the following step, and a reset zeroes it.
         """
         if self.policy is not None:
-            return data if (result := self.policy(data)) is None else result
-        actions = to_tensordict(self._random(self._envs.arrays)[0], data.shape, leaves_of(self.specs).groups)
-        return data.update(actions.to(self._runner._device))
+            result = self.policy(data)
+            return data if result is None else result
+        producer = self._rollspec_producer
+        assert isinstance(producer.rollouts, LocalRollouts)
+        actions = to_tensordict(producer.rollouts.draw_random_actions(), data.shape, self.specs.groups)
+        return data.update(actions.to(producer.device))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that is needed to go on in mid-episode, as data that loads with `weights_only=True`."""
+        with self._rollspec_producer.lock:
+            return self._rollspec_producer.state_dict(extra_states_of(self))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from `state_dict()`, the policy's weights included, by replaying each env's episode.
+
+        An env that does not arrive where it was begins a new episode, with a warning.
+        """
+        with self._rollspec_producer.lock:
+            extra_states = self._rollspec_producer.load_state_dict(state_dict)
+            self.episodes = []
+            load_extra_states(self, extra_states)
 
     def get_extra_state(self) -> Any:
         """Return what a subclass needs saved with a `state_dict`: plain data, arrays and tensors."""
@@ -89,84 +144,31 @@ class Rollout(Sampler):
     def set_extra_state(self, state: Any) -> None:
         """Go on from `get_extra_state()`."""
 
-    def _halve(self) -> None:
-        envs, middle = self._envs, len(self._envs.slots) // 2
-        if not middle:
-            raise ValueError("inference='halves' needs envs in at least 2 workers. Use 'central'.")
-        self._lanes = [Lane(envs, slots, self._runner) for slots in (envs.slots[:middle], envs.slots[middle:])]
 
-    def _fill(self, steps: int) -> Segment:
-        envs, runner, share, lanes = self._envs, self._runner, self._envs.share, self._lanes
-        function = None if type(self).choose_actions is Rollout.choose_actions else self.choose_actions
-        envs.set_mode(SAME_STEP)
-        if runner.policy is not self._placed:
-            check_device(runner.policy, runner._device)
-            self._placed = runner.policy
-        random = self._frames < self._random_frames or (runner.policy is None and function is None)
-        with envs.running(), contextlib.ExitStack() as stack:
-            for lane in lanes:
-                if random or runner.policy is None:
-                    generator = np.random.default_rng(seed_sequence(self._seed, SeedPurpose.ACTIONS, self._frames))
-                    span = slice(lane.first, lane.first + lane.size)
-                    self._random = RandomActions(envs.layout, generator, span, share.total)
-                own = runner if len(lanes) == 1 else runner._part(lane.span, len(share))
-                lane.open(own, steps, self._ragged, self._out)
-                stack.enter_context(own._acting(lane.size, self._random if random else None, function))
-            if self._ragged:
-                self._surplus = self._surplus or CarryOver(len(share), share.first)
-            missing, self._unfinished = steps, True
-            while missing > 0:
-                advance(lanes, missing)
-                missing = 0 if self._surplus is None else self._surplus.missing(self._skipped(), steps)
-        return self._finish(steps)
-
-    def _skipped(self) -> Any:
-        return np.concatenate([lane.rows.out[NEEDS_RESET][:, : len(lane.rows)] for lane in self._lanes])
-
-    def _partial_rows(self) -> int:
-        """How many `_finish` would give, after an env has failed."""
-        return len(self._lanes[0].rows) if self._unfinished and len(self._lanes) == 1 and not self._ragged else 0
-
-    def _finish(self, steps: int) -> Segment:
-        """The rows so far, which fall short of `steps` only if an env has failed."""
-        lanes, share, self._unfinished = self._lanes, self._envs.share, False
-        parts, ended = [lane.rows.values() for lane in lanes], [each for lane in lanes for each in lane.rows.ended]
-        for lane, part in zip(lanes, parts, strict=True):
-            lane.runner._finish(part)
-            del lane.rows
-        values = parts[0]
-        if len(lanes) > 1:
-            values, self._runner._state = join_envs(parts), join_envs([lane.runner._state or {} for lane in lanes])
-            ended.sort(key=lambda episode: episode[0])
-        if self._surplus is not None:
-            values, ended, cut = self._surplus.take(values, ended, steps)
-            self._envs.arrays[IS_INIT][cut] = True
-        return complete(values, ended, self._begun, share.first, share.total)
-
-    def _discontinue(self) -> None:
-        if self._surplus is not None:
-            self._envs.arrays[IS_INIT][self._surplus.counts > 0] = True
-            self._surplus = None
-
-    def _extra_states(self) -> list[Any]:
-        share, state = self._envs.share, self.get_extra_state()
-        return [] if state is None else [(share.first, len(share), state)]
-
-    def _load_extra_states(self, states: list[Any]) -> None:
-        for first, size, state in states:
-            if (first, size) == (self._envs.share.first, len(self._envs.share)):
-                self.set_extra_state(state)
+def _rollouts_over(envs: Any, seed: int, device: torch.device) -> Rollouts:
+    # A collector whose workers run the policy passes those.
+    if isinstance(envs, Rollouts):
+        return envs
+    shared_envs = shared_envs_of(envs) if isinstance(envs, VectorEnv) else borrow_envs(envs, seed)
+    return LocalRollouts(shared_envs, device)
 
 
-def _borrow(envs: Any, seed: int) -> SharedEnvs:
-    if isinstance(envs, gym.vector.VectorEnv):
-        size, batched = envs.num_envs, True
-    elif is_torchrl(envs):
-        size, batched = envs.batch_size.numel(), bool(envs.batch_size) or getattr(envs.device, "type", "cpu") != "cpu"
-    else:
-        raise TypeError(
-            f"a Rollout takes a vector env or a TorchRL env, not {envs!r}. For an id, a recipe or a function that "
-            "builds an env, give it VectorEnv(env, num_envs)."
-        )
-    source = EnvSource(EnvRecipe(type(envs).__name__, batched=batched), lambda: envs)
-    return SharedEnvs(EnvShard((source,) * size, size, borrowed=True), WorkerOptions(0), Seeding(seed))
+def producer_of(rollout: Rollout) -> BatchProducer:
+    """The inside of a rollout, for the collector. A member of `Rollout` would be promised to users."""
+    return rollout._rollspec_producer  # noqa: SLF001
+
+
+def extra_states_of(rollout: Rollout) -> list[ExtraState]:
+    state = rollout.get_extra_state()
+    if state is None:
+        return []
+    all_envs = producer_of(rollout).workers.all_envs
+    return [ExtraState(all_envs.start_index, len(all_envs), state)]
+
+
+def load_extra_states(rollout: Rollout, extra_states: list[ExtraState]) -> None:
+    """Give the rollout the state that a rollout with the same envs has saved, if there is one."""
+    all_envs = producer_of(rollout).workers.all_envs
+    for extra in extra_states:
+        if extra.start_index == all_envs.start_index and extra.num_envs == len(all_envs):
+            rollout.set_extra_state(extra.state)

@@ -1,10 +1,9 @@
-"""Many envs as one gymnasium vector env, in any number of processes. Imports no torch."""
+"""`VectorEnv`: many envs as one gymnasium vector env, in any number of processes. It imports no torch."""
 
 from __future__ import annotations
 
-import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -17,23 +16,25 @@ from ..common.arguments import whole_number
 from ..common.files import check_format
 from ..common.seeds import draw_seed
 from ..specs import EnvSpecs, SpecRegistry
-from ..specs.env_specs import leaves_of
-from ..specs.leaves import MASK, Array
+from ..specs.leaves import Array
 from ..specs.registry import EnvLike
 from .batches.actions import write_vector_actions
-from .batches.layout import NEEDS_RESET, REWARDS, TERMINATED, TRUNCATED, Arrays
-from .batches.nesting import action_space_of, join_leaves, observation_space_of
-from .batches.observations import to_env_form
-from .env_groups.attributes import EnvCommand, method_call
-from .env_groups.group import DISABLED, NEXT_STEP, SAME_STEP
-from .env_groups.infos import Columns, add_info, batch_infos
-from .env_groups.shard import Seeding, arrange
-from .parallel.saving import check_state, envs_state, load_envs
+from .batches.layout import NEEDS_RESET, REWARDS, TERMINATED, TRUNCATED
+from .batches.nesting import action_space_of, observation_space_of
+from .batches.observations import vector_observations
+from .env_groups.attributes import call_command, set_command
+from .env_groups.infos import InfoColumns, add_info, batch_infos
+from .env_groups.protocol import EnvMetadata
+from .env_groups.shard import Seeding
+from .parallel.env_arguments import resolve_envs
+from .parallel.env_commands import run_commands
+from .parallel.saving import check_state_fits, load_envs, save_envs
 from .parallel.shared_envs import SharedEnvs
-from .parallel.worker_options import WorkerOptions
+from .parallel.worker_options import checked_options
 
+STATE_FORMAT = "rollspec-envs"
 STATE_VERSION = 1
-_POOL_EVERY = 16  # steps between sharings of the statistics in transforms
+_STEPS_BETWEEN_POOLINGS = 16  # Of the statistics in the envs' transforms.
 
 
 class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
@@ -60,12 +61,9 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         SpecMismatchError: The envs disagree with each other, or with cached specs that were already used.
     """
 
-    _asked_mode: AutoresetMode | None = None
-    _stepping = False
-
     def __init__(
         self,
-        env: EnvLike | Sequence[EnvLike],
+        env: EnvLike | Sequence[EnvLike] | SharedEnvs,
         num_envs: int | None = None,
         *,
         num_workers: int | Literal["each"] | None = None,
@@ -77,53 +75,57 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         startup_timeout: float = 600.0,
         max_restarts: int = 0,
     ) -> None:
-        if autoreset_mode not in (None, *AutoresetMode, *(mode.value for mode in AutoresetMode)):
-            raise ValueError(f"autoreset_mode must be 'NextStep', 'SameStep' or 'Disabled', not {autoreset_mode!r}")
-        self._asked_mode = None if autoreset_mode is None else AutoresetMode(autoreset_mode)
-        registry = registry or SpecRegistry()
-        share, number = arrange(
-            env, registry, num_envs, None if num_workers == "each" else num_workers, info_keys, reset_options
-        )
-        workers = WorkerOptions.checked(number, step_timeout, startup_timeout, max_restarts)
-        if num_workers == "each":
-            workers = workers._replace(number=len(share), cautious=not share.isolated)
-        self._envs = SharedEnvs(share, workers, Seeding(draw_seed()), registry, reset=False)
-        if self._envs.cached.specs is None or not share.counted:
-            self._envs.wait()
+        self._asked_mode = _checked_autoreset_mode(autoreset_mode)
+        self._token = object()
+        self._step_is_running = False
+        self._steps_taken = 0
 
-    @classmethod
-    def _of(cls, envs: SharedEnvs) -> Self:
-        (self := cls.__new__(cls))._envs = envs
-        return self
+        # A collector passes its own envs, to give its `Rollout` this view of them.
+        if isinstance(env, SharedEnvs):
+            self._envs = env
+        else:
+            if registry is None:
+                registry = SpecRegistry()
+            one_each = num_workers == "each"
+            wanted_workers = None if num_workers == "each" else num_workers
+            all_envs, count = resolve_envs(env, registry, num_envs, wanted_workers, info_keys, reset_options)
+            options = checked_options(len(all_envs) if one_each else count, step_timeout, startup_timeout, max_restarts)
+            options = options._replace(isolate_unless_declared=one_each and not all_envs.isolated)
+            self._envs = SharedEnvs(all_envs, options, Seeding(draw_seed()), registry, reset=False)
+
+        self._workers = self._envs.workers
+        self._lock = self._workers.ownership.lock
+        # Otherwise the spaces, or the number of envs, would be unknown.
+        if self._workers.cached_specs.known is None or self._workers.all_envs.size_is_default:
+            self._workers.wait()
+
+    # Gymnasium declares the following as plain attributes. Here they wait for the envs only when they are read.
 
     @property
     def num_envs(self) -> int:  # type: ignore[override]
-        return len(self._envs.share)
+        return len(self._workers.all_envs)
 
     @property
     def specs(self) -> EnvSpecs:
         """The specs of one env. If they are not cached and no reset has shown them, this resets the envs."""
-        return self._envs.specs
+        with self._lock:
+            return self._workers.specs
 
     @cached_property
-    def _steps(self) -> Iterator[int]:
-        return itertools.count()
-
-    @cached_property
-    def _spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
-        envs = self._envs
-        # A mask or a state of several agents is among their observations, and only a reset shows those.
-        known = envs.cached.specs is None and not envs.descriptions[0].specs.groups
-        specs = envs.descriptions[0].specs if known else envs.specs
-        return observation_space_of(specs), action_space_of(specs)
+    def _specs_for_spaces(self) -> EnvSpecs:
+        """The spaces are known without a reset, except that only a reset shows several agents' masks and state."""
+        workers = self._workers
+        if workers.cached_specs.known is None and not workers.metadata[0].specs.groups:
+            return workers.metadata[0].specs
+        return self.specs
 
     @cached_property
     def single_observation_space(self) -> gym.Space[Any]:  # type: ignore[override]
-        return self._spaces[0]
+        return observation_space_of(self._specs_for_spaces)
 
     @cached_property
     def single_action_space(self) -> gym.Space[Any]:  # type: ignore[override]
-        return self._spaces[1]
+        return action_space_of(self._specs_for_spaces)
 
     @cached_property
     def observation_space(self) -> gym.Space[Any]:  # type: ignore[override]
@@ -135,22 +137,26 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     @cached_property
     def autoreset_mode(self) -> AutoresetMode:
-        self._envs.wait()
-        modes = self._envs.descriptions[0].modes
-        if self._asked_mode not in (None, *modes):
-            names = " or ".join(repr(mode.value) for mode in modes)
+        possible = self._first_metadata().autoreset_modes
+        if self._asked_mode is None:
+            return AutoresetMode.NEXT_STEP if AutoresetMode.NEXT_STEP in possible else possible[0]
+        if self._asked_mode not in possible:
+            names = " or ".join(repr(mode.value) for mode in possible)
             raise ValueError(f"this batched env can step only with autoreset_mode={names}. Build it in another mode.")
-        return self._asked_mode or (NEXT_STEP if NEXT_STEP in modes else modes[0])
+        return self._asked_mode
 
     @cached_property
     def metadata(self) -> dict[str, Any]:  # type: ignore[override]
-        mode = self.autoreset_mode
-        return self._envs.descriptions[0].render[1] | {"autoreset_mode": mode}
+        return {**self._first_metadata().gym_metadata, "autoreset_mode": self.autoreset_mode}
 
     @cached_property
     def render_mode(self) -> Any:  # type: ignore[override]
-        self._envs.wait()
-        return self._envs.descriptions[0].render[0]
+        return self._first_metadata().render_mode
+
+    def _first_metadata(self) -> EnvMetadata:
+        with self._lock:
+            self._workers.wait()
+            return self._workers.metadata[0]
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[Any, ...]:  # type: ignore[override]
@@ -164,96 +170,153 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset every env, or those in `options["reset_mask"]`. With one seed, env `i` gets `seed + i`."""
-        envs, size = self._idle(), self.num_envs
-        given = [seed] * size if seed is None else seed if np.ndim(seed) else range(seed, seed + size)  # type: ignore[arg-type, operator]
-        seeds = {index: None if s is None else whole_number("a seed", s, 0) for index, s in enumerate(given)}  # type: ignore[arg-type]
-        if len(seeds) != size:
-            raise ValueError(f"there are {len(seeds)} seeds for num_envs={size}")
-        if options is not None and "reset_mask" in options:
-            mask = np.asarray(options.pop("reset_mask"))  # gymnasium's take it out too, and wrappers see that
-            if mask.shape != (size,) or mask.dtype != bool or not mask.any():
-                raise ValueError(f"reset_mask must be {size} booleans, at least one of them True, not {mask!r}")
-            seeds = {index: seeds[index] for index in np.flatnonzero(mask).tolist()}
-        if len(seeds) < size:
-            self._check_driving()
-        mode, reseeded = self.autoreset_mode, len(seeds) == size and seeds[0] is not None
-        if reseeded:
-            envs.seed, envs.epochs = seeds[0], [0] * len(envs.epochs)  # type: ignore[assignment]
-        envs.use_streams(None)
-        envs.follow_caller()
-        envs.infos = {}
-        envs.reset(seeds, options, reseeded)
-        envs.set_mode(mode, with_infos=True)
-        envs.driver = VectorEnv
-        return self._observations(envs.arrays), envs.infos
+        with self._lock:
+            self._wait_until_idle()
+            seeds = dict(enumerate(self._seed_for_each_env(seed)))
+            if options is not None and "reset_mask" in options:
+                # Gymnasium's own vector envs take it out too, and wrappers see that.
+                rows = self._rows_in_mask(options.pop("reset_mask"))
+                seeds = {row: seeds[row] for row in rows}
+            is_partial = len(seeds) < self.num_envs
+            if is_partial:
+                self._check_ownership()
+            mode = self.autoreset_mode
+
+            workers = self._workers
+            first_seed = None if is_partial else seeds[0]
+            if first_seed is not None:
+                workers.starting_points.reseed(first_seed, restart_count=0)
+            with workers.interruptible():
+                workers.scope.use_callers_rngs()
+                self._envs.transforms.send_tensor_changes()
+                infos = self._envs.reset(seeds, options, seed_global_rngs=first_seed is not None)
+                self._envs.set_mode(mode, with_infos=True)
+                workers.ownership.claim(self._token)
+                return self._observations(), batch_infos(infos, self.num_envs)
+
+    def _seed_for_each_env(self, seed: Any) -> list[int | None]:
+        if seed is None:
+            return [None] * self.num_envs
+        if np.ndim(seed) == 0:
+            seed = range(seed, seed + self.num_envs)
+        seeds = [None if value is None else whole_number("a seed", value, 0) for value in seed]
+        if len(seeds) != self.num_envs:
+            raise ValueError(f"there are {len(seeds)} seeds for num_envs={self.num_envs}")
+        return seeds
+
+    def _rows_in_mask(self, reset_mask: Any) -> list[int]:
+        mask = np.asarray(reset_mask)
+        if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
+            raise ValueError(f"reset_mask must be {self.num_envs} booleans, at least one of them True, not {mask!r}")
+        return list(np.flatnonzero(mask).tolist())
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Actions reach the envs as they are. One of the wrong shape, out of range or not finite is a `ValueError`."""
-        self.step_async(actions)
-        return self.step_wait()
+        with self._lock:
+            try:
+                self.step_async(actions)
+                return self.step_wait()
+            except (KeyboardInterrupt, SystemExit):
+                self._abandon_step()
+                raise
 
     def step_async(self, actions: Any) -> None:
         """Start a step, and return while the workers take it."""
-        envs = self._idle()
-        self._check_driving()
-        if self.autoreset_mode is DISABLED and (over := envs.arrays[NEEDS_RESET]).any():
-            raise RuntimeError(
-                f"the episodes of envs {np.flatnonzero(over).tolist()} have ended, and autoreset is disabled. Call "
-                'reset(options={"reset_mask": ...}) first.'
-            )
-        envs.follow_caller()
-        if (steps := next(self._steps)) and steps % _POOL_EVERY == 0:
-            envs.pool_statistics()
-        unshared = write_vector_actions(envs.layout, actions, envs.arrays)
-        envs.infos, self._stepping, envs.driver = {}, True, None
-        envs.submit(envs.slots, unshared)
+        with self._lock:
+            envs = self._envs
+            self._wait_until_idle()
+            self._check_ownership()
+            if self.autoreset_mode is AutoresetMode.DISABLED and envs.arrays[NEEDS_RESET].any():
+                raise RuntimeError(
+                    f"the episodes of envs {np.flatnonzero(envs.arrays[NEEDS_RESET]).tolist()} have ended, and "
+                    'autoreset is disabled. Call reset(options={"reset_mask": ...}) first.'
+                )
+            envs.transforms.send_tensor_changes()
+            if self._steps_taken > 0 and self._steps_taken % _STEPS_BETWEEN_POOLINGS == 0:
+                envs.transforms.pool_statistics()
+            self._steps_taken += 1
+
+            unshared_actions = write_vector_actions(self._workers.layout, actions, envs.arrays)
+            try:
+                # Nobody knows the envs' episodes until `step_wait` has seen this step.
+                self._workers.ownership.revoke()
+                self._step_is_running = True
+                envs.submit(self._workers.indices, unshared_actions)
+            except BaseException:
+                self._abandon_step()
+                raise
 
     def step_wait(self) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Return the observations, rewards, terminations, truncations and infos of the step that was started."""
-        if not self._stepping:
-            raise RuntimeError("step_wait needs a step_async before it")
-        envs, arrays, self._stepping = self._envs, self._envs.arrays, False
-        if lost := envs.finish(envs.slots)[1]:
-            self._truncate([index for slot in envs.slots_of(lost) for index in envs.shares[slot].indices])
-        envs.driver, rewards = VectorEnv, arrays[REWARDS].copy()
-        flags = arrays[TERMINATED][:, 0].copy(), arrays[TRUNCATED][:, 0].copy()
-        return self._observations(arrays), rewards if rewards.shape[1] > 1 else rewards[:, 0], *flags, envs.infos
+        with self._lock:
+            if not self._step_is_running:
+                raise RuntimeError("step_wait needs a step_async before it")
+            try:
+                self._step_is_running = False
+                return self._finish_step()
+            except BaseException:
+                self._abandon_step()
+                raise
 
-    def _truncate(self, lost: list[int]) -> None:
-        """These envs' worker was replaced before they stepped. Each episode ends where it was."""
-        envs, arrays, columns = self._envs, self._envs.arrays, Columns()
-        for index in lost:
-            info: dict[str, Any] = {"interrupted": True}
-            if self.autoreset_mode is SAME_STEP:
-                info = {"final_obs": self._observations(envs.before, index), "final_info": info}
-            add_info(columns, index, info)
-        batch_infos(envs.infos, columns, self.num_envs)
-        if self.autoreset_mode is SAME_STEP:
-            envs.reset(dict.fromkeys(lost))
-        else:
-            for key, values in envs.before.items():
-                arrays[key][lost] = True if key == NEEDS_RESET else values[lost]
-        arrays[REWARDS][lost], arrays[TERMINATED][lost], arrays[TRUNCATED][lost] = 0, False, True
+    def _finish_step(self) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        arrays = self._envs.arrays
+        result = self._envs.finish(self._workers.indices)
+        rewards = arrays[REWARDS].copy()
+        terminated = arrays[TERMINATED][:, 0].copy()
+        truncated = arrays[TRUNCATED][:, 0].copy()
+        infos = result.infos()
+        if result.lost_envs:
+            rows = self._rows_of_workers_with(result.lost_envs)
+            rewards[rows] = 0
+            terminated[rows] = False
+            truncated[rows] = True
+            infos += self._cut_episodes_off(rows)
 
-    def _observations(self, arrays: Arrays, index: int | slice = slice(None)) -> Any:
-        layout = self._envs.layout
-        leaves = [leaf for leaf in layout.observation if leaf.key != MASK or leaves_of(layout.specs).mask is None]
-        values = (to_env_form(leaf, arrays[leaf.key])[index] for leaf in leaves)
-        return join_leaves(layout.specs.observation_space, leaves, values)
+        if rewards.shape[1] == 1:
+            rewards = rewards[:, 0]
+        self._workers.ownership.claim(self._token)
+        return self._observations(), rewards, terminated, truncated, batch_infos(infos, self.num_envs)
 
-    def _idle(self) -> SharedEnvs:
-        if self._stepping:
+    def _rows_of_workers_with(self, env_indices: list[int]) -> list[int]:
+        workers = self._workers
+        return [row for index in workers.workers_of(env_indices) for row in workers.shards[index].indices]
+
+    def _cut_episodes_off(self, rows: list[int]) -> list[InfoColumns]:
+        """These envs' worker was replaced before they stepped, so each episode ends where it was. Return the infos."""
+        envs = self._envs
+        infos: InfoColumns = {}
+        if self.autoreset_mode is not AutoresetMode.SAME_STEP:
+            for row in rows:
+                add_info(infos, row, {"interrupted": True})
+            envs.end_where_they_were(rows)
+            return [infos]
+        for row in rows:
+            final_observation = vector_observations(self._workers.layout, envs.arrays_before_step, row)
+            add_info(infos, row, {"final_obs": final_observation, "final_info": {"interrupted": True}})
+        return [infos, *envs.reset(dict.fromkeys(rows))]
+
+    def _abandon_step(self) -> None:
+        self._step_is_running = False
+        self._workers.interrupt()
+
+    def _observations(self) -> Any:
+        return vector_observations(self._workers.layout, self._envs.arrays)
+
+    def _wait_until_idle(self) -> None:
+        if self._step_is_running:
             raise RuntimeError("a step is under way. Call step_wait first.")
-        self._envs.wait()
-        return self._envs
+        self._workers.wait()
 
-    def _check_driving(self) -> None:
-        if self._envs.driver is not VectorEnv:
+    def _check_ownership(self) -> None:
+        if not self._workers.ownership.is_held_by(self._token):
             raise RuntimeError("call reset() first: these envs are new, were interrupted, or were stepped by a Rollout")
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method on every env, and return copies of the results. An attribute's name gives its value."""
-        return tuple(self._idle().operate(dict.fromkeys(self._envs.share.indices, method_call(name, args, kwargs))))
+        with self._lock:
+            self._wait_until_idle()
+            commands = dict.fromkeys(self._workers.all_envs.indices, call_command(name, args, kwargs))
+            return tuple(run_commands(self._workers, commands))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """As `call`, which is what gymnasium's does."""
@@ -261,51 +324,78 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or tuple has a value for each env. A name that the envs lack is added, with a warning."""
-        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"there are {len(values)} values for num_envs={self.num_envs}")
-        operations = {index: EnvCommand(name, (value,)) for index, value in enumerate(values, self._envs.share.first)}
-        try:
-            self._idle().operate(operations)
-        except AttributeError as error:
-            warnings.warn(f"{error} It has been added.", stacklevel=2)
-            self._envs.operate(operations, verify=False)
-            for attrs in self._envs.attrs:
-                del attrs[name]  # which a new env is expected to have
+        workers = self._workers
+        commands = {
+            index: set_command(name, value) for index, value in zip(workers.all_envs.indices, values, strict=True)
+        }
+        with self._lock:
+            self._wait_until_idle()
+            try:
+                run_commands(workers, commands)
+            except AttributeError as error:
+                warnings.warn(f"{error} It has been added.", stacklevel=2)
+                run_commands(workers, commands, check=False)
+                # A new env would be expected to have it already.
+                workers.starting_points.forget_attr(name)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that is needed to go on in mid-episode, as data that loads with `weights_only=True`."""
-        self._idle().pool_statistics()
-        return {"format": "rollspec-envs", "version": STATE_VERSION, **envs_state(self._idle())}
+        with self._lock:
+            self._wait_until_idle()
+            self._envs.transforms.pool_statistics()
+            return {"format": STATE_FORMAT, "version": STATE_VERSION, **save_envs(self._envs)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Go on from `state_dict()`, by replaying each env's episode. Return the observations, as `reset` does.
 
         An env that does not arrive where it was begins a new episode, with a warning. `infos["restored"]` says which.
         """
-        state, envs = check_format(dict(state_dict), "this state", "rollspec-envs", STATE_VERSION), self._idle()
-        mode = self.autoreset_mode
-        if mode is SAME_STEP and any(entry.get("over") for entry in state["envs"]):
-            raise ValueError("the state has envs that await a reset, so it is of another autoreset_mode")
-        check_state(envs, state)
-        lost, _ = load_envs(envs, state)
-        envs.use_streams(None)
-        envs.set_mode(mode, with_infos=True)
-        envs.driver = VectorEnv
-        return self._observations(envs.arrays), {"restored": ~np.isin(np.arange(self.num_envs), lost)}
+        state = check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION)
+        with self._lock:
+            self._wait_until_idle()
+            mode = self.autoreset_mode
+            if mode is AutoresetMode.SAME_STEP and any(env.get("over") for env in state["envs"]):
+                raise ValueError("the state has envs that await a reset, so it is of another autoreset_mode")
+            check_state_fits(self._envs, state)
+            loaded = load_envs(self._envs, state)
+            self._workers.scope.use_callers_rngs()
+            self._envs.set_mode(mode, with_infos=True)
+            self._workers.ownership.claim(self._token)
+            restored = ~np.isin(np.arange(self.num_envs), loaded.lost_envs)
+            return self._observations(), {"restored": restored}
 
     def close_extras(self) -> None:
-        self._envs.close()
+        with self._lock:
+            self._workers.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._envs.close(abort=kind is not None)
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is not None:
+            self._workers.close(abort=True)
         self.close()
 
     def __repr__(self) -> str:
-        return f"VectorEnv({self._envs.share.sources[0].label!r}, num_envs={self.num_envs})"
+        return f"VectorEnv({self._workers.all_envs.sources[0].label!r}, num_envs={self.num_envs})"
+
+
+def _checked_autoreset_mode(mode: AutoresetMode | str | None) -> AutoresetMode | None:
+    if mode is None:
+        return None
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        raise ValueError(f"autoreset_mode must be 'NextStep', 'SameStep' or 'Disabled', not {mode!r}") from None
+
+
+def shared_envs_of(envs: VectorEnv) -> SharedEnvs:
+    """The inside of a vector env, so that a `Rollout` can use its flat arrays. A member would be promised to users."""
+    return envs._envs  # noqa: SLF001

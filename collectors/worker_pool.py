@@ -1,20 +1,29 @@
-"""Objects of your own in rollspec's workers, for a way of collecting that a `Rollout` cannot express."""
+"""`WorkerPool`: the user's own objects in rollspec's workers, for collecting in a way that a `Rollout` cannot."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from ..specs.errors import env_error
-from .env_groups.group import Call
-from .inference.forward import CopySettings, as_copy
-from .inference.policy_copies import PolicyCopy, PolicySender, Snapshot, snapshot
-from .parallel.worker_options import TORCHRL, WorkerOptions
-from .processes.backend import Failure, Lost, WorkerContext
+import torch
+
+from ..specs.errors import EnvError
+from .env_groups.phases import Phase, lost_worker_error
+from .inference.policy_copies import (
+    CopySettings,
+    PolicyCopy,
+    PolicySender,
+    PolicySnapshot,
+    PolicyUpdate,
+    snapshot_policy,
+)
+from .parallel.worker_options import TORCHRL_PRELOAD, checked_options
+from .processes.backend import Failure, Lost, WorkerContext, request
 from .processes.pool import Pool
 from .processes.process_backend import ProcessBackend
+
+ObjectBuilder = Callable[[Callable[[], None]], Any]
 
 
 class WorkerPool:
@@ -24,38 +33,43 @@ class WorkerPool:
         builders: Each is called in its worker with a function `tick`, and returns an object that has `close()`.
             A long method calls `tick()` at each step, which starts the timeout again.
         step_timeout, startup_timeout: As for a collector.
+
+    Attributes:
+        busy: The workers that have yet to answer, the earliest first.
     """
 
     def __init__(
-        self,
-        builders: Sequence[Callable[[Callable[[], None]], Any]],
-        *,
-        step_timeout: float = 300.0,
-        startup_timeout: float = 600.0,
+        self, builders: Sequence[ObjectBuilder], *, step_timeout: float = 300.0, startup_timeout: float = 600.0
     ) -> None:
-        timeouts = WorkerOptions.checked(len(builders), step_timeout, startup_timeout, 0).timeouts
-        self._backend = ProcessBackend(len(builders), timeouts, TORCHRL, {})
-        self._pool = Pool(self._backend, 0, _explain)
+        options = checked_options(len(builders), step_timeout, startup_timeout, max_restarts=0)
+        self._backend = ProcessBackend(len(builders), options.timeouts, TORCHRL_PRELOAD, {})
+        self._pool = Pool(self._backend, options.max_restarts, _explain_loss)
         self._senders = [PolicySender(self._backend.arena) for _ in builders]
-        self._policies: list[Snapshot | None] = [None] * len(builders)
-        self.busy: list[int] = []  # the workers that have yet to answer, the earliest first
+        self._policies: list[PolicySnapshot | None] = [None] * len(builders)
+        self.busy: list[int] = []
         for index, builder in enumerate(builders):
-            self._backend.start(index, functools.partial(_Host, builder))
+            self._backend.start(index, functools.partial(_ObjectHost, builder))
 
     def set_policy(self, index: int, policy: Any) -> None:
         """Note the policy as it is now. Its tensors' values are read again at each `submit`, from any thread."""
-        self._policies[index] = snapshot(policy, CopySettings.current(), self._policies[index])
+        self._policies[index] = snapshot_policy(policy, CopySettings.of_this_process(), self._policies[index])
 
     def submit(self, index: int, method: str, *args: Any) -> None:
         """Start a call in an idle worker. Its object's `policy` attribute is first set to the copy, if there is one."""
-        if self.closed or index in self.busy:
-            raise RuntimeError(f"worker {index} is {'closed' if self.closed else 'busy'}")
-        weights: tuple[Any, ...] = ()
-        if (policy := self._policies[index]) is not None:
-            (sender := self._senders[index]).update(policy)
-            weights = sender.pickle_for(index), sender.memory
-        self._backend.submit(index, ("call", weights, method, args))
+        if self.closed:
+            raise RuntimeError(f"worker {index} is closed")
+        if index in self.busy:
+            raise RuntimeError(f"worker {index} is busy")
+        self._backend.submit(index, request(_ObjectHost.call, self._policy_update_for(index), method, args))
         self.busy.append(index)
+
+    def _policy_update_for(self, index: int) -> PolicyUpdate | None:
+        snapshot = self._policies[index]
+        if snapshot is None:
+            return None
+        sender = self._senders[index]
+        sender.update(snapshot)
+        return PolicyUpdate(sender.pickle_for(index), sender.tensors)
 
     def result(self) -> tuple[int, Any]:
         """Wait for any busy worker, and return its index and what its method returned.
@@ -67,9 +81,11 @@ class WorkerPool:
             raise RuntimeError("no worker is busy")
         index, reply = next(self._backend.results(self.busy))
         self.busy.remove(index)
-        if type(reply) in (Lost, Failure):
+        if isinstance(reply, Lost):
+            reply = Failure(_explain_loss(index, reply))
+        if isinstance(reply, Failure):
             self._pool.close(abort=True)
-            raise reply.error if type(reply) is Failure else _explain(index, reply)
+            raise reply.error
         return index, reply
 
     @property
@@ -87,23 +103,29 @@ class WorkerPool:
         self.close()
 
 
-def _explain(index: int, lost: Lost) -> Any:
-    return env_error(index, f"worker {index}", Call(lost.place[0] if lost.place else 0).text, lost.cause)
+def _explain_loss(index: int, lost: Lost) -> EnvError:
+    return lost_worker_error(index, f"worker {index}", lost)
 
 
-class _Host:
-    def __init__(self, builder: Callable[..., Any], context: WorkerContext) -> None:
-        self._progress, self._copy = context.progress, PolicyCopy(context.arena, "cpu")
-        self._progress.begin(Call.CONSTRUCTOR)
-        self._hosted = builder(functools.partial(self._progress.begin, Call.STEP))
+class _ObjectHost:
+    """The host in each worker, around the user's object."""
 
-    def call(self, weights: tuple[Any, ...], method: str, args: tuple[Any, ...]) -> Any:
-        self._progress.begin(Call.STARTUP)  # unpickling the policy may import anything
-        if weights:
-            self._copy.update(*weights)
-            self._hosted.policy = self._copy.policy
-        with as_copy(self._copy.settings) if weights else contextlib.nullcontext():
-            return getattr(self._hosted, method)(*args)
+    def __init__(self, builder: ObjectBuilder, context: WorkerContext) -> None:
+        self._heartbeat = context.heartbeat
+        self._policy_copy = PolicyCopy(context.arena_descriptor, torch.device("cpu"))
+        self._heartbeat.begin(Phase.CONSTRUCTOR)
+        tick = functools.partial(self._heartbeat.begin, Phase.STEP)
+        self._object = builder(tick)
+
+    def call(self, policy_update: PolicyUpdate | None, method: str, args: tuple[Any, ...]) -> Any:
+        self._heartbeat.begin(Phase.STARTUP)  # Unpickling the policy may import anything.
+        if policy_update is None:
+            return getattr(self._object, method)(*args)
+        self._policy_copy.update(policy_update)
+        self._object.policy = self._policy_copy.policy
+        assert self._policy_copy.settings is not None
+        with self._policy_copy.settings.applied():
+            return getattr(self._object, method)(*args)
 
     def close(self) -> None:
-        self._hosted.close()
+        self._object.close()

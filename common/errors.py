@@ -1,12 +1,19 @@
-"""The kind of error for which a worker is replaced."""
+"""The errors for which a worker is replaced. Any other exception in a worker is a mistake of the caller's."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
 
 
 class WorkerError(RuntimeError):
-    """What a worker runs has failed, or the worker has. Its message says it all."""
+    """What a worker runs has failed, or the worker itself has. The message says all that is known."""
 
-    _death: Any = None  # if the process died, where: its work is then worth trying again
-    _partial: Any = None  # what was done before the error
+
+class WorkerCrashError(WorkerError):
+    """The worker's process died. The cause may lie outside it, so its work is worth trying again.
+
+    Attributes:
+        place: What it was doing, if that is known. A second crash in the same place is the work's own fault.
+    """
+
+    place: Hashable = None

@@ -43,8 +43,9 @@ def test_imports_go_one_way(folder):
 
 
 # Each part of `collectors/` may import only those before it.
-PARTS = ["processes", "batches", "adapters", "env_groups", "parallel", "inference", "vector_env", "runner"]
-PARTS += ["lanes", "sampler", "rollout", "distributed", "collector", "worker_pool", "evaluation", "ray"]
+PARTS = ["processes", "batches", "adapters", "env_groups", "parallel", "inference", "rollouts"]
+PARTS += ["vector_env", "runner", "rollout", "worker_pool", "distributed", "placement", "collector"]
+PARTS += ["evaluation", "ray"]
 
 
 def test_imports_go_one_way_inside_the_collectors():

@@ -47,7 +47,7 @@ def _concatenate(values: list[Any], axis: int) -> Any:
     if not _all_arrays(values):
         import torch
 
-        return torch.cat([torch.as_tensor(value) for value in values], axis)
+        return torch.cat(list(map(as_tensor, values)), axis)
     # An array from Ray's object store is read-only, so even a lone one is copied.
     if len(values) == 1 and values[0].flags.writeable:
         return values[0]
@@ -58,9 +58,16 @@ def _stack(values: list[Any]) -> Any:
     if not _all_arrays(values):
         import torch
 
-        return torch.stack([torch.as_tensor(value) for value in values], 1)
+        return torch.stack(list(map(as_tensor, values)), 1)
     # `np.stack` is several times slower for many small arrays.
     return np.array(values).swapaxes(0, 1).copy()
+
+
+def as_tensor(value: Any) -> Any:
+    """An array's tensor shares its memory. `torch.as_tensor` would copy a tensor on some devices."""
+    import torch
+
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
 
 def _all_arrays(values: list[Any]) -> bool:

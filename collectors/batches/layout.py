@@ -46,6 +46,7 @@ class Layout:
     Attributes:
         observation, action, reward: The leaves of each. The observation's include the flat action mask, if any.
         env_observation: The leaves of the observation as the env returns it, so without that mask.
+        text_action: The leaves of the action that cannot be in shared memory.
         mask: Where a gymnasium env gives its action mask, if it has one.
         groups: The names of each group's agents. It is empty for an env with one agent.
     """
@@ -56,6 +57,7 @@ class Layout:
         self.observation = leaves.observation
         self.env_observation = leaves.env_observation
         self.action = leaves.action
+        self.text_action = [leaf for leaf in leaves.action if leaf.kind == "text"]
         self.reward = leaves.reward
         self.mask = leaves.mask
         self.groups = leaves.groups

@@ -1,59 +1,89 @@
-"""The rows of one batch, as a rollout writes them."""
+"""Gathers the rows of one batch, step by step."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
 
 from ...common.keys import Key, Values
-from ..batches.joining import stack_steps
-from .layout import Arrays
+from ...specs.leaves import Array
+from .joining import stack_steps
+from .layout import NEEDS_RESET, Arrays, Layout
+from .segment import EpisodeEnd, FinishedEpisode, Segment, truncate_at
 
 
 class RolloutBuffer:
-    """Copies the envs' `arrays` to `out`, those in `before` ahead of each step, and keeps any other values."""
+    """Copies the envs' arrays into `[envs, steps, ...]` arrays, and keeps all other values until the end.
 
-    def __init__(self, arrays: Arrays, out: Arrays, before: Sequence[Key], after: Sequence[Key]) -> None:
-        self.out = out
-        self._before, self._after = ([(out[k].swapaxes(0, 1), arrays[k]) for k in keys] for keys in (before, after))
-        self._kept: list[Values] = []
-        self.ended: list[tuple[int, Any]] = []  # each episode with its last row
+    Args:
+        layout: Of the envs.
+        env_arrays: Those that each step rewrites.
+        max_steps: How many steps there is room for.
+        skipped_keys: Observations not to copy, since they are among the values that `end_step` is given.
+        out: Arrays to fill. Any that is missing is allocated.
+        with_reset_steps: Also note, under `NEEDS_RESET`, which steps an env spends on its reset.
+    """
 
-    def __len__(self) -> int:
-        return len(self._kept)
+    def __init__(
+        self,
+        layout: Layout,
+        env_arrays: Arrays,
+        max_steps: int,
+        skipped_keys: Collection[Key],
+        out: Arrays,
+        with_reset_steps: bool,
+    ) -> None:
+        before = {key: field for key, field in layout.before.items() if key not in skipped_keys}
+        after = {key: field for key, field in layout.after.items() if key not in skipped_keys}
+        if with_reset_steps:
+            before[NEEDS_RESET] = layout.step[NEEDS_RESET]
 
-    def begin(self) -> None:
-        row = len(self._kept)
-        for target, array in self._before:
-            target[row] = array
+        num_envs = len(env_arrays[NEEDS_RESET])
+        self._arrays: Arrays = {}
+        for key, field in (before | after).items():
+            self._arrays[key] = out[key] if key in out else np.empty((num_envs, max_steps, *field.shape), field.dtype)
+        # Each target has time as its first dimension, which is quicker to index.
+        self._copied_before = [(self._arrays[key].swapaxes(0, 1), env_arrays[key]) for key in before]
+        self._copied_after = [(self._arrays[key].swapaxes(0, 1), env_arrays[key]) for key in after]
 
-    def begin_again(self, envs: list[int], groups: Iterable[str]) -> None:
-        """These envs have begun new episodes since `begin`."""
-        if row := len(self._kept):
-            interrupt(self.out, envs, row - 1, groups)
-        for target, array in self._before:
-            target[row, envs] = array[envs]
+        self._groups = layout.groups
+        self._max_steps = max_steps
+        self._other_values: list[Values] = []
+        self._episode_ends: list[EpisodeEnd] = []
+        self.num_steps = 0  # Those that have ended.
 
-    def end(self, values: Values, ended: Sequence[Any]) -> None:
-        row = len(self._kept)
-        for target, array in self._after:
-            target[row] = array
-        self._kept.append(values)
-        if ended:
-            self.ended += [(row, episode) for episode in ended]
+    def begin_step(self) -> None:
+        """Copy what the policy is about to act on."""
+        step = self.num_steps
+        for target, source in self._copied_before:
+            target[step] = source
 
-    def values(self) -> Values:
-        """Each is `[envs, rows, ...]`."""
-        rows = len(self._kept)
-        out = {key: array if array.shape[1] == rows else array[:, :rows] for key, array in self.out.items()}
-        return out | stack_steps(self._kept)
+    def begin_step_again(self, rows: Sequence[int]) -> None:
+        """The envs in these rows have begun new episodes since `begin_step`, so their old ones are truncated."""
+        step = self.num_steps
+        if step > 0:
+            truncate_at(self._arrays, rows, step - 1, self._groups)
+        for target, source in self._copied_before:
+            target[step, rows] = source[rows]
 
+    def end_step(self, other_values: Values, finished: Iterable[FinishedEpisode]) -> None:
+        """Copy what the step gave. `other_values` are those that the envs' arrays lack, such as the policy's."""
+        step = self.num_steps
+        for target, source in self._copied_after:
+            target[step] = source
+        self._other_values.append(other_values)
+        for episode in finished:
+            self._episode_ends.append(EpisodeEnd(step, episode))
+        self.num_steps += 1
 
-def interrupt(values: Values, envs: Any, row: int, groups: Iterable[str] = ()) -> None:
-    """Truncate these envs' episodes at this row, and those of any agents that were still in them."""
-    for where in [("next",), *(("next", group) for group in groups)]:
-        if not {(*where, "terminated"), (*where, "truncated")} <= values.keys():
-            continue
-        values[*where, "truncated"][envs, row] |= ~values[*where, "terminated"][envs, row]
-        if (*where, "done") in values:
-            values[*where, "done"][envs, row] = True
+    def reset_steps(self) -> Array:
+        """`[envs, steps]`: whether each step so far was spent on a reset."""
+        return self._arrays[NEEDS_RESET][:, : self.num_steps]
+
+    def to_segment(self) -> Segment:
+        """The steps so far."""
+        arrays = self._arrays
+        if self.num_steps < self._max_steps:
+            arrays = {key: array[:, : self.num_steps] for key, array in arrays.items()}
+        return Segment(arrays | stack_steps(self._other_values), self._episode_ends)

@@ -1,21 +1,20 @@
-"""From a rollout's values to the batch and its episodes."""
+"""A batch before it becomes a TensorDict: flat values, and the episodes that ended in it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...common.keys import Values
-from ...common.serializable import to_serializable
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
-from .layout import DONE, IS_INIT, ROOT_FLAGS, TERMINATED, TRAJ_IDS, TRUNCATED
+from .layout import DONE, IS_INIT, NEXT_IS_INIT, ROOT_FLAGS, TERMINATED, TRAJ_IDS, TRUNCATED
 
-_NEVER_SET = (*ROOT_FLAGS, ("next", *IS_INIT))
+NO_STEP = -1  # For an episode of which no batch has a row.
 
 
 @dataclass(slots=True)
@@ -41,39 +40,102 @@ class Episode:
     group_returns: dict[str, float] = field(default_factory=dict)
 
 
+class FinishedEpisode(NamedTuple):
+    """What the envs know of an `Episode`."""
+
+    env_index: int
+    return_: Any
+    length: int
+    info: dict[str, Any]
+    seed: int | None
+
+
+class EpisodeEnd(NamedTuple):
+    """A finished episode, and the step of a batch at which it ended. `complete_segment` sets `traj_id`."""
+
+    step: int
+    episode: FinishedEpisode
+    traj_id: int = -1
+
+
 class Segment(NamedTuple):
-    """Some envs' rows of a batch."""
+    """Some envs' part of a batch. Each value is an array or a tensor of shape `[envs, steps, ...]`."""
 
     values: Values
-    episodes: list[tuple[int, tuple[Any, ...]]]  # the fields of each `Episode`, after its last row or -1
+    episode_ends: list[EpisodeEnd]
+
+    @property
+    def num_steps(self) -> int:
+        return int(self.values[IS_INIT].shape[1])
+
+    def episodes(self, specs: EnvSpecs) -> list[Episode]:
+        """In the order in which they ended, and by env within a step. Those with no row in any batch come last."""
+        ends = sorted(self.episode_ends, key=lambda end: (end.step == NO_STEP, end.step, end.episode.env_index))
+        leaves = leaves_of(specs)
+        episodes = []
+        for _, (env_index, return_, length, info, seed), traj_id in ends:
+            episode = Episode(return_, length, env_index, traj_id, info, seed)
+            if leaves.groups:
+                episode.group_returns = {group: float(total) for group, total in leaves.group_returns(return_).items()}
+            episodes.append(episode)
+        return episodes
+
+    def episode_tuples(self) -> list[tuple[int, tuple[Any, ...]]]:
+        """The episodes as they are stored and sent: each one's step, and then its fields in `Episode`'s order."""
+        return [
+            (step, (episode.return_, episode.length, episode.env_index, traj_id, episode.info, episode.seed))
+            for step, episode, traj_id in self.episode_ends
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Plain tuples pickle several times more quickly than named ones, and a batch may hold thousands of episodes.
+        return segment_from_tuples, (self.values, self.episode_tuples())
 
 
-def complete(values: Values, ended: Iterable[tuple[int, Any]], begun: Array, first: int, total: int) -> Segment:
-    """Add the keys that follow from the others. `begun` counts each env's trajectories, and is brought up to date."""
-    is_init = values[IS_INIT]
-    counts = begun[:, None] + (is_init[..., 0] if is_init.shape[1] == 1 else is_init[..., 0].cumsum(1))
-    begun[:] = counts[:, -1]
-    values[TRAJ_IDS] = ids = counts * total + np.arange(first - total, first - total + len(begun))[:, None]
+def segment_from_tuples(values: Values, episode_tuples: Iterable[tuple[int, Sequence[Any]]]) -> Segment:
+    ends = []
+    for step, (return_, length, env_index, traj_id, info, seed, *_) in episode_tuples:
+        ends.append(EpisodeEnd(step, FinishedEpisode(env_index, return_, length, info, seed), traj_id))
+    return Segment(values, ends)
+
+
+def complete_segment(
+    segment: Segment, trajectory_counts: Array, start_index: int, total_envs: int
+) -> tuple[Segment, Array]:
+    """Add what follows from the rows: trajectory ids, `done`, and the flags that are always False.
+
+    Args:
+        trajectory_counts: How many trajectories each env had begun before this segment.
+        start_index: The index of its first env, among the batch's `total_envs`.
+
+    Returns:
+        The whole segment, and the counts after it.
+    """
+    is_init = segment.values[IS_INIT]
+    counts = trajectory_counts[:, None] + is_init[..., 0].cumsum(1)
+    env_indices = np.arange(start_index, start_index + len(counts))
+    traj_ids = (counts - 1) * total_envs + env_indices[:, None]
+
+    values = dict(segment.values)
+    values[TRAJ_IDS] = traj_ids
     values[DONE] = values[TERMINATED] | values[TRUNCATED]
-    for key in _NEVER_SET:
+    for key in (*ROOT_FLAGS, NEXT_IS_INIT):
         values[key] = np.zeros(is_init.shape, bool)
-    episodes = [
-        (row, (return_, length, env, -1 if row < 0 else ids.item(env - first, row), info, seed))
-        for row, (env, return_, length, info, seed) in ended
-    ]
-    return Segment(values, episodes)
+
+    ends = []
+    for step, episode, _ in segment.episode_ends:
+        traj_id = -1 if step == NO_STEP else traj_ids.item(episode.env_index - start_index, step)
+        ends.append(EpisodeEnd(step, episode, traj_id))
+    return Segment(values, ends), counts[:, -1].copy()
 
 
-def plain_segment(segment: Segment) -> list[Any]:
-    """For a `state_dict`. An object in a final info that only pickle could store becomes its `repr`."""
-    return [to_serializable(segment.values), to_serializable(segment.episodes, repr)]
-
-
-def episodes_of(segment: Segment, specs: EnvSpecs) -> list[Episode]:
-    ordered = segment.episodes and sorted(segment.episodes, key=lambda item: (item[0] < 0, item[0], item[1][2]))
-    episodes = [Episode(*fields) for _, fields in ordered]
-    for episode in episodes if leaves_of(specs).groups else ():
-        episode.group_returns = {
-            g: float(total) for g, total in leaves_of(specs).group_returns(episode.return_).items()
-        }
-    return episodes
+def truncate_at(values: Values, rows: Any, step: int, groups: Iterable[str] = ()) -> None:
+    """Mark the episodes of the envs in `rows` as cut off at this step, and those of any agents still in them."""
+    for prefix in [("next",), *(("next", group) for group in groups)]:
+        terminated = values.get((*prefix, "terminated"))
+        truncated = values.get((*prefix, "truncated"))
+        if terminated is None or truncated is None:
+            continue
+        truncated[rows, step] |= ~terminated[rows, step]
+        if (*prefix, "done") in values:
+            values[*prefix, "done"][rows, step] = True

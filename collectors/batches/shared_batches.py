@@ -33,6 +33,7 @@ class SharedBatches:
 
     def __init__(self, arena: Arena, fields: Fields, num_envs: int, num_steps: int) -> None:
         self._fields = fields
+        self.num_steps = num_steps
         self._shape = (num_envs, num_steps)
         regions = [arena.allocate_arrays(fields, *self._shape) for _ in range(3)]
         *self._lendable, self._spare = regions

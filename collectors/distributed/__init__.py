@@ -1,6 +1,5 @@
-"""A rollout in each worker."""
+"""Runs a rollout in each worker, so that a batch takes one exchange with it, and not one for each step.
 
-from .plan import Plan
-from .worker_rollouts import RolloutWorkers, WorkerSampler
-
-__all__ = ["Plan", "RolloutWorkers", "WorkerSampler"]
+This serves `inference="workers"`, `overlap=True` and Ray. Start at `worker_rollouts.py`, which is the caller's side.
+`rollout_worker.py` is the worker's.
+"""

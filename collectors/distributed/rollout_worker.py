@@ -1,185 +1,207 @@
-"""The worker's side: a rollout that answers requests."""
+"""The host of a worker that runs the policy as well as the envs.
+
+It holds its envs just as a caller would, so they may be in this process or in workers of its own. It keeps no
+`RolloutState`: each job brings one.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from ...common.keys import Values
+from ...common.errors import WorkerCrashError
+from ...common.keys import Key
 from ...specs.errors import EnvError
 from ..batches.layout import Arrays, Layout, numeric_fields
-from ..batches.packing import pack, unpack
-from ..batches.rollout_buffer import interrupt
+from ..batches.packing import move_into, pack_observations
 from ..batches.segment import Segment
-from ..batches.tensordicts import as_arrays, from_tensordict
-from ..env_groups.group import Call, EnvMetadata
-from ..env_groups.shard import EnvShard, Seeding
-from ..inference.policy_copies import PolicyCopy
-from ..parallel.env_workers import ANYONE, Saved
-from ..parallel.shared_envs import SharedEnvs
-from ..processes.backend import WorkerContext
-from ..processes.heartbeat import ROUND
+from ..batches.tensordicts import as_arrays
+from ..env_groups.attributes import EnvCommand
+from ..env_groups.phases import Phase
+from ..env_groups.protocol import Applied, EnvMetadata, InfoNames, Restored
+from ..env_groups.saved_envs import SavedEnvs
+from ..env_groups.shard import EnvShard, Seeding, TensorChanges
+from ..inference.policy_copies import PolicyCopy, PolicyUpdate
+from ..parallel.env_commands import apply_commands, check_commands, gather_info_names
+from ..parallel.interfaces import EnvChanges, ParallelEnvs
+from ..processes.backend import Failure, WorkerContext, portable_failure
+from ..processes.heartbeat import Heartbeat
 from ..processes.shared_memory import Region, view_arrays
-from ..rollout import Rollout
-from ..sampler import Sampler
-
-if TYPE_CHECKING:
-    from .plan import Plan
+from ..rollouts.rollouts import Rollouts
+from ..rollouts.state import RolloutJob, RolloutResult
 
 
-class Request(NamedTuple):
-    """All that a worker's rollout goes on from, so that any other could take its place."""
+class WorkerSetup(NamedTuple):
+    """How a `RolloutWorker` is to run. `placement.py` fills this in.
 
-    steps: int
-    seed: int
-    frames: int
-    random_frames: int
-    exploration: str | None
-    policy_number: int  # which changes when the policy is replaced
-    begun: Any
-    state: Values
-    slab: tuple[Region, int] | None = None  # where the rows go, and the first of them
+    Attributes:
+        open_envs: Called with the worker's shard, seeding and heartbeat.
+        open_rollouts: Called with those envs, once they are bound.
+        device: Where the policy runs.
+        reports_changes: Tell the caller of every change to the envs, so that it can restore them if this process dies.
+        has_usual_batches: No subclass of `Rollout` may have changed the observations, so they can be packed.
+    """
 
-
-class Reply(NamedTuple):
-    segment: Segment  # with None for each value that is in the slab
-    begun: Any
-    state: Values
+    open_envs: Callable[[EnvShard, Seeding, Heartbeat], ParallelEnvs]
+    open_rollouts: Callable[[Any], Rollouts]
+    device: str
+    reports_changes: bool
+    has_usual_batches: bool
 
 
-class WithChanges(NamedTuple):
-    reply: Any
-    journals: list[Any]
-    saved: Saved  # but for the envs
+class BatchMemory(NamedTuple):
+    """Where in shared memory a worker is to write its rows.
+
+    Attributes:
+        shape: `[envs, steps]` of the whole batch.
+        rows: The worker's envs.
+        first_step: Not 0 for a replacement that goes on from its predecessor's steps.
+    """
+
+    region: Region
+    shape: tuple[int, int]
+    rows: slice
+    first_step: int
+
+
+class CollectReply(NamedTuple):
+    """The result's segment lacks the `keys_in_memory`, which have been written to the `BatchMemory`."""
+
+    result: RolloutResult
+    num_steps: int
+    keys_in_memory: list[Key]
+    changes: EnvChanges | None
 
 
 class RolloutWorker:
-    """What a worker or a Ray actor runs. With `reports`, each reply that changes the envs says how."""
+    """An `EnvHost`, whose report is an `EnvChanges`. It also answers `collect`."""
 
-    def __init__(
-        self, share: EnvShard, rows: slice, size: int, plan: Plan, reports: bool, context: WorkerContext
-    ) -> None:
-        self._share, self._rows, self._size, self._reports, self._context = share, rows, size, reports, context
-        number = len(share) if share.isolated else min(plan.workers.number, len(share))
-        self._plan = plan._replace(workers=plan.workers._replace(number=number, progress=context.progress))
-        self._copy = PolicyCopy(context.arena, torch.device(plan.device))
-        self._sampler: Sampler | None = None
-        self._extra_states: list[Any] = []  # loaded before there is a sampler
-        self._slabs: dict[Region, Arrays] = {}
-        self._envs: Any = None
+    def __init__(self, setup: WorkerSetup, shard: EnvShard, context: WorkerContext) -> None:
+        self._setup = setup
+        self._shard = shard
+        self._context = context
+        self._policy_copy = PolicyCopy(context.arena_descriptor, torch.device(setup.device))
+        self._opened_envs: ParallelEnvs | None = None
+        self._opened_rollouts: Rollouts | None = None
+        self._mapped_batches: dict[Region, Arrays] = {}
+
+    @property
+    def _envs(self) -> ParallelEnvs:
+        assert self._opened_envs is not None
+        return self._opened_envs
+
+    @property
+    def _rollouts(self) -> Rollouts:
+        assert self._opened_rollouts is not None
+        return self._opened_rollouts
+
+    def collect(
+        self, job: RolloutJob, memory: BatchMemory | None, pickled_policy: bytes | None, policy_tensors: Any
+    ) -> CollectReply | Failure:
+        """The job comes without its policy, which is in the last two arguments. Both are None if there is none."""
+        heartbeat = self._context.heartbeat
+        heartbeat.begin(Phase.STARTUP)  # Unpickling the policy may import anything.
+        if policy_tensors is not None:
+            self._policy_copy.update(PolicyUpdate(pickled_policy, policy_tensors))
+            job = job._replace(policy=self._policy_copy.policy, copy_settings=self._policy_copy.settings)
+        if memory is not None:
+            job = job._replace(out=self._own_part_of(memory))
+
+        heartbeat.begin_batch()
+        heartbeat.begin(Phase.POLICY)
+        try:
+            with self._envs.workers.interruptible():
+                result = self._rollouts.run(job)
+        except EnvError as error:
+            return self._failure(error, job)
+        return self._reply(result, job, self._changes())
+
+    def _failure(self, error: EnvError, job: RolloutJob) -> Failure:
+        """It has the steps so far, unless a process has crashed: then the caller restores the batch's start."""
+        failure = portable_failure(error)
+        if isinstance(error, WorkerCrashError) or not self._setup.reports_changes:
+            return failure
+        result = self._rollouts.partial_result()
+        if result is None:
+            return failure
+        return failure._replace(partial_reply=self._reply(result, job, changes=None))
+
+    def _own_part_of(self, memory: BatchMemory) -> Arrays:
+        if memory.region not in self._mapped_batches:
+            assert self._context.arena_descriptor is not None
+            data = memory.region.map_bytes(self._context.arena_descriptor)
+            fields = numeric_fields(self._envs.workers.layout.row)
+            self._mapped_batches[memory.region] = view_arrays(data, fields, *memory.shape)
+        whole = self._mapped_batches[memory.region]
+        return {key: array[memory.rows, memory.first_step :] for key, array in whole.items()}
+
+    def _reply(self, result: RolloutResult, job: RolloutJob, changes: EnvChanges | None) -> CollectReply:
+        num_steps = result.segment.num_steps
+        values = as_arrays(result.segment.values)
+        keys_in_memory = []
+        if job.out is not None:
+            others = move_into({key: array[:, :num_steps] for key, array in job.out.items()}, values)
+            keys_in_memory = [key for key in values if key not in others]
+            values = others
+        elif self._setup.has_usual_batches:
+            values = pack_observations(values, self._envs.workers.layout)
+        result = result._replace(state=result.state.to_send(), segment=Segment(values, result.segment.episode_ends))
+        return CollectReply(result, num_steps, keys_in_memory, changes)
+
+    def _changes(self) -> EnvChanges | None:
+        return self.take_changes() if self._setup.reports_changes else None
+
+    def take_changes(self) -> EnvChanges:
+        changes = self._envs.take_changes()
+        return changes._replace(extra_states=changes.extra_states + self._rollouts.extra_states())
+
+    def save(self) -> SavedEnvs:
+        saved = self._envs.save()
+        return saved._replace(extra_states=saved.extra_states + self._rollouts.extra_states())
+
+    # The methods of `EnvHost` pass each request on to the envs.
 
     def start(self, seeding: Seeding, reset: bool) -> list[EnvMetadata]:
-        if self._plan.device.startswith("cuda"):
-            torch.cuda.init()  # or the seed would not reach it
-        self._envs = self._plan.open_envs(self._share, seeding)
-        return self._envs.described()  # type: ignore[no-any-return]
+        if torch.device(self._setup.device).type == "cuda":
+            torch.cuda.init()  # Otherwise the seed would not reach its generator.
+        self._opened_envs = self._setup.open_envs(self._shard, seeding, self._context.heartbeat)
+        return self.describe()
 
-    def _reporting(self, reply: Any) -> Any:
-        return WithChanges(reply, *self.changes()) if self._reports else reply
+    def describe(self) -> list[EnvMetadata]:
+        return self._envs.workers.wait_until_built()
 
-    def changes(self) -> tuple[list[Any], Saved]:
-        journals, saved = self._envs.changes()
-        return journals, self._with_extra_states(saved)
+    def bind(self, layout: Layout) -> EnvChanges | None:
+        self._envs.workers.bind(layout)
+        self._opened_rollouts = self._setup.open_rollouts(self._envs)
+        return self._changes()
 
-    def _with_extra_states(self, saved: Saved) -> Saved:
-        own = self._extra_states if self._sampler is None else self._sampler._extra_states()
-        return saved | {"extra_states": saved.get("extra_states", []) + own}
+    def reseed(self, seeding: Seeding) -> EnvChanges | None:
+        self._envs.workers.reseed(seeding)
+        return self._changes()
 
-    def bind(self, layout: Layout) -> Any:
-        return self._reporting(self._envs.bind(layout))
+    def check_commands(self, commands: Mapping[int, EnvCommand]) -> None:
+        self._envs.workers.wait()
+        check_commands(self._envs.workers, commands)
 
-    def reseed(self, seeding: Seeding) -> Any:
-        return self._reporting(self._envs.reseed(seeding))
+    def apply_commands(self, commands: Mapping[int, EnvCommand]) -> tuple[Applied, EnvChanges | None]:
+        self._envs.workers.wait()
+        return apply_commands(self._envs.workers, commands), self._changes()
 
-    def verify(self, operations: Any) -> None:
-        self._envs.verify(operations)
+    def apply_tensor_changes(self, changes_by_env: Mapping[int, TensorChanges]) -> None:
+        self._shard.apply_tensor_changes(changes_by_env)
+        self._envs.transforms.send_tensor_changes()
 
-    def perform(self, operations: Any) -> Any:
-        return self._reporting(self._envs.perform(operations))
+    def info_names(self) -> list[InfoNames]:
+        self._envs.workers.wait()
+        return gather_info_names(self._envs.workers)
 
-    def follow(self, changes: Any) -> None:
-        self._share.follow(changes)
-
-    def info_names(self) -> Any:
-        return self._envs.info_names()
-
-    def save(self) -> Saved:
-        return self._with_extra_states(self._envs.save())
-
-    def restore(self, saved: Saved, seeding: Seeding) -> Any:
-        result = self._envs.restore(saved, seeding)
-        if self._sampler is not None:
-            self._sampler._load_extra_states(saved["extra_states"])
-        elif isinstance(self._envs, SharedEnvs):
-            self._extra_states = [state for state in saved["extra_states"] if state[0] == self._share.first]
-        return self._reporting(result)
-
-    def collect(self, request: Request, pickled: bytes | None, weights: Any) -> Any:
-        progress = self._context.progress
-        progress.begin(Call.STARTUP)  # unpickling the policy may import anything
-        sampler = self._prepared(request, pickled, weights)
-        out = self._slab(request)
-        progress.slots[ROUND] = 0
-        progress.begin(Call.POLICY)
-        if type(sampler).collect is not Sampler.collect:
-            values = from_tensordict(sampler.collect(request.steps))
-            episodes = [(0, tuple(getattr(e, f.name) for f in dataclasses.fields(e))) for e in sampler.episodes]
-            return self._reporting(self._reply(Segment(values, episodes), out))
-        try:
-            if isinstance(sampler, Rollout):
-                sampler._out = out
-            return self._reporting(self._reply(sampler._segment(request.steps), out))
-        except EnvError as error:
-            if self._reports and isinstance(sampler, Rollout) and (rows := sampler._partial_rows()):
-                segment = sampler._finish(request.steps)
-                interrupt(segment.values, slice(None), -1, sampler.specs.groups)
-                error._partial = rows, self._reply(segment, {key: a[:, :rows] for key, a in out.items()})
-            raise
-
-    def _prepared(self, request: Request, pickled: bytes | None, weights: Any) -> Sampler:
-        if weights is not None:
-            self._copy.update(pickled, weights)
-        policy, device = None if weights is None else self._copy.policy, self._plan.device
-        if (sampler := self._sampler) is None:
-            self._envs.driver, self._policy_number = ANYONE, request.policy_number
-            options = {"seed": self._envs.seed, "device": device, "exploration_type": request.exploration}
-            with self._envs.running():
-                sampler = self._sampler = self._plan.open_sampler(self._envs, policy, **options)
-            sampler._unseen, sampler._pools_statistics = [], False  # both are the caller's to do
-            sampler._load_extra_states(self._extra_states)
-        if request.policy_number != self._policy_number:
-            self._policy_number = request.policy_number
-            sampler._discontinue()
-        runner = sampler._runner
-        runner._policy, runner._copy = policy, None if policy is None else self._copy.settings
-        runner._state = {key: torch.as_tensor(value).to(device) for key, value in request.state.items()}
-        sampler._seed, sampler._frames, sampler._random_frames = request.seed, request.frames, request.random_frames
-        sampler._begun, runner._exploration = request.begun, request.exploration
-        return sampler
-
-    def _slab(self, request: Request) -> Arrays:
-        if request.slab is None:
-            return {}
-        region, start = request.slab
-        if region not in self._slabs:
-            assert self._context.arena is not None
-            memory, fields = region.map_bytes(self._context.arena), numeric_fields(self._envs.layout.row)
-            whole = view_arrays(memory, fields, self._size, start + request.steps)
-            self._slabs[region] = {key: array[self._rows] for key, array in whole.items()}
-        return {key: array[:, start:] for key, array in self._slabs[region].items()}
-
-    def _reply(self, segment: Segment, out: Arrays) -> Reply:
-        assert self._sampler is not None
-        values = as_arrays(segment.values)
-        if out:
-            unpack(values, out)
-        elif type(self._sampler).collect is Sampler.collect:  # an override may have changed the observations
-            values = pack(values, self._envs.layout)
-        state = as_arrays(self._sampler._runner._state or {})
-        return Reply(Segment(values, segment.episodes), self._sampler._begun, state)
+    def restore(self, saved: SavedEnvs, seeding: Seeding) -> tuple[Restored, EnvChanges | None]:
+        restored = self._envs.restore(saved, seeding)
+        self._rollouts.load_extra_states(saved.extra_states)
+        return restored, self._changes()
 
     def close(self) -> None:
-        if self._envs is not None:
-            self._envs.close()
+        if self._opened_envs is not None:
+            self._opened_envs.workers.close()

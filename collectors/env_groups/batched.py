@@ -1,205 +1,307 @@
-"""A group that is one vector env, in any of the three autoreset modes."""
+"""The `EnvGroup` that is one vector env, whichever autoreset mode that has."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from ...common.keys import Values
 from ...common.transform_statistics import normalizers
 from ...specs.describe import describe
-from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError
-from ...specs.leaves import MASK, Key
-from ...specs.live_envs import is_torchrl, unbatch
+from ...specs.leaves import MASK
+from ...specs.live_envs import is_torchrl, layers, unbatch
 from ...specs.versions import modules_of
 from ..adapters.gymnasium_vector import final_step_of
-from ..adapters.interfaces import VectorAdapter
-from ..adapters.selection import build_vector_env
+from ..adapters.interfaces import Info, VectorAdapter, VectorReset
+from ..adapters.selection import adapt_torchrl_envs, build_vector_env
 from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
 from ..batches.nesting import join_leaves, pick_leaf
 from ..batches.observations import as_numbers, to_batch_form
-from ..processes.heartbeat import ITEM, Heartbeat
+from ..processes.heartbeat import Heartbeat
 from .attributes import set_attrs
-from .group import DISABLED, MODES, NEXT_STEP, SAME_STEP, BatchSizeError, Call, EnvMetadata, Group
-from .infos import add_info
+from .group import AttrsByEnv, close_all
+from .phases import Phase
+from .protocol import AUTORESET_MODES, BatchSizeError, EnvMetadata
+from .report import Reporter
+from .saved_envs import SavedEnv
 from .shard import EnvShard
+from .step_writer import StepWriter
+
+CANNOT_RESTORE = "a batched env cannot replay one episode"
 
 
-class BatchedEnvGroup(Group):
-    """`built` is the first of the batched TorchRL envs that a function builds."""
+class BatchedEnvGroup:
+    """It comes from a batched recipe, or from a function that returns a batched TorchRL env.
 
-    def __init__(self, share: EnvShard, progress: Heartbeat, built: Any = None) -> None:
-        super().__init__(share, progress)
-        self._built = built
+    `first_env` is what such a function returned when it was first called.
+    """
 
-    def build(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
-        self.close()
-        self.progress.begin(Call.CONSTRUCTOR)
-        source = self.share.sources[0]
-        self.adapter = adapter = build_vector_env(source, seeds) if source.recipe.batched else self._build_torchrl()
-        self.envs, self._seeds, self._attrs = [adapter], list(seeds), attrs
-        self.resident = adapter.keep_observations_on_device() if self.share.borrowed else None
-        if adapter.num_envs != self.size:
-            raise BadDataError(f"it was asked for num_envs={self.size}, but has {adapter.num_envs}")
-        self._modes: tuple[AutoresetMode, ...] = (adapter.autoreset_mode,)
-        if adapter.autoreset_mode is not SAME_STEP and adapter.can_reset_finished_members:
-            self._modes = MODES if adapter.autoreset_mode is NEXT_STEP else (SAME_STEP, DISABLED)
-        elif self.share.reset_options:
+    def __init__(self, shard: EnvShard, heartbeat: Heartbeat, reporter: Reporter, first_env: Any = None) -> None:
+        self._shard = shard
+        self._heartbeat = heartbeat
+        self._reporter = reporter
+        self._first_env = first_env
+        self._all_rows = {row: row for row in range(len(shard))}
+        self._built_adapter: VectorAdapter | None = None
+        self._attrs: AttrsByEnv = ()
+        self._unused_seeds: list[int] | None = None  # Those that it was built with, until its first reset.
+        self._on_device: Values | None = None
+        self._writer: StepWriter | None = None
+        self._first_reset: VectorReset | None = None  # Kept for `describe` and `bind`.
+
+    @property
+    def _adapter(self) -> VectorAdapter:
+        assert self._built_adapter is not None
+        return self._built_adapter
+
+    def build(self, seeds: Sequence[int], attrs: AttrsByEnv) -> None:
+        self._close_adapter()
+        self._heartbeat.begin(Phase.CONSTRUCTOR)
+        source = self._shard.sources[0]
+        adapter = build_vector_env(source, seeds) if source.recipe.batched else self._build_torchrl_envs()
+        self._built_adapter = adapter
+        self._attrs = attrs
+        self._unused_seeds = list(seeds)
+        if self._shard.borrowed:
+            self._on_device = adapter.keep_observations_on_device()
+
+        if adapter.num_envs != len(self._shard):
+            raise BadDataError(f"it was asked for num_envs={len(self._shard)}, but has {adapter.num_envs}")
+        if self._shard.reset_options and not self._resets_are_ours():
             raise BadDataError("it resets its own episodes, so reset_options would reach only the first")
-        for index, target in enumerate(self.targets(range(self.size))):
-            self.progress.begin(Call.ATTRIBUTES, index)
-            set_attrs(target, attrs[index])
-        self._first_result: tuple[Any, Any] = None, {}
+        for row, holder in enumerate(self.attribute_holders(list(self._all_rows))):
+            self._heartbeat.begin(Phase.ATTRIBUTES, row)
+            set_attrs(holder, attrs[row])
 
-    def _build_torchrl(self) -> VectorAdapter:
-        from ..adapters.torchrl_env import TorchRLVectorAdapter
-
-        source, env, self._built = self.share.sources[0], self._built, None
-        env = source.build() if env is None else env
-        if any(other != source for other in self.share.sources):
+    def _build_torchrl_envs(self) -> VectorAdapter:
+        """Call the function as often as it takes to have an env for each row."""
+        source = self._shard.sources[0]
+        if any(other != source for other in self._shard.sources):
             raise BadDataError("a function that returns a batched env cannot be listed with others")
-        if self.size % (size := env.batch_size.numel()):
-            self.envs = [env]
+        if self._first_env is None:
+            self._first_env = source.build()
+        size = self._first_env.batch_size.numel()
+        if len(self._shard) % size:
             message = f"{source.label} builds {size} envs at a time, so num_envs must be a multiple of {size}"
-            raise BatchSizeError(f"{message}, not {self.share.total}", size)
-        return TorchRLVectorAdapter([env, *(source.build() for _ in range(self.size // size - 1))])
+            raise BatchSizeError(f"{message}, not {self._shard.total_envs}", size)
+        envs = [self._first_env]
+        envs += [source.build() for _ in range(len(self._shard) // size - 1)]
+        self._first_env = None
+        return adapt_torchrl_envs(envs)
+
+    def _resets_are_ours(self) -> bool:
+        """Whether this group can reset a finished member at once, so that the env never does that itself."""
+        adapter = self._adapter
+        return adapter.autoreset_mode is not AutoresetMode.SAME_STEP and adapter.can_reset_finished_members
+
+    def _autoreset_modes(self) -> tuple[AutoresetMode, ...]:
+        own_mode = self._adapter.autoreset_mode
+        if not self._resets_are_ours():
+            return (own_mode,)
+        if own_mode is AutoresetMode.NEXT_STEP:
+            return AUTORESET_MODES
+        return (AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
 
     def describe(self) -> list[EnvMetadata]:
-        env = self.adapter.env
-        render = (None, {}) if is_torchrl(env) else (env.render_mode, snapshot(dict(env.metadata)))
-        specs, modules = describe(env, self._first_result[1]), modules_of(env, self.share.sources[0])
-        return [
-            EnvMetadata(specs, modules, self._modes, render, self.adapter.warning, bool(normalizers(env)))
-        ] * self.size
+        env = self._adapter.env
+        metadata = EnvMetadata(
+            describe(env, {} if self._first_reset is None else self._first_reset.infos),
+            modules_of(env, self._shard.sources[0]),
+            self._autoreset_modes(),
+            warning=self._adapter.warning,
+            has_statistics=bool(normalizers(env)),
+            on_device=self._on_device,
+        )
+        if not is_torchrl(env):
+            metadata = metadata._replace(render_mode=env.render_mode, gym_metadata=snapshot(dict(env.metadata)))
+        return [metadata] * len(self._shard)
 
     def bind(self, layout: Layout, arrays: Arrays) -> None:
-        super().bind(layout, arrays)
-        if self.resident is not None:
-            self.watch([leaf for leaf in self.leaves if leaf.key == MASK])
-        self.progress.begin(Call.RESET)
-        self._begin({index: index for index in range(self.size)}, *self._first_result, self.size)
+        assert self._first_reset is not None
+        leaves = layout.env_observation
+        if self._on_device is not None:
+            # Only a mask is needed on the host, for the checks and for random actions.
+            leaves = tuple(leaf for leaf in leaves if leaf.key == MASK)
+        self._writer = StepWriter(layout, arrays, leaves, self._shard.start_index, self._heartbeat)
+        self._heartbeat.begin(Phase.RESET)
+        self._write_reset(self._writer, self._first_reset)
 
-    def reseed(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
-        if not self.share.borrowed:  # built anew, since the builder is given a seed too
+    def reseed(self, seeds: Sequence[int], attrs: AttrsByEnv) -> None:
+        # It is built again, since its builder is given a seed too.
+        if not self._shard.borrowed:
             self.build(seeds, attrs)
         self.reset(dict(enumerate(seeds)))
 
     def reset(self, seeds: Mapping[int, int | None], options: Mapping[str, Any] | None = None) -> None:
-        given: Any = list(seeds.values())
-        if self.adapter.seeded_when_built and None not in given and not self.share.borrowed and given != self._seeds:
-            self.build(given, self._attrs)
-        self.progress.begin(Call.RESET if self.bound else Call.FIRST_RESET, next(iter(seeds)))
-        self._seeds, merged = [], self.options(options).get("options")
-        if len(seeds) == self.size:
-            (observation, info), rows = self.adapter.reset(given, merged), {index: index for index in seeds}
-        elif self.adapter.can_reset_finished_members or self.adapter.takes_reset_mask:
-            observation, info, rows, _ = self.adapter.reset_members(seeds, merged)
-        else:
+        self._rebuild_for_seeds(list(seeds.values()))
+        adapter = self._adapter
+        first_row = next(iter(seeds))
+        self._heartbeat.begin(Phase.FIRST_RESET if self._writer is None else Phase.RESET, first_row)
+        if len(seeds) < len(self._shard) and not (adapter.can_reset_finished_members or adapter.takes_reset_mask):
             raise BadDataError("it is not known to reset some of its envs and not the others")
-        self._add_infos(info, rows)
-        if self.bound:
-            self._begin(rows, observation, info, len(info["env_id"]) if self.adapter.seeded_when_built else self.size)
-        else:
-            self._first_result = copy.deepcopy((observation, info))
 
-    def _begin(self, rows: Mapping[int, int], observation: Any, info: Mapping[str, Any], count: int) -> None:
-        for leaf in self.leaves:
-            self.arrays[leaf.key][list(rows)] = _rows(
-                to_batch_form(leaf, pick_leaf(observation, leaf), (count,)), rows.values()
-            )
-        self._write_masks((), rows, observation, info)
-        for index in rows:
-            self.begin_episode(index)
-        self.check_resets()
+        self._unused_seeds = None
+        result = adapter.reset_members(seeds, self._shard.options_for_reset(options))
+        self._report_infos(result.infos, result.rows)
+        if self._writer is None:
+            self._first_reset = copy.deepcopy(result)
+        else:
+            self._write_reset(self._writer, result)
+
+    def _rebuild_for_seeds(self, seeds: list[int | None]) -> None:
+        """An env that ignores the seed of a reset has to be built again for new ones."""
+        if not self._adapter.seeded_when_built or self._shard.borrowed or None in seeds:
+            return
+        if seeds != self._unused_seeds:
+            self.build([seed for seed in seeds if seed is not None], self._attrs)
+
+    def _write_reset(self, writer: StepWriter, reset: VectorReset) -> None:
+        rows = list(reset.rows)
+        given_rows = list(reset.rows.values())
+        for leaf in writer.leaves:
+            values = to_batch_form(leaf, pick_leaf(reset.observations, leaf), (reset.num_rows,))
+            if isinstance(values, tuple | list):
+                writer.arrays[leaf.key][rows] = [values[row] for row in given_rows]
+            else:
+                writer.arrays[leaf.key][rows] = values[given_rows]
+        for row, given_row in reset.rows.items():
+            if writer.masks.has_mask:
+                self._heartbeat.item = row
+                mask = writer.masks.of_member(reset.observations, reset.infos, given_row)
+                writer.masks.write_current(row, mask, mask)
+            writer.begin_episode(row)
+        writer.check_resets()
 
     def step(self, mode: AutoresetMode, actions: Arrays) -> None:
-        self.progress.begin(Call.STEP)
-        layout, own_mode = self.layout, self.adapter.autoreset_mode
-        parts = (actions[leaf.key].copy() for leaf in layout.action)
-        result = self.adapter.step(join_leaves(layout.specs.action_space, layout.action, parts))
+        writer = self._writer
+        assert writer is not None
+        observations, terminated, truncated, infos = self._step_env(writer, actions)
+        finished_rows: list[int] = np.flatnonzero(terminated | truncated).tolist()
+        self._write_next(writer, observations, infos, finished_rows)
+
+        # There are three cases for a member that has finished: the env has reset it, we do so now, or it waits.
+        has_reset_itself = self._adapter.autoreset_mode is AutoresetMode.SAME_STEP
+        we_reset_now = mode is AutoresetMode.SAME_STEP and self._resets_are_ours()
+        if has_reset_itself:
+            final_infos = {row: self._write_final_step(writer, row, infos) for row in finished_rows}
+        else:
+            final_infos = {row: snapshot(unbatch(infos, row)) if infos else {} for row in finished_rows}
+        self._pick_infos(infos, final_infos)
+        self._report_step_infos(observations, infos, final_infos if we_reset_now else {})
+
+        writer.end_step()
+        # These members have spent the step on the env's own reset.
+        for row in writer.rows_needing_reset():
+            writer.begin_episode(row)
+        for row, final_info in final_infos.items():
+            self._reporter.add_finished(writer.end_episode(row, terminated[row], truncated[row], final_info, None))
+
+        if not finished_rows:
+            return
+        if has_reset_itself:
+            rows = {row: row for row in finished_rows}
+            self._write_reset(writer, VectorReset(observations, infos, rows, len(self._shard)))
+        elif we_reset_now:
+            self.reset(dict.fromkeys(finished_rows))
+        else:
+            for row in finished_rows:
+                writer.await_reset(row)
+
+    def _step_env(self, writer: StepWriter, actions: Arrays) -> tuple[Any, Any, Any, Info]:
+        """Write the rewards, and return the observations, the two flags and the infos."""
+        self._heartbeat.begin(Phase.STEP)
+        layout = writer.layout
+        copies = [actions[leaf.key].copy() for leaf in layout.action]
+        result = self._adapter.step(join_leaves(layout.specs.action_space, layout.action, copies))
         if len(result) != 5:
             raise BadDataError(f"it returned {len(result)} values, but gymnasium's step returns 5")
-        observation, reward, self.terminated[:], self.truncated[:], info = result
-        if (reward := as_numbers("reward", reward)).size != self.rewards.size:
-            raise BadDataError(f"reward has shape {reward.shape}, but the specs say {self.rewards.shape}")
-        self.rewards[...] = reward.reshape(self.rewards.shape)
-        done: list[int] = (self.terminated | self.truncated).nonzero()[0].tolist()
-        for leaf in self.leaves:
-            self.arrays["next", *leaf.key][...] = to_batch_form(leaf, pick_leaf(observation, leaf), (self.size,))
-        if self.has_mask:
-            self._write_masks(("next",), {index: index for index in range(self.size)}, observation, info, done)
-        elif info and MASK[0] in info:
-            self.refuse_late_mask()
-        if own_mode is SAME_STEP:
-            finals = {index: self._write_final(index, info) for index in done}
-        else:
-            finals = {index: snapshot(unbatch(info, index)) if info else {} for index in done}
-        for index in range(self.size) if self.picker else ():
-            self.picker.add(index, finals[index] if index in finals else unbatch(info, index))  # type: ignore[union-attr]
-        resets_now = mode is SAME_STEP and own_mode is not SAME_STEP and mode in self._modes
-        if self.infos is not None:
-            self._add_infos(info, {i: i for i in range(self.size) if not (resets_now and i in finals)})
-            for index in finals if resets_now else ():
-                final = {"final_obs": unbatch(observation, index), "final_info": finals[index]}
-                add_info(self.infos, self.first + index, final)
-        self.finish_step()
-        for index in self.over.nonzero()[0].tolist():  # their step was spent on a reset
-            self.begin_episode(index)
-        for index, final in finals.items():
-            self.end_episode(index, final)
-            if own_mode is not SAME_STEP and not resets_now:
-                self.await_reset(index)
-        if done and own_mode is SAME_STEP:
-            self._begin({index: index for index in done}, observation, info, self.size)
-        elif done and resets_now:
-            self.reset(dict.fromkeys(done))
+        observations, rewards, terminated, truncated, infos = result
 
-    def _add_infos(self, info: Mapping[str, Any], rows: Mapping[int, int]) -> None:
-        for index, row in rows.items() if self.infos is not None and info else ():
-            add_info(self.infos, self.first + index, unbatch(info, row))  # type: ignore[arg-type]
+        rewards = as_numbers("reward", rewards)
+        if rewards.size != writer.rewards.size:
+            raise BadDataError(f"reward has shape {rewards.shape}, but the specs say {writer.rewards.shape}")
+        writer.rewards[...] = rewards.reshape(writer.rewards.shape)
+        flags = np.empty((2, len(self._shard)), bool)
+        flags[0] = terminated
+        flags[1] = truncated
+        return observations, flags[0], flags[1], infos
 
-    def _write_masks(
-        self, prefix: Key, rows: Mapping[int, int], observation: Any, info: Any, done: Sequence[int] = ()
-    ) -> None:
-        if self.has_mask:
-            source = observation if leaves_of(self.layout.specs).mask[0] == "observation" else info  # type: ignore[index]
-            masks = {key: source[key] for key in (MASK[0], f"_{MASK[0]}") if key in source}
-            for index, row in rows.items():
-                self.progress.slots[ITEM] = index
-                own = unbatch(masks, row)
-                (self.masks.write_next if prefix else self.masks.write_current)(index, own, own, index in done)
+    def _write_next(self, writer: StepWriter, observations: Any, infos: Info, finished_rows: Collection[int]) -> None:
+        for leaf in writer.leaves:
+            values = to_batch_form(leaf, pick_leaf(observations, leaf), (len(self._shard),))
+            writer.arrays["next", *leaf.key][...] = values
+        if writer.masks.has_mask:
+            for row in self._all_rows:
+                self._heartbeat.item = row
+                mask = writer.masks.of_member(observations, infos, row)
+                writer.masks.write_next(row, mask, mask, final=row in finished_rows)
+        elif not self._reporter.passes_mask_on:
+            writer.masks.refuse_unknown_mask(infos)
 
-    def _write_final(self, index: int, info: Mapping[str, Any]) -> dict[str, Any]:
-        """Replace what belongs to the new episode with the old one's end, and return its info."""
-        self.progress.slots[ITEM] = index
-        observation, final = final_step_of(info, index)
-        for leaf in self.leaves:
-            self.arrays["next", *leaf.key][index] = to_batch_form(leaf, pick_leaf(observation, leaf))
-        if self.has_mask:
-            self.masks.write_next(index, observation, final, final=True)
-        return dict(snapshot(final))
+    def _write_final_step(self, writer: StepWriter, row: int, infos: Info) -> dict[str, Any]:
+        """The step's results belong to a member's new episode. Replace them with the old one's, and return its info."""
+        self._heartbeat.item = row
+        observation, final_info = final_step_of(infos, row)
+        writer.write_next(row, observation)
+        writer.masks.write_next(row, observation, final_info, final=True)
+        return dict(snapshot(final_info))
 
-    def targets(self, indices: Sequence[int]) -> list[Any]:
-        holders = [self.adapter.attribute_holder(index) for index in range(self.size)]
-        for index in indices:
-            members = [other for other in range(self.size) if holders[other] is holders[index]]
-            if not set(members) <= set(indices):
-                raise ValueError(
-                    f"envs {self.first + members[0]} to {self.first + members[-1]} are one "
-                    f"{type(self.adapter.env).__name__}, so indices must hold all of them or none"
-                )
-        return [holders[index] for index in indices]
+    def _pick_infos(self, infos: Info, final_infos: Mapping[int, Info]) -> None:
+        picker = self._reporter.picker
+        if picker is None:
+            return
+        for row in self._all_rows:
+            picker.add(row, final_infos[row] if row in final_infos else unbatch(infos, row))
 
-    def restore(
-        self, saved: Sequence[dict[str, Any]], seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]
-    ) -> dict[int, str]:
+    def _report_step_infos(self, observations: Any, infos: Info, infos_before_reset: Mapping[int, Info]) -> None:
+        """A member that is about to be reset gets the entries that a same-step vector env would give it."""
+        if not self._reporter.wants_infos:
+            return
+        self._report_infos(infos, {row: row for row in self._all_rows if row not in infos_before_reset})
+        for row, final_info in infos_before_reset.items():
+            self._reporter.add_info(row, {"final_obs": unbatch(observations, row), "final_info": final_info})
+
+    def _report_infos(self, infos: Info, rows: Mapping[int, int]) -> None:
+        if self._reporter.wants_infos and infos:
+            for row, given_row in rows.items():
+                self._reporter.add_info(row, unbatch(infos, given_row))
+
+    def attribute_holders(self, rows: Sequence[int]) -> list[Any]:
+        holders = [self._adapter.attribute_holder(row) for row in self._all_rows]
+        asked_for = {id(holders[row]) for row in rows}
+        for other_row in self._all_rows.keys() - set(rows):
+            if id(holders[other_row]) in asked_for:
+                raise self._inseparable_error(holders, holders[other_row])
+        return [holders[row] for row in rows]
+
+    def _inseparable_error(self, holders: list[Any], holder: Any) -> ValueError:
+        members = [index for index, other in zip(self._shard.indices, holders, strict=True) if other is holder]
+        *_, core = layers(holder)
+        kind = type(holder if is_torchrl(holder) else core).__name__
+        return ValueError(
+            f"envs {members[0]} to {members[-1]} are one {kind}, so indices must hold all of them or none"
+        )
+
+    def generator_states(self) -> list[Any]:
+        return [None] * len(self._shard)
+
+    def restore(self, saved: list[SavedEnv], seeds: Sequence[int], attrs: AttrsByEnv) -> dict[int, str]:
         self.reseed(seeds, attrs)
-        return dict.fromkeys(range(self.size), "a batched env cannot replay one episode")
+        return dict.fromkeys(self._all_rows, CANNOT_RESTORE)
 
+    def close(self) -> None:
+        if self._first_env is not None:
+            close_all([self._first_env])
+            self._first_env = None
+        self._close_adapter()
 
-def _rows(values: Any, rows: Iterable[int]) -> Any:
-    return [values[row] for row in rows] if isinstance(values, tuple | list) else values[list(rows)]
+    def _close_adapter(self) -> None:
+        if self._built_adapter is not None and not self._shard.borrowed:
+            close_all([self._built_adapter])
+        self._built_adapter = None

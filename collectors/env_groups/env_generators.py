@@ -1,4 +1,4 @@
-"""An env's random generators."""
+"""The random generators that an env holds. Their state at a reset is what lets that episode be played again."""
 
 from __future__ import annotations
 
@@ -10,30 +10,38 @@ import numpy as np
 from ...specs.live_envs import layers
 
 
-class Generators:
-    """The random generators that an env and its wrappers hold as attributes after their first reset."""
+class EnvGenerators:
+    """Those that the env and its wrappers have as attributes when this object is made."""
 
     def __init__(self, env: Any) -> None:
-        self._places = {
-            f"{depth} {name}": (vars(layer), name)
-            for depth, layer in enumerate(layers(env))
-            for name, value in getattr(layer, "__dict__", {}).items()
-            if isinstance(value, np.random.Generator | np.random.RandomState) or type(value) is random.Random
-        }
+        # A seeded reset replaces a generator, so each is looked up again whenever it is needed. The keys are stored.
+        self._attributes: dict[str, tuple[dict[str, Any], str]] = {}
+        for depth, layer in enumerate(layers(env)):
+            for name, value in getattr(layer, "__dict__", {}).items():
+                if isinstance(value, np.random.Generator | np.random.RandomState) or type(value) is random.Random:
+                    self._attributes[f"{depth} {name}"] = (vars(layer), name)
 
-    def state(self) -> dict[str, Any]:
-        return {key: _state_of(owner[name]) for key, (owner, name) in self._places.items()}
+    def get_state(self) -> dict[str, Any]:
+        return {key: _get_state(attributes[name]) for key, (attributes, name) in self._attributes.items()}
 
-    def restore(self, states: dict[str, Any]) -> None:
-        for key in states:
-            owner, name = self._places[key]
-            if isinstance(generator := owner[name], np.random.Generator):
-                generator.bit_generator.state = states[key]
-            else:
-                (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(states[key])
+    def set_state(self, states: dict[str, Any]) -> None:
+        for key, state in states.items():
+            attributes, name = self._attributes[key]
+            _set_state(attributes[name], state)
 
 
-def _state_of(generator: Any) -> Any:
+def _get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state(legacy=False)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

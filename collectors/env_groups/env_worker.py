@@ -1,141 +1,242 @@
-"""A group as a worker runs it: each method answers one message."""
+"""The host of a worker that only steps envs. Each public method answers one request from `SharedEnvs`."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ...common.global_rng import get_global_rng_state, set_global_rng_state
 from ...common.keys import Key
+from ...specs import EnvSpecs
+from ...specs.errors import BadDataError, EnvError, env_error
 from ...specs.source import import_code
-from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric_fields
+from ..adapters.selection import is_batched_torchrl
+from ..batches.copying import snapshot
+from ..batches.layout import AUTORESET, WITH_INFOS, Arrays, Layout, allocate, numeric_fields, take_rows, text_fields
 from ..processes.backend import WorkerContext
 from ..processes.shared_memory import Region, view_arrays
-from .attributes import EnvCommand
+from .attributes import CommandResult, EnvCommand, apply_command, missing_attribute_message, owner_of, set_command
 from .batched import BatchedEnvGroup
-from .group import MODES, Call, EnvMetadata, Group
-from .infos import pack_infos
-from .serial import IsBatched, SerialEnvGroup
-from .shard import EnvShard, Seeding
+from .group import EnvGroup
+from .phases import Phase, describe_phase
+from .protocol import AUTORESET_MODES, Applied, BatchSizeError, EnvMetadata, InfoNames, Restored
+from .report import EnvReport, Reporter
+from .saved_envs import SavedEnvs, SavedRngs
+from .serial import SerialEnvGroup
+from .shard import EnvShard, Seeding, TensorChanges
 
-# The episodes that ended and began, the arrays that are not shared, and whole infos. A plain tuple pickles quickest.
-Report = tuple[list[Any], list[Any], Arrays, Any]
+# Added to a restart count, this gives a seed that no restart will ever use.
+_SECOND_SEEDING = 2**32
+
+
+class SharedArrays(NamedTuple):
+    """Where the step's arrays are in shared memory. They have a row for each of these envs."""
+
+    region: Region
+    env_indices: range
+
+
+class RngStates(NamedTuple):
+    """The states of each env's own generators, and of the process's global ones."""
+
+    of_envs: list[Any]
+    of_process: Any
 
 
 class EnvWorker:
-    """`rows` are the group's among the caller's `size` envs. `kind` stands in for the usual classes of group."""
+    """An `EnvHost`. Whatever an env raises leaves here as an `EnvError` that names the env and the call."""
 
-    def __init__(self, share: EnvShard, rows: slice, size: int, kind: Any, context: WorkerContext) -> None:
-        self._share, self._rows, self._size, self._context = share, rows, size, context
-        kind = kind or (BatchedEnvGroup if share.sources[0].recipe.batched else SerialEnvGroup)
-        self.group: Group = kind(share, context.progress)
-        self._texts: list[Key] = []
+    def __init__(self, shard: EnvShard, context: WorkerContext) -> None:
+        self._shard = shard
+        self._heartbeat = context.heartbeat
+        self._arena_descriptor = context.arena_descriptor
+        self._reporter = Reporter(shard)
+        self._group: EnvGroup = SerialEnvGroup(shard, self._heartbeat, self._reporter)  # `start` chooses again.
+        self._arrays: Arrays = {}
+        self._actions: Arrays = {}
+        self._reported_text_keys: list[Key] = []
 
     def start(self, seeding: Seeding, reset: bool) -> list[EnvMetadata]:
-        """Build the envs. No env is reset before all are built, since constructors can disturb shared state too."""
-        for source in self._share.distinct:
-            import_code(source)  # first: torch's generator can be seeded only once torch is there
-        had_torch, seeds = "torch" in sys.modules, seeding.seeds(self._share)
-        seeding.seed_global_rngs(self._share)
-        with self.group.blaming():
-            try:
-                self.group.build(seeds, seeding.attrs)
-            except IsBatched as found:
-                self.group = BatchedEnvGroup(self._share, self._context.progress, *found.args)
-                self.group.build(seeds, seeding.attrs)
+        # The code is imported first, since torch's generator can be seeded only once torch is there.
+        for source in self._shard.distinct_sources:
+            import_code(source)
+        had_torch = "torch" in sys.modules
+        seeding.seed_global_rngs(self._shard)
+
+        seeds = seeding.env_seeds(self._shard)
+        with self._blaming_the_env():
+            self._group = self._choose_group()
+            # No env is reset before all are built, since a constructor can disturb state that envs share.
+            self._group.build(seeds, seeding.attrs)
+            for row, attrs in enumerate(seeding.attrs):
+                for name, value in attrs.items():
+                    self._reporter.add_command(row, set_command(name, value))
             if reset:
-                self.group.reset(dict(enumerate(seeds)))
+                self._group.reset(dict(enumerate(seeds)))
+
         if "torch" in sys.modules and not had_torch:
-            seeding._replace(epoch=seeding.epoch + 2**32).seed_global_rngs(self._share)
+            seeding._replace(restart_count=seeding.restart_count + _SECOND_SEEDING).seed_global_rngs(self._shard)
         return self.describe()
 
+    def _choose_group(self) -> EnvGroup:
+        """A recipe says whether it is batched. A function has to be called to find out."""
+        shard = self._shard
+        if shard.build_env is not None:
+            return SerialEnvGroup(shard, self._heartbeat, self._reporter)
+        if shard.sources[0].recipe.batched:
+            return BatchedEnvGroup(shard, self._heartbeat, self._reporter)
+        self._heartbeat.begin(Phase.CONSTRUCTOR)
+        first_env = shard.sources[0].build()
+        if is_batched_torchrl(first_env):
+            return BatchedEnvGroup(shard, self._heartbeat, self._reporter, first_env)
+        return SerialEnvGroup(shard, self._heartbeat, self._reporter, first_env)
+
     def describe(self) -> list[EnvMetadata]:
-        with self.group.blaming():
-            descriptions = self.group.describe()
-        distinct: dict[Any, Any] = {}  # equal specs become one object, which is pickled and parsed once
-        return [d._replace(specs=distinct.setdefault(d.specs, d.specs)) for d in descriptions]
+        with self._blaming_the_env():
+            described = self._group.describe()
+        # Equal specs become one object, which is then pickled and parsed only once.
+        distinct: dict[EnvSpecs, EnvSpecs] = {}
+        return [metadata._replace(specs=distinct.setdefault(metadata.specs, metadata.specs)) for metadata in described]
 
-    def bind(self, layout: Layout, shared: Region | Arrays) -> Report | None:
-        if isinstance(shared, Region):
-            assert self._context.arena is not None
-            texts = {key: field for key, field in layout.step.items() if field.dtype == object}
-            self._texts = [key for key in texts if key in layout.row]
-            whole = view_arrays(shared.map_bytes(self._context.arena), numeric_fields(layout.step), self._size)
-            shared = allocate(texts, self.group.size)
-            shared |= {key: array[self._rows] for key, array in whole.items()}
-        self._actions = {leaf.key: shared[leaf.key] for leaf in layout.action}
-        self._mode, self._with_infos = shared[AUTORESET].data, shared[WITH_INFOS].data
-        with self.group.blaming():
-            self.group.bind(layout, shared)
+    def bind(self, layout: Layout, arrays: SharedArrays | Arrays) -> EnvReport | None:
+        """Take the step's arrays. A worker in the caller's own process is given the arrays themselves."""
+        if isinstance(arrays, SharedArrays):
+            arrays = self._map_own_rows(layout, arrays)
+            self._reported_text_keys = list(text_fields(layout.row))
+        self._arrays = arrays
+        self._actions = {leaf.key: arrays[leaf.key] for leaf in layout.action}
+        with self._blaming_the_env():
+            self._group.bind(layout, arrays)
         return self._report()
 
-    def step(self, actions: Arrays | None = None) -> Report | None:
-        """`actions` are those that shared memory cannot hold."""
-        group = self.group
-        group.infos = {} if self._with_infos[0] else None
-        if group.picker:
-            group.picker.begin()
+    def _map_own_rows(self, layout: Layout, shared: SharedArrays) -> Arrays:
+        assert self._arena_descriptor is not None
+        memory = shared.region.map_bytes(self._arena_descriptor)
+        all_rows = view_arrays(memory, numeric_fields(layout.step), len(shared.env_indices))
+        start = self._shard.start_index - shared.env_indices.start
+        own_rows = take_rows(all_rows, slice(start, start + len(self._shard)))
+        return own_rows | allocate(text_fields(layout.step), len(self._shard))
+
+    def step(self, unshared_actions: Arrays | None = None) -> EnvReport | None:
+        """Step with the actions in the arrays, and any that shared memory could not hold."""
+        actions = self._actions if unshared_actions is None else self._actions | unshared_actions
+        mode = AUTORESET_MODES[self._arrays[AUTORESET].item(0)]
+        self._reporter.begin_request(with_infos=self._arrays[WITH_INFOS].item(0))
+        picker = self._reporter.picker
+        if picker is not None:
+            picker.begin_step()
         try:
-            group.step(MODES[self._mode[0]], self._actions if actions is None else self._actions | actions)
+            self._group.step(mode, actions)
         except Exception as error:
-            raise group.fault(error) from None
-        return self._report(group.picker.finish() if group.picker else None)
+            raise self._env_error(error) from None
+        return self._report(None if picker is None else picker.end_step())
 
-    def _report(self, picked: Arrays | None = None) -> Report | None:
-        group = self.group
-        if not (group.ended or group.begun or group.infos or picked or self._texts):
-            return None
-        arrays = {key: group.arrays[key] for key in self._texts} | (picked or {})
-        report = group.ended, group.begun, arrays, group.infos and pack_infos(group.infos)
-        group.ended, group.begun, group.infos = [], [], None
-        return report
+    def _report(self, picked_infos: Arrays | None = None) -> EnvReport | None:
+        texts = {key: self._arrays[key] for key in self._reported_text_keys}
+        return self._reporter.take_report(texts, picked_infos or {})
 
-    def reset(self, seeds: Mapping[int, int | None], options: Any, seeding: Seeding | None) -> Report | None:
+    def reset(self, seeds: Mapping[int, int | None], options: Any, seeding: Seeding | None) -> EnvReport | None:
+        """Reset the envs whose indices are the keys of `seeds`. A seeding is only for the global generators."""
         if seeding is not None:
-            seeding.seed_global_rngs(self._share)
-        self.group.infos = {}
-        with self.group.blaming():
-            self.group.reset(self._own(seeds), options)
+            seeding.seed_global_rngs(self._shard)
+        self._reporter.begin_request(with_infos=True)
+        with self._blaming_the_env():
+            self._group.reset({self._row_of(index): seed for index, seed in seeds.items()}, options)
         return self._report()
 
-    def reseed(self, seeding: Seeding) -> Report | None:
-        seeding.seed_global_rngs(self._share)
-        self.group.infos = None
-        with self.group.blaming():
-            self.group.reseed(seeding.seeds(self._share), seeding.attrs)
+    def reseed(self, seeding: Seeding) -> EnvReport | None:
+        seeding.seed_global_rngs(self._shard)
+        self._reporter.begin_request(with_infos=False)
+        with self._blaming_the_env():
+            self._group.reseed(seeding.env_seeds(self._shard), seeding.attrs)
         return self._report()
 
-    def verify(self, operations: Mapping[int, EnvCommand]) -> None:
-        self._context.progress.begin(Call.METHOD)
-        self.group.verify(self._own(operations))
+    def check_commands(self, commands: Mapping[int, EnvCommand]) -> None:
+        self._heartbeat.begin(Phase.COMMAND)
+        for index, holder in self._holders_of(commands).items():
+            name = commands[index].name
+            if owner_of(holder, name) is None:
+                label = self._shard.sources[self._row_of(index)].label
+                raise AttributeError(missing_attribute_message(f"env {index} ({label})", holder, name))
 
-    def perform(self, operations: Mapping[int, EnvCommand]) -> dict[int, Any]:
-        return self.group.perform(self._own(operations))
+    def apply_commands(self, commands: Mapping[int, EnvCommand]) -> tuple[Applied, EnvReport | None]:
+        self._reporter.begin_request(with_infos=False)
+        results: dict[int, CommandResult] = {}
+        by_holder: dict[int, CommandResult] = {}  # A vector env that stands for several envs is asked once.
+        for index, holder in self._holders_of(commands).items():
+            command = commands[index]
+            if id(holder) not in by_holder:
+                self._heartbeat.begin(Phase.COMMAND, self._row_of(index))
+                try:
+                    result = apply_command(holder, command)
+                except Exception as error:
+                    call = f"setting {command.name}" if command.is_set else f"{command.name}()"
+                    return Applied(results, self._env_error(error, call)), self._report()
+                by_holder[id(holder)] = result._replace(value=snapshot(result.value))
+            results[index] = by_holder[id(holder)]
+            # Rendering is taken to change nothing, or it would be done again at every restore.
+            if results[index].may_have_changed_env and command.name != "render":
+                self._reporter.add_command(self._row_of(index), command)
+        return Applied(results, None), self._report()
 
-    def follow(self, changes: Mapping[int, Any]) -> None:
-        self._share.follow(changes)
+    def _holders_of(self, commands: Mapping[int, EnvCommand]) -> dict[int, Any]:
+        holders = self._group.attribute_holders([self._row_of(index) for index in commands])
+        return dict(zip(commands, holders, strict=True))
 
-    def _own(self, by_env: Mapping[int, Any]) -> dict[int, Any]:
-        return {index - self._share.first: value for index, value in by_env.items()}
+    def _row_of(self, env_index: int) -> int:
+        return env_index - self._shard.start_index
 
-    def info_names(self) -> list[tuple[set[Key], set[str]]]:
-        assert self.group.picker is not None
-        return [(self.group.picker.missing, self.group.picker.seen)]
+    def apply_tensor_changes(self, changes_by_env: Mapping[int, TensorChanges]) -> None:
+        self._shard.apply_tensor_changes(changes_by_env)
 
-    def generators(self) -> tuple[list[Any], dict[str, Any]]:
-        """The states of each env's, and of the process's."""
-        self._context.progress.begin(Call.METHOD)
-        return self.group.generators(), get_global_rng_state()
+    def info_names(self) -> list[InfoNames]:
+        assert self._reporter.picker is not None
+        return [self._reporter.picker.names()]
 
-    def restore(self, saved: Sequence[dict[str, Any]], streams: Any, seeding: Seeding) -> tuple[dict[int, str], Any]:
-        seeding.seed_global_rngs(self._share)
-        self.group.infos = None
-        with self.group.blaming():
-            lost = self.group.restore(saved, seeding.seeds(self._share), seeding.attrs)
-        if streams is not None:
-            set_global_rng_state(streams)
-        return lost, self._report()
+    def rng_states(self) -> RngStates:
+        self._heartbeat.begin(Phase.COMMAND)
+        return RngStates(self._group.generator_states(), get_global_rng_state())
+
+    def restore(self, saved: SavedEnvs, seeding: Seeding) -> tuple[Restored, EnvReport | None]:
+        """`saved.rngs` has only the entry that fits the caller's workers, if there is one."""
+        seeding.seed_global_rngs(self._shard)
+        self._reporter.begin_request(with_infos=False)
+        with self._blaming_the_env():
+            lost_rows = self._group.restore(saved.envs, seeding.env_seeds(self._shard), seeding.attrs)
+        for rngs in saved.rngs:
+            self._restore_global_rngs(rngs)
+        lost = {self._shard.start_index + row: reason for row, reason in lost_rows.items()}
+        return Restored(lost, rngs_fit=bool(saved.rngs)), self._report()
+
+    def _restore_global_rngs(self, rngs: SavedRngs) -> None:
+        # There are no states of workers if the envs are in the caller's process.
+        start_index = rngs["first"]
+        for size, state in zip(rngs["sizes"], rngs["workers"], strict=False):
+            if start_index == self._shard.start_index:
+                set_global_rng_state(state)
+            start_index += size
 
     def close(self) -> None:
-        self.group.close()
+        self._group.close()
+
+    @contextlib.contextmanager
+    def _blaming_the_env(self) -> Iterator[None]:
+        try:
+            yield
+        except (EnvError, BatchSizeError):
+            raise
+        except Exception as error:
+            raise self._env_error(error) from None
+
+    def _env_error(self, cause: Exception, call: str | None = None) -> EnvError:
+        """The heartbeat says which env was being called, and how."""
+        phase, row, _ = self._heartbeat.place
+        source = self._shard.sources[row]
+        if isinstance(cause, BadDataError) and phase in (Phase.RESET, Phase.STEP) and not self._shard.borrowed:
+            advice = f'"rollspec check {source.label}".' if source.factory is None else "check() on it."
+            cause = BadDataError(f"{cause}. Run {advice}")
+        if call is None:
+            call = describe_phase(phase)
+        return env_error(self._shard.start_index + row, source.label, call, cause)

@@ -1,110 +1,150 @@
-"""Infos: the entries that `info_keys` names, and whole infos batched as gymnasium batches them."""
+"""The envs' infos: the numbers that `info_keys` names, and whole infos, batched as gymnasium batches them."""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...common.keys import Key, info_at
 from ...specs.errors import BadDataError
+from ...specs.leaves import Array
 from ..batches.copying import snapshot
-from ..batches.layout import Arrays
+from ..batches.layout import INFO, Arrays
 from ..batches.observations import as_numbers
-
-_SCALARS = frozenset([bool, int, float, str, np.bool_, np.int32, np.int64, np.float32, np.float64])
+from .protocol import InfoNames
 
 
 class InfoPicker:
-    """Takes the named entries as float64, which holds counters and level seeds exactly. A gap is NaN."""
+    """Takes the named entries out of each step's infos.
 
-    def __init__(self, keys: Sequence[Key], size: int) -> None:
-        self._size, self._shapes = size, dict.fromkeys(keys, ())
-        self.missing = set(keys)
-        self.seen: set[str] = set()  # the names that infos had, for as long as one of ours was missing
+    They are kept as float64, which holds counters and level seeds exactly. Where an info lacks one, it is NaN.
+    """
 
-    def begin(self) -> None:
-        self._values = {key: np.full((self._size, *shape), np.nan) for key, shape in self._shapes.items()}
+    def __init__(self, keys: Sequence[Key], num_envs: int) -> None:
+        self._num_envs = num_envs
+        self._shapes: dict[Key, tuple[int, ...]] = dict.fromkeys(keys, ())
+        self._values: Arrays = {}
+        self._missing = set(keys)
+        self._seen_names: set[str] = set()  # Gathered only for as long as some key is missing.
 
-    def add(self, index: int, info: Mapping[str, Any]) -> None:
-        for key, values in self._values.items():
-            if (value := info_at(info, key)) is None:
+    def begin_step(self) -> None:
+        self._values = {key: np.full((self._num_envs, *shape), np.nan) for key, shape in self._shapes.items()}
+
+    def add(self, row: int, info: Mapping[str, Any]) -> None:
+        for key, shape in self._shapes.items():
+            value = info_at(info, key)
+            if value is None:
                 continue
-            if values.ndim > 1 or not isinstance(value, numbers.Real):
-                value, values = self._fitted(key, value)
-            values[index] = value
-            self.missing.discard(key)
-        if self.missing:
-            self.seen.update(_names(info))
+            if shape or not isinstance(value, numbers.Real):
+                value = self._checked(key, value)
+            self._values[key][row] = value
+            self._missing.discard(key)
+        if self._missing:
+            self._seen_names.update(_dotted_names(info))
 
-    def _fitted(self, key: Key, value: Any) -> tuple[Any, Any]:
-        array = as_numbers(name := f"info[{'.'.join(key)!r}], named in info_keys,", value)
-        array = array.reshape(()) if array.size == 1 else array
-        if key in self.missing and array.shape:
-            self._shapes[key], self._values[key] = array.shape, np.full((self._size, *array.shape), np.nan)
+    def _checked(self, key: Key, value: Any) -> Array:
+        """The first value of an entry sets its shape, and every later one must have the same."""
+        name = f"info[{'.'.join(key)!r}], named in info_keys,"
+        array = as_numbers(name, value)
+        if array.size == 1:
+            array = array.reshape(())
+        if key in self._missing and array.shape:
+            self._shapes[key] = array.shape
+            self._values[key] = np.full((self._num_envs, *array.shape), np.nan)
         if array.shape != self._shapes[key]:
             raise BadDataError(f"{name} has shape {array.shape}, but it had {self._shapes[key]} before")
-        return array, self._values[key]
+        return array
 
-    def finish(self) -> Arrays:
-        return {("next", "info", *key): values for key, values in self._values.items()}
+    def end_step(self) -> Arrays:
+        """Return the step's values, keyed as in the batch."""
+        return {INFO + key: values for key, values in self._values.items()}
+
+    def names(self) -> InfoNames:
+        return InfoNames(self._missing, self._seen_names)
 
 
-def _names(info: Mapping[str, Any], prefix: str = "") -> Iterable[str]:
+def _dotted_names(info: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for name, value in info.items():
-        yield from _names(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [f"{prefix}{name}"]
+        if isinstance(value, Mapping):
+            yield from _dotted_names(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}"
 
 
-Columns = dict[Any, tuple[list[int], Any]]  # by key: the envs that have it, and their values or nested columns
+# Several envs' whole infos. Under each key are the indices of the envs that have it, and their values: a list,
+# further columns for a nested dict, or after `pack_infos` a dtype with bytes. Plain containers pickle most quickly.
+InfoColumns = dict[Any, tuple[list[int], Any]]
+
+_IMMUTABLE_TYPES = frozenset([bool, int, float, str, np.bool_, np.int32, np.int64, np.float32, np.float64])
+_FINAL_OBS = "final_obs"  # Gymnasium keeps each env's whole, in an array of objects, whatever its type.
 
 
-def add_info(columns: Columns, index: int, info: Mapping[str, Any]) -> None:
+def add_info(columns: InfoColumns, env_index: int, info: Mapping[str, Any]) -> None:
     """Values are copied at once, since envs reuse them."""
     for key, value in info.items():
-        nested = isinstance(value, dict) and key != "final_obs"
+        is_nested = isinstance(value, dict) and key != _FINAL_OBS
         if key not in columns:
-            columns[key] = [], {} if nested else []
-        envs, values = columns[key]
-        envs.append(index)
-        if nested:
-            add_info(values, index, value)
+            columns[key] = ([], {} if is_nested else [])
+        env_indices, values = columns[key]
+        env_indices.append(env_index)
+        if is_nested:
+            add_info(values, env_index, value)
+        elif type(value) in _IMMUTABLE_TYPES:
+            values.append(value)
         else:
-            values.append(value if type(value) in _SCALARS else snapshot(value))
+            values.append(snapshot(value))
 
 
-def pack_infos(columns: Columns) -> Columns:
+def pack_infos(columns: InfoColumns) -> InfoColumns:
     """NumPy's scalars are slow to pickle, so a column of one such type becomes its dtype and its bytes."""
-    for key, (envs, values) in columns.items():
+    packed: InfoColumns = {}
+    for key, (env_indices, values) in columns.items():
         if isinstance(values, dict):
-            pack_infos(values)
-        elif isinstance(values[0], np.number) and key != "final_obs" and len(set(map(type, values))) == 1:
-            columns[key] = envs, (values[0].dtype.str, np.array(values).tobytes())
-    return columns
+            values = pack_infos(values)
+        elif isinstance(values[0], np.number) and key != _FINAL_OBS and len(set(map(type, values))) == 1:
+            values = (values[0].dtype.str, np.array(values).tobytes())
+        packed[key] = (env_indices, values)
+    return packed
 
 
-def batch_infos(infos: dict[Any, Any], columns: Columns, size: int) -> dict[Any, Any]:
-    """Add the columns as `gymnasium.vector.VectorEnv` would: the first value decides an array's type."""
-    for key, (envs, values) in columns.items():
-        if key not in infos:
-            infos[key], infos[f"_{key}"] = _empty(key, values, size), np.zeros(size, bool)
-        infos[f"_{key}"][envs] = True
-        if isinstance(values, dict):
-            batch_infos(infos[key], values, size)
-        elif isinstance(values, tuple):
-            infos[key][envs] = np.frombuffer(values[1], values[0])
-        else:
-            array = infos[key]
-            for env, value in zip(envs, values, strict=True):
-                array[env] = value
+def batch_infos(parts: Iterable[InfoColumns], num_envs: int) -> dict[Any, Any]:
+    """Return the infos as a gymnasium vector env gives them: an array for each key, and under `_key` who has it."""
+    infos: dict[Any, Any] = {}
+    for columns in parts:
+        _add_columns(infos, columns, num_envs)
     return infos
 
 
-def _empty(key: Any, values: Any, size: int) -> Any:
-    if isinstance(values, dict | tuple):
-        return {} if isinstance(values, dict) else np.zeros(size, values[0])
-    first = None if key == "final_obs" else values[0]
+def _add_columns(infos: dict[Any, Any], columns: InfoColumns, num_envs: int) -> None:
+    for key, (env_indices, values) in columns.items():
+        if key not in infos:
+            infos[key] = _empty_column(key, values, num_envs)
+            infos[f"_{key}"] = np.zeros(num_envs, bool)
+        infos[f"_{key}"][env_indices] = True
+        if isinstance(values, dict):
+            _add_columns(infos[key], values, num_envs)
+        elif isinstance(values, tuple):
+            dtype, data = values
+            infos[key][env_indices] = np.frombuffer(data, dtype)
+        else:
+            column = infos[key]
+            for env_index, value in zip(env_indices, values, strict=True):
+                column[env_index] = value
+
+
+def _empty_column(key: Any, values: Any, num_envs: int) -> Any:
+    """As in gymnasium, the first value decides the type."""
+    if isinstance(values, dict):
+        return {}
+    if isinstance(values, tuple):
+        dtype, _ = values
+        return np.zeros(num_envs, dtype)
+    first = None if key == _FINAL_OBS else values[0]
     if type(first) in (int, float, bool) or isinstance(first, np.number):
-        return np.zeros(size, type(first))
-    return np.zeros((size, *first.shape), first.dtype) if isinstance(first, np.ndarray) else np.full(size, None)
+        return np.zeros(num_envs, type(first))
+    if isinstance(first, np.ndarray):
+        return np.zeros((num_envs, *first.shape), first.dtype)
+    return np.full(num_envs, None)

@@ -1,279 +1,245 @@
-"""A group of ordinary envs, stepped one after another."""
+"""The `EnvGroup` of ordinary envs, which it steps one after another."""
 
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
-import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
-from ...common.seeds import SeedPurpose, derive_seed
 from ...common.transform_statistics import normalizers
-from ...specs import EnvSource
 from ...specs.describe import describe
-from ...specs.errors import BadDataError
-from ...specs.leaves import MASK
-from ...specs.live_envs import check_kind, check_reset, is_pettingzoo, is_torchrl
+from ...specs.live_envs import check_kind, is_pettingzoo
 from ...specs.versions import modules_of
 from ..adapters.selection import adapt_env
 from ..batches.actions import split_actions
 from ..batches.copying import snapshot
-from ..batches.layout import RETURNS, Arrays, Layout
-from ..batches.observations import as_numbers, observation_writer
-from ..processes.heartbeat import ITEM, Heartbeat
-from .attributes import EnvCommand, perform, set_attrs
-from .env_generators import Generators
-from .group import NEXT_STEP, SAME_STEP, Call, EnvMetadata, Group
-from .infos import add_info
-from .shard import EnvShard
+from ..batches.layout import Arrays, Layout
+from ..batches.masks import MASK_NAME
+from ..processes.heartbeat import Heartbeat
+from .attributes import set_attrs
+from .group import AttrsByEnv, close_all
+from .phases import Phase
+from .protocol import EnvMetadata
+from .report import EpisodeStart, Reporter
+from .restoring import play_saved_episode
+from .saved_envs import SavedEnv
+from .seeded_env import SeededEnv
+from .shard import BuiltEnv, EnvShard
+from .step_writer import StepWriter
 
 
-class IsBatched(BaseException):
-    """The function has built a batched TorchRL env, which needs another kind of group."""
+class _ResetResult(NamedTuple):
+    observation: Any
+    info: Mapping[str, Any]
 
 
-class SerialEnvGroup(Group):
-    def __init__(self, share: EnvShard, progress: Heartbeat) -> None:
-        super().__init__(share, progress)
-        self.players: list[Any] = []
+class _FinalStep(NamedTuple):
+    row: int
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
 
-    def build(self, seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]) -> None:
+
+class SerialEnvGroup:
+    """`first_env` is the first row's env, if it has been built already."""
+
+    def __init__(self, shard: EnvShard, heartbeat: Heartbeat, reporter: Reporter, first_env: Any = None) -> None:
+        self._shard = shard
+        self._heartbeat = heartbeat
+        self._reporter = reporter
+        self._first_env = first_env
+        self._envs: list[SeededEnv] = []
+        self._writer: StepWriter | None = None
+        self._first_resets: dict[int, _ResetResult] = {}  # Kept until there is a writer.
+        self._used = False  # Whether the envs have had more done to them than their first reset.
+
+    def build(self, seeds: Sequence[int], attrs: AttrsByEnv) -> None:
         self.close()
-        self.players, self.bound, self._touched = [], False, False
-        self._first_results: dict[int, tuple[Any, Any]] = {}
-        self._generators: dict[int, Generators] = {}
-        self._seeds = list(seeds)  # each env's last given one
-        self._episodes = [0] * self.size  # resets since that one
-        self._origins: list[Any] = list(seeds)  # each episode's seed, or its generators' state at its start
-        for index, source in enumerate(self.share.sources):
-            self.progress.begin(Call.CONSTRUCTOR, index)
-            self.envs.append(env := self.build_env(source, seeds[index]))
-            self.players.append(self.adapt(env))
-            self.progress.begin(Call.ATTRIBUTES, index)
-            set_attrs(env, attrs[index])
+        self._writer = None
+        self._first_resets = {}
+        self._used = False
+        for row, source in enumerate(self._shard.sources):
+            self._heartbeat.begin(Phase.CONSTRUCTOR, row)
+            built = self._build_env(row, seeds[row])
+            self._envs.append(SeededEnv(source, built, seeds[row]))
+            self._heartbeat.begin(Phase.ATTRIBUTES, row)
+            set_attrs(built.env, attrs[row])
 
-    def build_env(self, source: EnvSource, seed: int) -> Any:
-        env = source.build()
-        if is_torchrl(env) and env.batch_size and not self.envs:
-            raise IsBatched(env)
+    def _build_env(self, row: int, seed: int) -> BuiltEnv:
+        source = self._shard.sources[row]
+        if self._shard.build_env is not None:
+            return self._shard.build_env(source, seed)
+        env = source.build() if self._first_env is None else self._first_env
+        self._first_env = None
         check_kind(env, batched=False)
-        return env
-
-    def adapt(self, env: Any) -> Any:
-        return adapt_env(env)
+        return BuiltEnv(env, adapt_env(env))
 
     def describe(self) -> list[EnvMetadata]:
-        descriptions: list[EnvMetadata] = []
-        modules: dict[tuple[int, type], set[str]] = {}
-        for index, (source, env) in enumerate(zip(self.share.sources, self.envs, strict=True)):
-            self.progress.begin(Call.FIRST_RESET, index)
-            if (kind := (id(source), type(env))) not in modules:
-                modules[kind] = modules_of(env, source)
-            specs = describe(env, self._first_results.get(index, (None, None))[1])
-            descriptions.append(
-                EnvMetadata(
-                    specs,
-                    modules[kind],
-                    has_statistics=bool(normalizers(env)),
-                    shares_nothing=getattr(env, "__dict__", {}).get("shares_nothing", False),
-                )
+        described = []
+        modules_by_kind: dict[tuple[int, type], set[str]] = {}  # They are slow to find.
+        for row, seeded in enumerate(self._envs):
+            self._heartbeat.begin(Phase.FIRST_RESET, row)
+            env = seeded.env
+            kind = (id(seeded.source), type(env))
+            if kind not in modules_by_kind:
+                modules_by_kind[kind] = modules_of(env, seeded.source)
+            first_info = self._first_resets[row].info if row in self._first_resets else None
+            metadata = EnvMetadata(
+                describe(env, first_info),
+                modules_by_kind[kind],
+                has_statistics=bool(normalizers(env)),
+                shares_nothing=getattr(env, "__dict__", {}).get("shares_nothing", False),
             )
-        if isinstance(env := self.envs[0], gym.Env) or is_pettingzoo(env):
-            render = getattr(env, "render_mode", None), snapshot(dict(getattr(env, "metadata", {})))
-            descriptions[0] = descriptions[0]._replace(render=render)
-        return descriptions
+            if row == 0 and (isinstance(env, gym.Env) or is_pettingzoo(env)):
+                gym_metadata = snapshot(dict(getattr(env, "metadata", {})))
+                metadata = metadata._replace(render_mode=getattr(env, "render_mode", None), gym_metadata=gym_metadata)
+            described.append(metadata)
+        return described
 
     def bind(self, layout: Layout, arrays: Arrays) -> None:
-        super().bind(layout, arrays)
-        self._write = observation_writer(self.leaves, [arrays[leaf.key] for leaf in self.leaves])
-        self._write_next = observation_writer(self.leaves, [arrays["next", *leaf.key] for leaf in self.leaves])
-        # Writing to a memoryview is the cheapest way to both check and store a number.
-        self._scalars: Any = self.rewards[:, 0].data if self.rewards.shape[1] == 1 else None
-        for index, result in self._first_results.items():
-            self.progress.begin(Call.RESET, index)
-            self._show(index, *result)
-            self.begin_episode(index)
-        self.check_resets()
-        self._first_results = {}
+        writer = StepWriter(layout, arrays, layout.env_observation, self._shard.start_index, self._heartbeat)
+        for row, (observation, info) in self._first_resets.items():
+            self._heartbeat.begin(Phase.RESET, row)
+            writer.write_reset(row, observation, info)
+        writer.check_resets()
+        self._writer = writer
+        self._first_resets = {}
 
     def step(self, mode: AutoresetMode, actions: Arrays) -> None:
-        self._touched = True
-        each = split_actions(self.layout, actions)
-        self.progress.begin(Call.STEP)
-        slots, players, write, scalars = self.progress.slots, self.players, self._write_next, self._scalars
-        extras, infos = self.has_mask or self.picker, self.infos is not None
-        waiting = [] if mode is SAME_STEP else self.over.nonzero()[0].tolist()
-        finished = []
-        for index in np.flatnonzero(~self.over).tolist() if waiting else range(self.size):
-            slots[ITEM] = index
-            result = players[index].step(each[index])
+        writer = self._writer
+        assert writer is not None
+        self._used = True
+        # An env whose episode has ended does not step. In next-step mode it is reset instead.
+        waiting_rows = [] if mode is AutoresetMode.SAME_STEP else writer.rows_needing_reset()
+        rows: Sequence[int] = range(len(self._envs))
+        if waiting_rows:
+            rows = sorted(set(rows).difference(waiting_rows))
+            writer.rewards[waiting_rows] = 0
+
+        final_steps = self._step_envs(rows, split_actions(writer.layout, actions), writer, mode)
+        writer.end_step()
+        for row, terminated, truncated, info in final_steps:
+            episode = writer.end_episode(row, terminated, truncated, info, self._envs[row].episode_seed)
+            self._reporter.add_finished(episode)
+
+        finished_rows = [step.row for step in final_steps]
+        if mode is AutoresetMode.SAME_STEP:
+            self.reset(dict.fromkeys(finished_rows))
+            return
+        for row in waiting_rows + finished_rows:
+            writer.await_reset(row)
+        if mode is AutoresetMode.NEXT_STEP:
+            self.reset(dict.fromkeys(waiting_rows))
+
+    def _step_envs(
+        self, rows: Sequence[int], actions: Sequence[Any], writer: StepWriter, mode: AutoresetMode
+    ) -> list[_FinalStep]:
+        """This loop is most of what rollspec adds to a cheap env, so all that it needs is looked up beforehand."""
+        envs = self._envs
+        heartbeat = self._heartbeat
+        write_observation = writer.write_next
+        reward_scalars = writer.reward_scalars
+        always_needs_info = writer.masks.has_mask or self._reporter.picker is not None
+
+        final_steps = []
+        heartbeat.begin(Phase.STEP)
+        for row in rows:
+            heartbeat.item = row
+            result = envs[row].adapter.step(actions[row])
             try:
                 observation, reward, terminated, truncated, info = result
-                scalars[index] = reward
+                reward_scalars[row] = reward
             except (TypeError, ValueError):
-                observation, terminated, truncated, info = self._unusual(index, result)
-            write(index, observation)  # at once: envs reuse arrays, even between instances
+                observation, reward, terminated, truncated, info = writer.write_any_reward(row, result)
+            # It is written at once, since envs reuse their arrays, even between instances.
+            write_observation(row, observation)
             if terminated or truncated:
-                finished.append((index, bool(terminated), bool(truncated), snapshot(dict(info)) if info else {}))
-            if extras or (infos and (info or terminated or truncated)) or (info and "action_mask" in info):
-                self._write_extras(index, observation, info, bool(terminated or truncated), mode)
-        if waiting:
-            self.rewards[waiting] = 0
-        self.finish_step()
-        self.terminated.fill(False)
-        self.truncated.fill(False)
-        for index, terminated, truncated, info in finished:
-            self.terminated[index], self.truncated[index] = terminated, truncated
-            origin = self._origins[index]
-            self.end_episode(index, info, origin if isinstance(origin, int) else None)
-        if mode is SAME_STEP:
-            due = [index for index, *_ in finished]
-        else:
-            for index in (*waiting, *(index for index, *_ in finished)):
-                self.await_reset(index)
-            due = waiting if mode is NEXT_STEP else []
-        if due:
-            self.reset(dict.fromkeys(due))
+                final_info = snapshot(dict(info)) if info else {}
+                final_steps.append(_FinalStep(row, bool(terminated), bool(truncated), final_info))
+                self._use_info(row, observation, info, writer, mode, final=True)
+            elif info or always_needs_info:
+                self._use_info(row, observation, info, writer, mode, final=False)
+        return final_steps
 
-    def _unusual(self, index: int, result: Any) -> tuple[Any, Any, Any, Any]:
-        """Store a reward that is not a plain number, or say what is wrong with the step's result."""
-        if not isinstance(result, Sequence) or len(result) != 5:
-            got = f"{len(result)} values" if isinstance(result, Sequence) else f"a {type(result).__name__}"
-            raise BadDataError(
-                f"it returned {got}, but gymnasium's step returns 5: observation, reward, terminated, "
-                "truncated and info"
-            )
-        reward = as_numbers("reward", result[1])
-        if reward.size != self.rewards.shape[1]:
-            mend = "a wrapper that makes it one number must set its own reward_space to None"
-            raise BadDataError(
-                f"reward has shape {reward.shape}, but the specs say {self.rewards.shape[1:]} "
-                f"({mend if reward.size == 1 else 'a vector reward needs a reward_space of its shape'})"
-            )
-        self.rewards[index] = reward.ravel()
-        return result[0], result[2], result[3], result[4]
-
-    def _write_extras(self, index: int, observation: Any, info: Any, final: bool, mode: AutoresetMode) -> None:
-        if self.has_mask:
-            self.masks.write_next(index, observation, info, final)
-        elif info and info.get(MASK[0]) is not None:
-            self.refuse_late_mask()
-        if self.picker:
-            self.picker.add(index, info)
-        if self.infos is not None:
-            if final and mode is SAME_STEP:
+    def _use_info(
+        self, row: int, observation: Any, info: Any, writer: StepWriter, mode: AutoresetMode, final: bool
+    ) -> None:
+        reporter = self._reporter
+        if writer.masks.has_mask:
+            writer.masks.write_next(row, observation, info, final)
+        elif info and MASK_NAME in info and not reporter.passes_mask_on:
+            writer.masks.refuse_unknown_mask(info)
+        if reporter.picker is not None:
+            reporter.picker.add(row, info)
+        if reporter.wants_infos:
+            if final and mode is AutoresetMode.SAME_STEP:
                 info = {"final_obs": observation, "final_info": info}
-            add_info(self.infos, self.first + index, info)
+            reporter.add_info(row, info)
 
     def reset(self, seeds: Mapping[int, int | None], options: Mapping[str, Any] | None = None) -> None:
-        for index, seed in seeds.items():
-            if seed is not None:
-                self._seeds[index], self._episodes[index] = seed, 0
+        writer = self._writer
+        for row, seed in seeds.items():
+            self._heartbeat.begin(Phase.FIRST_RESET if writer is None else Phase.RESET, row)
+            env = self._envs[row]
+            observation, info = env.reset(seed, self._shard.options_for_reset(options))
+            self._reporter.add_start(EpisodeStart(row, env.seed, env.num_resets, env.origin, options))
+            self._reporter.add_info(row, info)
+            if writer is None:
+                self._keep_first_reset(row, observation, info)
             else:
-                self._episodes[index] += 1
-                if self.share.sources[index].recipe.seed_each_episode:
-                    seed = derive_seed(self._seeds[index], SeedPurpose.EPISODE, self._episodes[index])
-            self._reset(index, seed, options)
-            self.begun.append((index, self._seeds[index], self._episodes[index], self._origins[index], options))
-        if self.bound:
-            self.check_resets()
+                self._used = True
+                writer.write_reset(row, observation, info)
+        if writer is not None and seeds:
+            writer.check_resets()
 
-    def _reset(self, index: int, seed: int | None, options: Mapping[str, Any] | None) -> None:
-        self.progress.begin(Call.RESET if self.bound else Call.FIRST_RESET, index)
-        env, keywords = self.envs[index], self.options(options)
-        if seed is None and index not in self._generators:
-            getattr(env, "np_random", None)  # which a gymnasium env makes when it is first read
-            self._generators[index] = Generators(env)
-        self._origins[index] = self._generators[index].state() if seed is None else seed
-        if seed is not None:
-            keywords["seed"] = seed
-        observation, info = check_reset(self.players[index].reset(**keywords))
-        if self.infos is not None:
-            add_info(self.infos, self.first + index, info)
-        if self.bound:
-            self._touched = True
-            self._show(index, observation, info)
-            self.begin_episode(index)
-        else:
-            kept = dict(info) if is_pettingzoo(env) else {MASK[0]: info.get(MASK[0])}
-            self._first_results[index] = copy.deepcopy(observation), snapshot(kept)
-            self._generators[index] = Generators(env)
+    def _keep_first_reset(self, row: int, observation: Any, info: Mapping[str, Any]) -> None:
+        env = self._envs[row]
+        env.find_generators()
+        # Only masks are needed of the info. A PettingZoo env has one under each agent.
+        kept_info = dict(info) if is_pettingzoo(env.env) else {MASK_NAME: info.get(MASK_NAME)}
+        self._first_resets[row] = _ResetResult(copy.deepcopy(observation), snapshot(kept_info))
 
-    def _show(self, index: int, observation: Any, info: Mapping[str, Any], final: bool = False) -> None:
-        self._write(index, observation)
-        if self.has_mask:
-            self.masks.write_current(index, observation, info, final)
+    def reseed(self, seeds: Sequence[int], attrs: AttrsByEnv) -> None:
+        self.reset(dict(enumerate(seeds)))
 
-    def targets(self, indices: Sequence[int]) -> list[Any]:
-        self._touched = True
-        return [self.envs[index] for index in indices]
+    def attribute_holders(self, rows: Sequence[int]) -> list[Any]:
+        self._used = True
+        return [self._envs[row].env for row in rows]
 
-    def generators(self) -> list[Any]:
-        return [self._generators[index].state() for index in range(self.size)]
+    def generator_states(self) -> list[Any]:
+        return [env.generators.get_state() for env in self._envs]
 
-    def restore(
-        self, saved: Sequence[dict[str, Any]], seeds: Sequence[int], attrs: Sequence[Mapping[str, Any]]
-    ) -> dict[int, str]:
-        if self._touched:  # a used env may remember things that no reset clears
-            first_seeds = [entry.get("seed", seed) for entry, seed in zip(saved, seeds, strict=True)]
-            self.build(first_seeds, [{}] * self.size)
-            self.reset(dict(enumerate(first_seeds)))
-            self.bind(self.layout, self.arrays)
+    def restore(self, saved: list[SavedEnv], seeds: Sequence[int], attrs: AttrsByEnv) -> dict[int, str]:
+        # An env that has been used may remember things that no reset clears.
+        if self._used:
+            self._rebuild([entry.get("seed", seed) for entry, seed in zip(saved, seeds, strict=True)])
+        assert self._writer is not None
+        self._used = True
+
         lost = {}
-        for index, entry in enumerate(saved):
-            try:
-                reason = entry.get("lost") or self._replay(index, entry)
-            except Exception as error:  # the recorded actions may be illegal in an env that has drifted
-                reason = f"replaying its episode raised {error!r}"
-            if reason:
-                lost[index] = reason
-        self.begun, self._touched = [], True
-        for index in lost:
-            set_attrs(self.envs[index], attrs[index])
-        self.reset({index: seeds[index] for index in lost})
+        for row, entry in enumerate(saved):
+            reason = play_saved_episode(entry, self._envs[row], row, self._shard, self._writer, self._heartbeat)
+            if reason is not None:
+                lost[row] = reason
+        self._reporter.add_restored(saved)
+
+        for row in lost:
+            set_attrs(self._envs[row].env, attrs[row])
+        self.reset({row: seeds[row] for row in lost})
         return lost
 
-    def _replay(self, index: int, entry: dict[str, Any]) -> str | None:
-        """Return the reason if the env does not arrive where it was."""
-        env, origin, steps, over = self.envs[index], entry["origin"], entry["steps"], entry.get("over", False)
-        operations = defaultdict(list)
-        for step, operation in entry["operations"]:
-            operations[step].append(EnvCommand(*operation))
-        if self._seeds[index] != entry["seed"]:
-            self.reset({index: entry["seed"]})
-        for operation in operations[-1]:
-            perform(env, operation)
-        if isinstance(origin, dict):
-            self._generators[index].restore(origin)
-        if entry["episodes"] or operations[-1] or entry.get("options") is not None:
-            self._reset(index, origin if isinstance(origin, int) else None, entry.get("options"))
-        actions = split_actions(self.layout, entry["actions"])
-        for step in range(steps + 1):
-            self.progress.begin(Call.STEP, index)
-            for operation in operations.get(step, ()):
-                perform(env, operation)
-            if step < steps:
-                observation, terminated, truncated, info = self._unusual(index, self.players[index].step(actions[step]))
-                if (final := bool(terminated or truncated)) != (over and step == steps - 1):
-                    return f"replaying its episode gave another end, at step {step + 1}"
-                self._show(index, observation, info, final)
-                self.returns[index] += self.rewards[index]
-        if over:
-            self.await_reset(index)
-        found = outcome(self.layout, self.arrays, index) | {"random generator": self._generators[index].state()}
-        for name, value in entry["outcome"].items():
-            if not data_equivalence(found[name], value, exact=True):
-                return f"replaying its episode gave another {name}"
-        self._episodes[index], self.began[index] = entry["episodes"], self.clock - steps
-        self.is_init[index] = steps == 0
-        return None
+    def _rebuild(self, seeds: Sequence[int]) -> None:
+        writer = self._writer
+        assert writer is not None
+        self.build(seeds, [{}] * len(seeds))
+        self.reset(dict(enumerate(seeds)))
+        self.bind(writer.layout, writer.arrays)
 
-
-def outcome(layout: Layout, arrays: Arrays, index: int) -> dict[str, Any]:
-    seen = {leaf.name: arrays[leaf.key][index : index + 1].astype(leaf.dtype) for leaf in layout.observation}
-    return seen | {"return": arrays[RETURNS][index].copy()}
+    def close(self) -> None:
+        envs = self._envs
+        self._envs = []
+        if not self._shard.borrowed:
+            close_all(seeded.env for seeded in envs)

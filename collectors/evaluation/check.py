@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ...common.arguments import whole_number
-from ...common.keys import Values
 from ...specs import SpecMismatchError, SpecRegistry
 from ...specs.errors import EnvError
 from ...specs.registry import EnvLike
-from ..batches.layout import DONE
-from ..env_groups.shard import EnvShard, Seeding, arrange
-from ..parallel.shared_envs import SharedEnvs
-from ..parallel.worker_options import WorkerOptions
-from ..rollout import Rollout
-from ..vector_env import VectorEnv
+from ..batches.layout import Layout
+from ..env_groups.shard import Seeding
+from ..parallel.env_arguments import resolve_envs
+from .random_run import Chunk, RandomRun, RunSetup, first_difference
 
-_CHUNK = 50  # steps compared at a time, to keep few images in memory
-_PATIENCE = 10  # times the steps asked for, to see an episode end
+_PATIENCE = 10  # It plays up to this many times the steps that were asked for, to see an episode end.
 
 
 class Finding(NamedTuple):
@@ -62,163 +56,133 @@ def check(
     Raises:
         EnvError: The env could not be built.
     """
-    steps, num_envs = whole_number("steps", steps, 2), whole_number("num_envs", num_envs, 2)
-    share, _ = arrange(env, registry or SpecRegistry(), num_envs, num_envs)
-    alone = _Setup(share, num_envs, Seeding(whole_number("seed", seed, 0)))
-    recipe = share.sources[0].recipe
-    # Another seed for the global generators makes an env that draws from them fail to repeat.
-    again = alone._replace(seeding=Seeding(seed, epoch=1, env_seeds=alone.seeding.seeds(share)))
-    usual = alone if recipe.isolated else alone._replace(workers=1)
-    with _Run(alone) as run:
-        findings = [_guarded("spaces", _spaces(run, steps))]
-    if not run.finished:
-        return CheckReport(tuple(findings))
-    if run.first_end is None:
+    steps = whole_number("steps", steps, 2)
+    num_envs = whole_number("num_envs", num_envs, 2)
+    if registry is None:
+        registry = SpecRegistry()
+    all_envs, _ = resolve_envs(env, registry, num_envs, num_envs)
+    apart = RunSetup(all_envs, num_envs, Seeding(whole_number("seed", seed, 0)))
+
+    with RandomRun(apart) as run:
+        try:
+            findings = [_check_spaces(run, steps)]
+        except _ENV_FAULTS as error:
+            return CheckReport((_fault("spaces", error),))
+
+    if run.first_episode_end is None:
         detail = f"no episode ended in {run.steps} steps, so only the first reset is tested. Ask for more steps."
         findings.append(Finding("later episodes", None, detail))
     else:
-        steps = max(steps, 2 * (run.first_end + 2))  # so that even the half before the resume has a second episode
-    findings.append(_guarded("repeats", _repeats(alone, again, steps)))
+        # Even the half before the resume is to reach a second episode.
+        steps = max(steps, 2 * (run.first_episode_end + 2))
+    return CheckReport((*findings, *_compare_runs(apart, steps)))
+
+
+def _compare_runs(apart: RunSetup, steps: int) -> list[Finding]:
+    """In the set-up `apart`, each env has a process of its own."""
+    recipe = apart.all_envs.sources[0].recipe
+    repeats = _guarded("repeats", lambda: _check_repeats(apart, steps))
     if recipe.batched:
-        findings.append(Finding("independent", None, "a batched env is one instance in its process"))
-    elif recipe.isolated:
-        findings.append(Finding("independent", True, "isolated=True gives each env a process of its own"))
+        return [
+            repeats,
+            Finding("independent", None, "a batched env is one instance in its process"),
+            Finding("resumes", None, "a batched env begins new episodes when a run is resumed"),
+        ]
+
+    together = apart._replace(num_workers=1)
+    if recipe.isolated:
+        independent = Finding("independent", True, "isolated=True gives each env a process of its own")
     else:
-        findings.append(_guarded("independent", _independent(alone, usual, steps, bool(findings[1].passed))))
-    if recipe.batched:
-        findings.append(Finding("resumes", None, "a batched env begins new episodes when a run is resumed"))
-    else:
-        findings.append(_guarded("resumes", _resumes(usual if findings[2].passed else alone, steps)))
-    return CheckReport(tuple(findings))
+        independent = _guarded("independent", lambda: _check_independent(apart, together, steps, repeats))
+    resumed = together if independent.passed and not recipe.isolated else apart
+    return [repeats, independent, _guarded("resumes", lambda: _check_resumes(resumed, steps))]
 
 
-Verdict = Iterator[tuple[bool | None, str]]  # lazy, so that `_guarded` sees what the env raises
+_ENV_FAULTS = (EnvError, SpecMismatchError, ValueError)
 
 
-def _guarded(name: str, verdict: Verdict) -> Finding:
+def _guarded(name: str, test: Callable[[], Finding]) -> Finding:
     try:
-        with contextlib.closing(verdict):  # type: ignore[type-var]
-            return Finding(name, *next(verdict))
-    except (EnvError, SpecMismatchError, ValueError) as error:
-        return Finding(name, False, f"{str(error).split('. Run ')[0]}\nMend the env, or add a wrapper that does.")
+        return test()
+    except _ENV_FAULTS as error:
+        return _fault(name, error)
 
 
-class _Setup(NamedTuple):
-    share: EnvShard
-    workers: int
-    seeding: Seeding
+def _fault(name: str, error: Exception) -> Finding:
+    # The error's own advice is to run this very check.
+    message, _, _ = str(error).partition(". Run ")
+    return Finding(name, False, f"{message}\nMend the env, or add a wrapper that does.")
 
 
-class _Run:
-    def __init__(self, setup: _Setup) -> None:
-        self.envs, self.steps, self.finished = (
-            SharedEnvs(setup.share, WorkerOptions(setup.workers), setup.seeding),
-            0,
-            False,
-        )
-        self.first_end: int | None = None  # the step at which an episode first ended
-
-    def __enter__(self) -> _Run:
-        self.envs.described()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.envs.close()
-
-    @functools.cached_property
-    def rollout(self) -> Rollout:
-        return Rollout(VectorEnv._of(self.envs), seed=self.envs.seed)
-
-    def play(self, steps: int) -> Iterator[tuple[int, Values]]:
-        """Yield each chunk with the number of its first step."""
-        rollout, layout, end = self.rollout, self.envs.layout, self.steps + steps
-        while (count := min(_CHUNK, end - self.steps)) > 0:
-            rollout._frames = self.steps  # which the random actions follow from
-            values = rollout._segment(count).values
-            if self.first_end is None and (ended := values[DONE].any((0, 2))).any():
-                self.first_end = self.steps + int(ended.argmax())
-            self.steps += count
-            yield self.steps - count, {key: values[key] for key in (*layout.before, *layout.after)}
-
-    def play_to_an_end(self, limit: int) -> Iterator[tuple[int, Values]]:
-        while self.first_end is None and self.steps < limit:
-            yield from self.play(min(_CHUNK, limit - self.steps))
+def _check_spaces(run: RandomRun, steps: int) -> Finding:
+    problem = None
+    # It plays on after a problem, to find where the first episode ends.
+    for chunk in itertools.chain(run.play(steps), run.play_until_an_episode_ends(_PATIENCE * steps)):
+        if problem is None:
+            problem = _find_value_out_of_bounds(chunk, run.layout)
+    if problem is not None:
+        return Finding("spaces", False, problem)
+    return Finding("spaces", True, f"everything stayed inside its space in {run.steps} steps")
 
 
-def _first_difference(one: _Run, other: _Run, steps: int) -> str | None:
-    for (start, ours), (_, theirs) in zip(one.play(steps), other.play(steps), strict=True):
-        found = []
-        for order, key in enumerate(ours):
-            if len(where := np.argwhere((ours[key] != theirs[key]).swapaxes(0, 1))):
-                step, env, *rest = where[0]
-                values = " against ".join(str(side[key][env, step, *rest]) for side in (ours, theirs))
-                found.append((step, order, f"step {start + step} of env {env}, in {'.'.join(key)} ({values})"))
-        if found:
-            return min(found)[2]
+def _find_value_out_of_bounds(chunk: Chunk, layout: Layout) -> str | None:
+    """Only boxes are looked at, since any collector refuses other values that are outside their spaces."""
+    boxes = [leaf for leaf in layout.observation + layout.reward if leaf.kind == "box"]
+    for leaf in boxes:
+        for key in (leaf.key, ("next", *leaf.key)):
+            values = chunk.values.get(key)
+            if values is None:
+                continue
+            outside = np.argwhere((values < leaf.low) | (values > leaf.high))
+            if len(outside):
+                env_index, step, *position = outside[0]
+                return (
+                    f"{'.'.join(key)} holds {values[env_index, step, *position]} at step {chunk.first_step + step} of "
+                    f"env {env_index}, outside {leaf.low[*position]} to {leaf.high[*position]}. Widen the space, or "
+                    "clip the value."
+                )
     return None
 
 
-def _spaces(run: _Run, steps: int) -> Verdict:
-    problem = None
-    for start, values in itertools.chain(run.play(steps), run.play_to_an_end(_PATIENCE * steps)):
-        for leaf in (leaf for leaf in run.envs.layout.observation + run.envs.layout.reward if leaf.kind == "box"):
-            for key in (key for key in (leaf.key, ("next", *leaf.key)) if key in values):
-                if not problem and (outside := (values[key] < leaf.low) | (values[key] > leaf.high)).any():
-                    env, step, *rest = np.argwhere(outside)[0]
-                    problem = (
-                        f"{'.'.join(key)} holds {values[key][env, step, *rest]} at step {start + step} of env {env}, "
-                        f"outside {leaf.low[*rest]} to {leaf.high[*rest]}. Widen the space, or clip the value."
-                    )
-    run.finished = True
-    yield not problem, problem or f"everything stayed inside its space in {run.steps} steps"
+def _check_repeats(setup: RunSetup, steps: int) -> Finding:
+    # The envs get the same seeds, but the global generators another, so that an env which draws from those differs.
+    env_seeds = setup.seeding.env_seeds(setup.all_envs)
+    again = setup._replace(seeding=Seeding(setup.seeding.seed, restart_count=1, fixed_env_seeds=env_seeds))
+    with RandomRun(setup) as one, RandomRun(again) as other:
+        difference = first_difference(one, other, steps)
+    if difference is None:
+        return Finding("repeats", True, f"two runs from the same seeds did not differ in {steps} steps")
+    advice = "Call super().reset(seed=seed), and draw only from self.np_random."
+    return Finding("repeats", False, f"two runs from the same seeds first differ at {difference}. {advice}")
 
 
-def _repeats(alone: _Setup, again: _Setup, steps: int) -> Verdict:
-    with _Run(alone) as one, _Run(again) as other:
-        difference = _first_difference(one, other, steps)
-    yield (
-        not difference,
-        (
-            f"two runs from the same seeds first differ at {difference}. Call super().reset(seed=seed), and draw "
-            "only from self.np_random."
-            if difference
-            else f"two runs from the same seeds did not differ in {steps} steps"
-        ),
-    )
+def _check_independent(apart: RunSetup, together: RunSetup, steps: int, repeats: Finding) -> Finding:
+    with RandomRun(apart) as one, RandomRun(together) as other:
+        difference = first_difference(one, other, steps)
+    compared = "alone in a process and interleaved with other instances"
+    if difference is None:
+        return Finding("independent", True, f"{compared}, it did not differ in {steps} steps")
+    if not repeats.passed:
+        detail = "an env that does not repeat cannot be compared; isolated=True is the safe choice"
+        return Finding("independent", None, detail)
+    advice = "The instances share state: set isolated=True in the recipe."
+    return Finding("independent", False, f"{compared}, it first differs at {difference}. {advice}")
 
 
-def _independent(alone: _Setup, together: _Setup, steps: int, repeats: bool) -> Verdict:
-    with _Run(alone) as one, _Run(together) as other:
-        difference = _first_difference(one, other, steps)
-    if difference and not repeats:
-        yield None, "an env that does not repeat cannot be compared; isolated=True is the safe choice"
-    yield (
-        not difference,
-        (
-            f"alone in a process and interleaved with other instances, it first differs at {difference}. The "
-            "instances share state: set isolated=True in the recipe."
-            if difference
-            else f"alone in a process and interleaved with other instances, it did not differ in {steps} steps"
-        ),
-    )
-
-
-def _resumes(setup: _Setup, steps: int) -> Verdict:
-    with _Run(setup) as one, _Run(setup) as other:
-        for _ in one.play(steps // 2):
+def _check_resumes(setup: RunSetup, steps: int) -> Finding:
+    steps_before = steps // 2
+    with RandomRun(setup) as original, RandomRun(setup) as resumed:
+        for _ in original.play(steps_before):
             pass
-        lost, _ = other.envs.restore(one.envs.save(), setup.seeding._replace(epoch=1))
-        other.steps = one.steps
-        problem = next(iter(lost.values()), None)
-        if not problem and (difference := _first_difference(one, other, steps - steps // 2)):
-            problem = f"the resumed run first differs at {difference}"
-    seeded = setup.share.sources[0].recipe.seed_each_episode
-    otherwise = "" if seeded else "; if it has other generators, set seed_each_episode=True in the recipe"
-    yield (
-        not problem,
-        (
-            f"{problem}. Keep nothing from one episode to the next but self.np_random{otherwise}."
-            if problem
-            else f"resumed in new processes at step {steps // 2}, it went on exactly"
-        ),
-    )
+        problem = resumed.go_on_from(original)
+        if problem is None:
+            difference = first_difference(original, resumed, steps - steps_before)
+            if difference is not None:
+                problem = f"the resumed run first differs at {difference}"
+    if problem is None:
+        return Finding("resumes", True, f"resumed in new processes at step {steps_before}, it went on exactly")
+
+    advice = "Keep nothing from one episode to the next but self.np_random"
+    if not setup.all_envs.sources[0].recipe.seed_each_episode:
+        advice += "; if it has other generators, set seed_each_episode=True in the recipe"
+    return Finding("resumes", False, f"{problem}. {advice}.")

@@ -13,19 +13,19 @@ import torch
 from ...common.files import new_output
 from ...common.keys import Values
 from ...specs.registry import EnvLike
-from ..batches.rollout_buffer import interrupt
-from ..batches.segment import complete
+from ..batches.segment import Segment, complete_segment, truncate_at
 from ..batches.tensordicts import to_tensordict
 from .dataset import DatasetWriter
-from .episode_env import CAPPED
-from .episodes import plan_episodes, play_episodes
-from .evaluate import warn_of_capped
+from .episode_env import CUT_OFF
+from .episode_plan import plan_episodes
+from .episodes import play_episodes
+from .evaluate import warn_of_cut_episodes
 from .trajectories import Trajectory
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
-_MASK = ("collector", "mask")
+_IS_REAL_STEP = ("collector", "mask")
 
 
 def collect_episodes(
@@ -36,38 +36,49 @@ def collect_episodes(
     It has a collector's keys. `("collector", "mask")` is True for real steps, and all after those is zero.
     """
     plan = plan_episodes(env, policy, **options)
-    found: dict[int, Values] = {}
-    infos, groups = [], dict[str, list[str]]()
+    rows: dict[int, Values] = {}
+    was_cut_off = []
 
-    def keep(episode: Trajectory) -> None:
-        layout = episode.layout
-        values = {
-            key: episode.arrays[key].astype(field.dtype)
-            for key, field in (*layout.before.items(), *layout.after.items())
-        }
-        values = {key: value[None] for key, value in (episode.outputs | values).items()}
-        if episode.ended[3].get(CAPPED):
-            interrupt(values, 0, -1, layout.specs.groups)
-        groups.update(layout.specs.groups)
-        found[episode.number] = values = complete(values, (), np.zeros(1, np.int64), episode.number, 1).values
-        values[_MASK] = np.ones((1, episode.ended[2]), bool)
-        infos.append(episode.ended[3])
+    def keep(trajectory: Trajectory) -> None:
+        rows[trajectory.number] = _as_batch_row(trajectory)
+        was_cut_off.append(CUT_OFF in trajectory.episode.info)
 
-    play_episodes(plan, policy, greedy, keep)
-    warn_of_capped(infos, plan.max_steps)
-    shape = len(found), max(values[_MASK].size for values in found.values())
-    batch = {key: _blank(value, shape) for key, value in found[0].items()}
-    while found:
-        number, values = found.popitem()
-        for key, value in values.items():
+    played = play_episodes(plan, policy, greedy, keep)
+    warn_of_cut_episodes(was_cut_off, plan.max_steps)
+
+    longest = max(row[_IS_REAL_STEP].size for row in rows.values())
+    shape = (len(rows), longest)
+    batch = {key: _padding_like(value, shape) for key, value in rows[0].items()}
+    # Each episode is let go once it has been copied, so that they are not all in memory twice.
+    while rows:
+        number, row = rows.popitem()
+        for key, value in row.items():
             batch[key][number, : value.shape[1]] = value[0]
-    return to_tensordict(batch, shape, groups)
+    return to_tensordict(batch, shape, played.specs.groups)
 
 
-def _blank(like: Any, shape: tuple[int, int]) -> Any:
-    if isinstance(like, torch.Tensor):
-        return torch.zeros((*shape, *like.shape[2:]), dtype=like.dtype)
-    return np.full(shape, "", object) if like.dtype == object else np.zeros((*shape, *like.shape[2:]), like.dtype)
+def _as_batch_row(trajectory: Trajectory) -> Values:
+    """The episode as a batch of `[1, steps]`, whose trajectory id is the episode's number."""
+    layout = trajectory.layout
+    values = dict(trajectory.outputs)
+    for key, field in {**layout.before, **layout.after}.items():
+        values[key] = trajectory.arrays[key].astype(field.dtype)
+    values = {key: value[None] for key, value in values.items()}
+    if CUT_OFF in trajectory.episode.info:
+        truncate_at(values, 0, -1, layout.groups)
+
+    no_trajectories = np.zeros(1, np.int64)
+    segment, _ = complete_segment(Segment(values, []), no_trajectories, trajectory.number, total_envs=1)
+    return segment.values | {_IS_REAL_STEP: np.ones((1, trajectory.episode.length), bool)}
+
+
+def _padding_like(value: Any, shape: tuple[int, int]) -> Any:
+    full_shape = (*shape, *value.shape[2:])
+    if isinstance(value, torch.Tensor):
+        return torch.zeros(full_shape, dtype=value.dtype)
+    if value.dtype == object:
+        return np.full(full_shape, "", object)
+    return np.zeros(full_shape, value.dtype)
 
 
 def collect_dataset(
@@ -87,7 +98,16 @@ def collect_dataset(
         FileExistsError: The folder is there already. It appears only once it is whole.
     """
     plan = plan_episodes(env, policy, **options)
-    with new_output(Path(folder)) as partial:
-        writer = DatasetWriter(partial, plan, "random" if policy is None else type(policy).__name__, progress)
-        play_episodes(plan, policy, greedy, writer.add)
-    warn_of_capped(writer.infos, plan.max_steps)
+    algorithm_name = "random" if policy is None else type(policy).__name__
+    was_cut_off = []
+    with new_output(Path(folder)) as unfinished_folder:
+        writer = DatasetWriter(unfinished_folder, plan, algorithm_name)
+
+        def write(trajectory: Trajectory) -> None:
+            writer.add(trajectory)
+            was_cut_off.append(CUT_OFF in trajectory.episode.info)
+            if progress is not None:
+                progress()
+
+        play_episodes(plan, policy, greedy, write)
+    warn_of_cut_episodes(was_cut_off, plan.max_steps)

@@ -1,112 +1,127 @@
-"""Writing episodes as a Minari dataset."""
+"""Writes an evaluation's episodes as a Minari dataset."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from ...common.imports import require
-from ...specs.env_specs import leaves_of
-from ...specs.leaves import MASK
+from ...common.keys import Key
+from ...specs.leaves import MASK, Array
 from ..batches.layout import REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
+from ..batches.masks import MASK_NAME, mask_is_in_info
 from ..batches.nesting import action_space_of, join_leaves, observation_space_of
 from ..batches.observations import to_env_form
-from .episode_env import CAPPED
-from .episodes import EpisodePlan
+from .episode_plan import EpisodePlan
 from .trajectories import Trajectory
 
 _INSTALL = 'pip install "rollspec[minari]"'
 
 
 class DatasetWriter:
-    """Minari takes episodes in order, so one that ends early waits on disk, beside the folder."""
+    """Minari takes episodes in order. One that ends before its turn waits on disk, beside the folder."""
 
-    def __init__(self, folder: Path, plan: EpisodePlan, algorithm: str, progress: Callable[[], None] | None) -> None:
-        self._minari, _ = require("minari", _INSTALL), require("h5py", _INSTALL)
-        self._folder, self._plan, self._algorithm, self._progress = folder, plan, algorithm, progress
-        self._storage: Any = None
-        self._written = 0
-        self.infos: list[dict[str, Any]] = []  # enough of the final infos to tell which were cut off
+    def __init__(self, folder: Path, plan: EpisodePlan, algorithm_name: str) -> None:
+        self._minari = require("minari", _INSTALL)
+        require("h5py", _INSTALL)
+        self._folder = folder
+        self._plan = plan
+        self._algorithm_name = algorithm_name
+        self._storage: Any = None  # It needs the spaces, and so is made with the first episode.
+        self._num_written = 0
 
-    def add(self, episode: Trajectory) -> None:
-        self._storage = self._storage or self._open(episode.layout)
-        self.infos.append({CAPPED: episode.ended[3].get(CAPPED, False)})
-        if episode.number > self._written:
-            arrays = (array.astype(str) if array.dtype == object else array for array in episode.arrays.values())
-            np.savez(self._waiting(episode.number), *arrays)
-        else:
-            self._write(episode.layout, episode.arrays)
-        while (path := self._waiting(self._written)).exists():
+    def add(self, trajectory: Trajectory) -> None:
+        layout = trajectory.layout
+        if self._storage is None:
+            self._storage = self._create_storage(layout)
+        if trajectory.number > self._num_written:
+            # NumPy would pickle an array of objects.
+            arrays = [array.astype(str) if array.dtype == object else array for array in trajectory.arrays.values()]
+            np.savez(self._waiting_file(trajectory.number), *arrays)
+            return
+
+        self._write(layout, trajectory.arrays)
+        while self._waiting_file(self._num_written).exists():
+            path = self._waiting_file(self._num_written)
             with np.load(path) as stored:
-                self._write(episode.layout, dict(zip(episode.arrays, stored.values(), strict=True)))
+                self._write(layout, dict(zip(trajectory.arrays, stored.values(), strict=True)))
             path.unlink()
-        if self._progress is not None:
-            self._progress()
 
-    def _waiting(self, number: int) -> Path:
+    def _waiting_file(self, number: int) -> Path:
         return self._folder.with_name(f"{self._folder.name} {number}.npz")
 
-    def _open(self, layout: Layout) -> Any:
-        if slashed := [leaf.name for leaf in (*layout.observation, *layout.action) if "/" in leaf.name]:
-            raise ValueError(f"Minari would read the slash in {slashed[0]!r} as nesting. Rename that key.")
+    def _create_storage(self, layout: Layout) -> Any:
+        for leaf in (*layout.observation, *layout.action):
+            if "/" in leaf.name:
+                raise ValueError(f"Minari would read the slash in {leaf.name!r} as nesting. Rename that key.")
         self._folder.mkdir()
+        spaces = (observation_space_of(layout.specs), action_space_of(layout.specs))
+        storage_class = self._minari.dataset.minari_storage.MinariStorage
         try:
-            storage = self._minari.dataset.minari_storage.MinariStorage.new(
-                self._folder / "data",
-                observation_space_of(layout.specs),
-                action_space_of(layout.specs),
-                _env_spec(self._plan),
-                jpeg_encoding=False,
-            )
+            storage = storage_class.new(self._folder / "data", *spaces, _env_spec(self._plan), jpeg_encoding=False)
         except NotImplementedError as error:
             raise ValueError(f"Minari cannot store this env's spaces: {error}") from None
-        name = re.sub(r"[^-\w]", "_", self._folder.name)
-        name += "" if re.search(r".-v\d+$", name) else "-v0"  # the form of id that Minari parses
-        version = self._minari.__version__
-        storage.update_metadata({"dataset_id": name, "minari_version": version, "algorithm_name": self._algorithm})
+        storage.update_metadata(
+            {
+                "dataset_id": _dataset_id(self._folder.name),
+                "minari_version": self._minari.__version__,
+                "algorithm_name": self._algorithm_name,
+            }
+        )
         return storage
 
     def _write(self, layout: Layout, arrays: Arrays) -> None:
-        def seen(key: Any) -> Any:
-            return np.concatenate([arrays[key], arrays["next", *key][-1:]])
+        observations = []
+        for leaf in layout.env_observation:
+            values = _with_final_value(arrays, leaf.key)
+            observations.append(list(map(str, values)) if leaf.kind == "text" else to_env_form(leaf, values))
+        actions = []
+        for leaf in layout.action:
+            actions.append(list(map(str, arrays[leaf.key])) if leaf.kind == "text" else arrays[leaf.key])
+        rewards = arrays[REWARDS]
 
-        specs, rewards = layout.specs, arrays[REWARDS]
-        leaves = [leaf for leaf in layout.observation if leaf.key != MASK or leaves_of(specs).mask is None]
-        observed = (
-            list(map(str, seen(leaf.key))) if leaf.kind == "text" else to_env_form(leaf, seen(leaf.key))
-            for leaf in leaves
-        )
-        taken = (
-            list(map(str, arrays[leaf.key])) if leaf.kind == "text" else arrays[leaf.key] for leaf in layout.action
-        )
         episode = self._minari.data_collector.EpisodeBuffer(
-            id=self._written,
-            seed=self._plan.seeds[self._written],
-            observations=join_leaves(specs.observation_space, leaves, observed),
-            actions=join_leaves(specs.action_space, layout.action, taken),
+            id=self._num_written,
+            seed=self._plan.episode_seeds[self._num_written],
+            observations=join_leaves(layout.specs.observation_space, layout.env_observation, observations),
+            actions=join_leaves(layout.specs.action_space, layout.action, actions),
             rewards=rewards if rewards.shape[1] > 1 else rewards[:, 0],
             terminations=arrays[TERMINATED][:, 0],
             truncations=arrays[TRUNCATED][:, 0],
-            infos={MASK[0]: seen(MASK)} if layout.mask and layout.mask.source == "info" else {},
+            infos={MASK_NAME: _with_final_value(arrays, MASK)} if mask_is_in_info(layout) else {},
         )
         self._storage.update_episodes([episode])
-        self._written += 1
+        self._num_written += 1
 
 
-def _env_spec(plan: EpisodePlan) -> Any:
+def _with_final_value(arrays: Arrays, key: Key) -> Array:
+    """Minari stores one more observation than there are steps."""
+    return np.concatenate([arrays[key], arrays["next", *key][-1:]])
+
+
+def _dataset_id(folder_name: str) -> str:
+    """Minari parses only ids of the form `name-v0`."""
+    name = re.sub(r"[^-\w]", "_", folder_name)
+    return name if re.search(r".-v\d+$", name) else f"{name}-v0"
+
+
+def _env_spec(plan: EpisodePlan) -> EnvSpec | None:
     """For Minari's `recover_environment`, but only if `gymnasium.make` alone builds the very same env."""
-    source = plan.share.sources[0]
+    source, *others = plan.all_envs.sources
     recipe = source.recipe
-    altered = source.factory or recipe.wrappers or recipe.batched or plan.attrs or plan.share.reset_options
-    if altered or any(other != source for other in plan.share.sources) or recipe.id not in gym.registry:
+    is_plain_id = source.factory is None and recipe.id in gym.registry and not recipe.wrappers and not recipe.batched
+    is_altered = bool(plan.attrs or plan.all_envs.reset_options)
+    if not is_plain_id or is_altered or any(other != source for other in others):
         return None
-    spec, kwargs = gym.spec(recipe.id), dict(recipe.to_dict()["kwargs"])
-    steps = kwargs.pop("max_episode_steps", spec.max_episode_steps)
-    spec = dataclasses.replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=steps)
-    return spec if isinstance(spec.entry_point, str) else None
+    spec = gym.spec(recipe.id)
+    if not isinstance(spec.entry_point, str):
+        return None
+    kwargs = dict(recipe.to_dict()["kwargs"])
+    max_episode_steps = kwargs.pop("max_episode_steps", spec.max_episode_steps)
+    return dataclasses.replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=max_episode_steps)

@@ -1,164 +1,141 @@
-"""Playing a list of seeded episodes, each to its end."""
+"""Plays the episodes of an `EpisodePlan`, each to its end."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from gymnasium.vector import AutoresetMode
 
-from ...common.arguments import whole_number
 from ...common.keys import Values
-from ...common.seeds import distinct_seeds
-from ...common.transform_statistics import with_frozen_statistics
-from ...specs import EnvSpecs, SpecRegistry
+from ...common.seeds import SeedPurpose, seed_sequence
+from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
-from ...specs.leaves import Array
-from ..batches.joining import join_envs
-from ..env_groups.group import DISABLED, Ended
-from ..env_groups.shard import EnvShard, Seeding, arrange, is_list
-from ..inference.forward import Call, in_eval_mode
+from ..batches.segment import FinishedEpisode
+from ..env_groups.shard import Seeding
+from ..inference.devices import resolve_device
+from ..inference.forward import select_forward
+from ..inference.inference import Inference
+from ..inference.preparing import in_eval_mode, prepare_policy
 from ..inference.random_actions import RandomActions
+from ..inference.recurrent_state import initial_state
 from ..inference.staging import staging_for
 from ..parallel.shared_envs import SharedEnvs
-from ..parallel.worker_options import WorkerOptions
-from ..runner import PolicyRunner
-from .episode_env import EpisodeGroup
-from .trajectories import Steps, Trajectory
-
-_ROWS = 16
+from .episode_env import build_episode_env
+from .episode_plan import EpisodePlan
+from .fixed_rows import FixedRows
+from .trajectories import Trajectory, TrajectoryKeeper
 
 
-class EpisodePlan(NamedTuple):
-    """Env `i` plays every nth of the seeds, from the ith on."""
-
-    share: EnvShard
-    workers: WorkerOptions
-    seed: int
-    seeds: Sequence[int]
-    max_steps: int | None
-    attrs: Mapping[str, Any]
-    record: bool = False  # put a record of each episode in its final info
-    random_groups: Sequence[str] = ()  # of agents, which act at random whatever the policy says
-
-
-class Played(NamedTuple):
-    episodes: list[Ended]  # in order
+class PlayedEpisodes(NamedTuple):
+    episodes: list[FinishedEpisode]  # In the order of the plan's seeds.
     specs: EnvSpecs
-    modules: set[str]  # that the envs come from
-
-
-def plan_episodes(
-    env: Any,
-    policy: Any,
-    episodes: int = 100,
-    seed: int = 0,
-    num_envs: int | None = None,
-    num_workers: int | None = None,
-    max_steps: int | None = None,
-    env_attrs: Mapping[str, Any] | None = None,
-    reset_options: Mapping[str, Any] | None = None,
-    registry: SpecRegistry | None = None,
-    random_groups: Sequence[str] = (),
-) -> EpisodePlan:
-    episodes, seed = whole_number("episodes", episodes, 1), whole_number("seed", seed, 0)
-    if not is_list(env):
-        num_envs = min(whole_number("num_envs", _ROWS if num_envs is None else num_envs, 1), episodes)
-    share, workers = arrange(env, registry or SpecRegistry(), num_envs, num_workers, (), reset_options)
-    share = replace(share, sources=share.sources[:episodes], total=min(episodes, len(share)))
-    workers = min(workers, len(share)) if num_workers is not None or share.isolated else 0
-    limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
-    attrs = with_frozen_statistics(env_attrs or {}, policy)
-    groups = [random_groups] if isinstance(random_groups, str) else random_groups
-    return EpisodePlan(share, WorkerOptions(workers), seed, distinct_seeds(seed, episodes), limit, attrs, False, groups)
+    modules: set[str]  # Those that the envs come from.
 
 
 def play_episodes(
-    plan: EpisodePlan, policy: Any, greedy: bool, keep: Callable[[Trajectory], None] | None = None
-) -> Played:
-    """With `keep`, that gets the episodes, and the result has none."""
-    size = len(plan.share)
-    seeding = Seeding(plan.seed, 0, [plan.attrs] * size, plan.seeds[:size])
-    envs = SharedEnvs(
-        plan.share, plan.workers, seeding, kind=functools.partial(EpisodeGroup, plan.max_steps, plan.record)
-    )
+    plan: EpisodePlan, policy: Any, greedy: bool, on_trajectory: Callable[[Trajectory], None] | None = None
+) -> PlayedEpisodes:
+    """With `on_trajectory`, that gets each episode and all its steps as soon as it ends, and the result has none."""
+    num_envs = len(plan.all_envs)
+    build_env = functools.partial(build_episode_env, max_steps=plan.max_steps, record=plan.record)
+    all_envs = dataclasses.replace(plan.all_envs, build_env=build_env)
+    seeding = Seeding(plan.seed, attrs=[plan.attrs] * num_envs, fixed_env_seeds=plan.episode_seeds[:num_envs])
+
+    envs = SharedEnvs(all_envs, plan.workers, seeding)
+    workers = envs.workers
     try:
-        envs.wait()
-        with envs.running(), in_eval_mode(policy):
-            exploration = "deterministic" if greedy else "random"
-            runner = PolicyRunner(policy, envs.specs, seed=plan.seed, exploration_type=exploration)
-            played = _play(envs, runner, plan, keep and Steps(envs.layout, envs.arrays, runner, keep))
+        workers.wait()
+        with workers.scope, in_eval_mode(policy):
+            episodes = _EpisodeLoop(envs, plan, policy, greedy, on_trajectory).run()
     except BaseException:
-        envs.close(abort=True)
+        workers.close(abort=True)
         raise
-    envs.close()
-    return Played(played, envs.specs, {name for description in envs.descriptions for name in description.modules})
+    workers.close()
+    modules = {module for metadata in workers.metadata for module in metadata.modules}
+    return PlayedEpisodes(episodes, workers.specs, modules)
 
 
-def _play(envs: SharedEnvs, runner: PolicyRunner, plan: EpisodePlan, steps: Steps | None) -> list[Ended]:
-    arrays, size, played = envs.arrays, len(envs.share), dict[int, Ended]()
-    staging, writers = staging_for(envs.layout, arrays, runner._device), runner._writers(arrays)
-    seeds, random = plan.seeds, RandomActions(envs.layout, runner._rng, slice(0, size), size)
-    overruled = [
-        (group, *leaf.key) for group in plan.random_groups for leaf in leaves_of(envs.specs.of_agent(group)).action
-    ]
-    current = np.arange(size)  # each env's episode
-    rows = _FixedRows(current)
-    envs.set_mode(DISABLED)  # so an env with no episode left stands still
-    with runner._acting(size, random if runner.policy is None else None, wrap=rows.around):
-        while current.min() < len(seeds):
-            runner._carry(values := runner._decide(staging.inputs(), arrays))
-            runner._check(values)
-            if overruled:
-                values = values | {key: action for key, action in random(arrays)[0].items() if key in overruled}
-            runner._send(values, writers, staging.fetch)
-            if steps is None:
-                ended = envs.step()[0]
-                played |= {int(current[episode[0]]): episode for episode in ended}
-            else:
-                steps.begin(values)
-                steps.end(ended := envs.step()[0], current)
-            if ended:
-                current[indices := [episode[0] for episode in ended]] += size
-                envs.reset({index: seeds[current[index]] for index in indices if current[index] < len(seeds)})
-                rows.seat(current)
-    return [played[number] for number in sorted(played)]
+class _EpisodeLoop:
+    """Unlike a rollout, it resets each env itself, on the next episode's seed. An env with none left stands still."""
 
+    def __init__(
+        self,
+        envs: SharedEnvs,
+        plan: EpisodePlan,
+        policy: Any,
+        greedy: bool,
+        on_trajectory: Callable[[Trajectory], None] | None,
+    ) -> None:
+        layout = envs.workers.layout
+        device = resolve_device(None, policy)
+        if policy is not None:
+            prepare_policy(policy, layout, device, plan.seed)
+        num_envs = len(plan.all_envs)
 
-class _FixedRows:
-    """Calls the policy on `_ROWS` rows at a time, with episode k always in row `k % _ROWS`.
+        self._envs = envs
+        self._plan = plan
+        self._policy = policy
+        self._episode_numbers = list(range(num_envs))  # The episode that each env is playing.
+        self._staging = staging_for(layout, envs.arrays, device)
+        self._forward = select_forward(policy, layout, "DETERMINISTIC" if greedy else "RANDOM")
+        rng = np.random.default_rng(seed_sequence(plan.seed, SeedPurpose.ACTIONS))
+        self._random_actions = RandomActions(layout, rng, slice(0, num_envs), num_envs)
+        self._random_keys = [
+            (group, *leaf.key)
+            for group in plan.random_groups
+            for leaf in leaves_of(layout.specs.of_agent(group)).action
+        ]
+        self._keeper = None
+        if on_trajectory is not None:
+            self._keeper = TrajectoryKeeper(layout, envs.arrays, self._forward, on_trajectory)
 
-    A matrix product rounds differently for another number of rows, or in another row, and a chaotic env
-    would turn that into another return.
-    """
+    def run(self) -> list[FinishedEpisode]:
+        played: dict[int, FinishedEpisode] = {}
+        self._envs.set_mode(AutoresetMode.DISABLED)
+        recurrent = initial_state(self._policy, len(self._episode_numbers), self._staging.device)
+        random_actions = self._random_actions if self._policy is None else None
+        with self._forward.acting() as policy_fn:
+            fixed_rows = FixedRows(policy_fn)
+            fixed_rows.assign(self._episode_numbers)
+            inference = Inference(self._forward, fixed_rows, self._staging, recurrent, random_actions)
+            while min(self._episode_numbers) < len(self._plan.episode_seeds):
+                finished = self._step(inference)
+                if not finished:
+                    continue
+                if self._keeper is None:
+                    played |= {self._episode_numbers[episode.env_index]: episode for episode in finished}
+                self._begin_next_episodes([episode.env_index for episode in finished])
+                fixed_rows.assign(self._episode_numbers)
+        return [played[number] for number in sorted(played)]
 
-    def __init__(self, episodes: Array) -> None:
-        self.seat(episodes)
+    def _step(self, inference: Inference) -> list[FinishedEpisode]:
+        decision = inference.decide()
+        inference.commit(decision)
+        self._forward.check(decision.values)
+        values = self._with_random_groups(decision.values)
+        self._staging.write_actions(values)
 
-    def seat(self, episodes: Array) -> None:
-        rows = episodes % _ROWS
-        calls = np.array([np.count_nonzero(rows[:env] == row) for env, row in enumerate(rows)])
-        self._envs = np.zeros((calls.max() + 1, _ROWS), np.int64)  # spare rows repeat the first env
-        self._envs[calls, rows] = np.arange(len(episodes))
-        self._seats = calls * _ROWS + rows
-        self._in_order = len(rows) == _ROWS and bool((self._seats == np.arange(_ROWS)).all())
+        if self._keeper is not None:
+            self._keeper.begin_step(values)
+        finished = self._envs.step(self._envs.workers.indices).finished_episodes()
+        if self._keeper is not None:
+            self._keeper.end_step(finished, self._episode_numbers)
+        return finished
 
-    def around(self, call: Call) -> Call:
-        def in_fixed_rows(inputs: Values) -> Values:
-            if self._in_order:
-                return call(inputs)
-            parts = [call({key: _rows(value, envs) for key, value in inputs.items()}) for envs in self._envs]
-            return {
-                key: _rows(value, self._seats) for key, value in (join_envs(parts) if parts[1:] else parts[0]).items()
-            }
+    def _with_random_groups(self, values: Values) -> Values:
+        if not self._random_keys:
+            return values
+        actions = self._random_actions.draw(self._envs.arrays).actions
+        return values | {key: actions[key] for key in self._random_keys}
 
-        return in_fixed_rows
-
-
-def _rows(value: Any, rows: Array) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.take(rows, 0)
-    return value.index_select(0, torch.from_numpy(rows).to(value.device))
+    def _begin_next_episodes(self, env_indices: list[int]) -> None:
+        seeds = {}
+        for index in env_indices:
+            self._episode_numbers[index] += len(self._episode_numbers)
+            if self._episode_numbers[index] < len(self._plan.episode_seeds):
+                seeds[index] = self._plan.episode_seeds[self._episode_numbers[index]]
+        self._envs.reset(seeds)

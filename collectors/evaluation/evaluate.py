@@ -1,4 +1,4 @@
-"""Evaluation: exactly so many episodes, each on a seed of its own, each played to its end."""
+"""`evaluate`: exactly so many episodes, each on a seed of its own, each played to its end."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from ...specs import SpecRegistry
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
 from ...specs.registry import EnvLike
-from .episode_env import CAPPED
-from .episodes import plan_episodes, play_episodes
+from .episode_env import CUT_OFF
+from .episode_plan import plan_episodes
+from .episodes import play_episodes
 
 
 @dataclass(frozen=True)
@@ -40,34 +41,37 @@ class Evaluation:
         Raises:
             ValueError: Some episode's final info has no number under the key.
         """
-        if key is None:
-            values = self.returns.reshape(len(self.returns), -1).sum(1)
-        elif key in (groups := {f"return_{group}": own for group, own in self.group_returns.items()}):
-            values = groups[key]
-        else:
-            values = np.array([_number(info, key) for info in self.infos])
-        error = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
-        statistics = {
-            "mean": values.mean(),
-            "standard_error": error,
-            "min": values.min(),
-            "max": values.max(),
-        }
-        statistics |= {f"p{percent:g}": np.percentile(values, percent) for percent in percentiles}
-        statistics |= {f"share_above_{threshold:g}": (values > threshold).mean() for threshold in thresholds}
+        values = self._values_of(key)
+        standard_error = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
+        statistics = {"mean": values.mean(), "standard_error": standard_error, "min": values.min(), "max": values.max()}
+        for percent in percentiles:
+            statistics[f"p{percent:g}"] = np.percentile(values, percent)
+        for threshold in thresholds:
+            statistics[f"share_above_{threshold:g}"] = (values > threshold).mean()
         return {"episodes": len(values)} | {name: float(value) for name, value in statistics.items()}
 
+    def _values_of(self, key: str | None) -> Array:
+        """One number for each episode."""
+        if key is None:
+            totals: Array = self.returns.reshape(len(self.returns), -1).sum(1)
+            return totals
+        for group, returns in self.group_returns.items():
+            if key == f"return_{group}":
+                return returns
+        return np.array([_number_in(info, key) for info in self.infos])
 
-def _number(info: dict[str, Any], key: str) -> float:
-    if not isinstance(value := info_scalar(info, key), int | float):
+
+def _number_in(info: dict[str, Any], key: str) -> float:
+    value = info_scalar(info, key)
+    if not isinstance(value, int | float):
         raise ValueError(f"a final info has no number under {key!r}; its keys are {list(info)}")
     return float(value)
 
 
-def warn_of_capped(infos: Sequence[dict[str, Any]], max_steps: int | None) -> None:
-    """And take the marks out of the final infos."""
-    if capped := sum(bool(info.pop(CAPPED, False)) for info in infos):
-        warnings.warn(f"{capped} of {len(infos)} episodes were cut off at max_steps={max_steps}", stacklevel=3)
+def warn_of_cut_episodes(was_cut_off: Sequence[bool], max_steps: int | None) -> None:
+    if any(was_cut_off):
+        message = f"{sum(was_cut_off)} of {len(was_cut_off)} episodes were cut off at max_steps={max_steps}"
+        warnings.warn(message, stacklevel=3)
 
 
 def evaluate(
@@ -107,15 +111,23 @@ def evaluate(
         EnvError: An env raised, died, hung or returned bad data.
     """
     plan = plan_episodes(
-        env, policy, episodes, seed, num_envs, num_workers, max_steps, env_attrs, reset_options, registry, random_groups
+        env,
+        policy,
+        episodes=episodes,
+        seed=seed,
+        num_envs=num_envs,
+        num_workers=num_workers,
+        max_steps=max_steps,
+        env_attrs=env_attrs,
+        reset_options=reset_options,
+        registry=registry,
+        random_groups=random_groups,
     )
-    played, specs, _ = play_episodes(plan, policy, greedy)
-    _, returns, lengths, infos, _ = zip(*played, strict=True)
-    warn_of_capped(infos, max_steps)
-    return Evaluation(
-        np.array(returns),
-        np.array(lengths),
-        list(plan.seeds),
-        list(infos),
-        leaves_of(specs).group_returns(np.array(returns)),
-    )
+    played = play_episodes(plan, policy, greedy)
+    infos = [episode.info for episode in played.episodes]
+    was_cut_off = [info.pop(CUT_OFF, False) for info in infos]
+    warn_of_cut_episodes(was_cut_off, max_steps)
+
+    returns = np.array([episode.return_ for episode in played.episodes])
+    lengths = np.array([episode.length for episode in played.episodes])
+    return Evaluation(returns, lengths, list(plan.episode_seeds), infos, leaves_of(played.specs).group_returns(returns))

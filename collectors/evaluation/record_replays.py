@@ -1,25 +1,27 @@
-"""Recording a policy's episodes as replay files."""
+"""`record_replays`: plays a policy's episodes, and writes each as an episode replay."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...common.machine import can_fork
+from ...common.opponents import OPPONENTS, checkpoints_in
 from ...specs.registry import EnvLike
 from ...specs.versions import versions_of
-from ..env_groups.shard import is_list
+from ..parallel.env_arguments import is_env_list
 from ..parallel.worker_options import WorkerOptions
-from .episode_recorder import RECORD
-from .episodes import plan_episodes, play_episodes
+from .episode_env import RECORDING
+from .episode_plan import EpisodePlan, plan_episodes
+from .episodes import play_episodes
 from .replay import write_replay
 
-_AT_ONCE = 8
-_versions = functools.cache(versions_of)
+_EPISODES_AT_ONCE = 8
+_cached_versions_of = functools.cache(versions_of)
 
 
 def record_replays(
@@ -40,18 +42,38 @@ def record_replays(
     Each gets a fresh env in a process of its own: a used env may not repeat what a fresh one does.
     """
     plan = plan_episodes(
-        env, policy, episodes, seed, None if is_list(env) else 1, None, max_steps, env_attrs, reset_options
+        env,
+        policy,
+        episodes=episodes,
+        seed=seed,
+        num_envs=None if is_env_list(env) else 1,
+        max_steps=max_steps,
+        env_attrs=env_attrs,
+        reset_options=reset_options,
     )
-    # A checkpoint as the opponent brings torch, which is better imported once than in every worker.
-    preload = ("torchrl.objectives",) * any(name.endswith(".pt") for name in plan.attrs.get("opponents", ()))
     paths = []
-    for start in range(0, len(plan.seeds), _AT_ONCE):
-        seeds = plan.seeds[start : start + _AT_ONCE]
-        sources = tuple(plan.share.sources[number % len(plan.share)] for number in range(start, start + len(seeds)))
-        share, workers = replace(plan.share, sources=sources, total=len(seeds)), len(seeds) * can_fork()
-        part = plan._replace(share=share, workers=WorkerOptions(workers, preload=preload), seeds=seeds, record=True)
-        played, _, modules = play_episodes(part, policy, greedy)
-        for source, (_, _, _, info, _) in zip(sources, played, strict=True):
-            versions = _versions(frozenset(modules))
-            paths += write_replay(Path(folder), prefix, info[RECORD], source, plan.attrs, reset_options, versions)
+    for start in range(0, len(plan.episode_seeds), _EPISODES_AT_ONCE):
+        part = _one_env_for_each(plan, range(len(plan.episode_seeds))[start : start + _EPISODES_AT_ONCE])
+        played = play_episodes(part, policy, greedy)
+        versions = _cached_versions_of(frozenset(played.modules))
+        for source, episode in zip(part.all_envs.sources, played.episodes, strict=True):
+            recording = episode.info[RECORDING]
+            paths += write_replay(Path(folder), prefix, recording, source, plan.attrs, reset_options, versions)
     return paths
+
+
+def _one_env_for_each(plan: EpisodePlan, episode_numbers: range) -> EpisodePlan:
+    """The plan for recording these episodes, each in a worker of its own."""
+    listed_sources = plan.all_envs.sources
+    sources = tuple(listed_sources[number % len(listed_sources)] for number in episode_numbers)
+    # A checkpoint as the opponent brings torch, which is better imported once than in every worker.
+    has_checkpoint = any(checkpoints_in(plan.attrs.get(OPPONENTS)))
+    workers = WorkerOptions(
+        len(sources) if can_fork() else 0, preload=("torchrl.objectives",) if has_checkpoint else ()
+    )
+    return plan._replace(
+        all_envs=dataclasses.replace(plan.all_envs, sources=sources, total_envs=len(sources)),
+        workers=workers,
+        episode_seeds=[plan.episode_seeds[number] for number in episode_numbers],
+        record=True,
+    )

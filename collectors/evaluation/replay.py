@@ -1,4 +1,4 @@
-"""Replay files: writing one, and playing it again on a fresh env. No torch, unless the env brings it."""
+"""Episode replays: writing one as a file, and playing it again on a fresh env. It imports no torch."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...common.files import atomic_write, read_json, write_json
-from ...common.rendering import as_frame
+from ...common.opponents import SCRIPTED_ACTIONS
 from ...common.serializable import from_serializable, jsonable
 from ...specs import EnvRecipe, EnvSource, SpecRegistry
 from ...specs.describe import describe
@@ -23,13 +23,16 @@ from ...specs.recipe import stored_recipe
 from ...specs.registry import EnvLike
 from ...specs.store import MALFORMED
 from ...specs.versions import installed_version
+from ..adapters.interfaces import EnvAdapter
 from ..adapters.selection import adapt_env
 from ..batches.layout import Layout
 from ..batches.nesting import join_leaves
 from ..env_groups.attributes import set_attrs
-from .episode_env import build_single
-from .episode_recorder import digest
+from .episode_recorder import Recording, digest
+from .single_member import build_single_env
+from .video import VideoWriter
 
+FORMAT = "rollspec-replay"
 VERSION = 1
 
 
@@ -40,26 +43,36 @@ class ReplayMismatchError(ValueError):
 def write_replay(
     folder: Path,
     prefix: str,
-    record: Mapping[str, Any],
+    recording: Recording,
     source: EnvSource,
     attrs: Mapping[str, Any],
     reset_options: Mapping[str, Any] | None,
     versions: Mapping[str, str],
 ) -> list[Path]:
     """Write the replay, and beside it the game's own if it has one. Return their paths."""
-    stem, native = f"{prefix}seed{record['seed']}", record["native"]
-    body = {
+    body: dict[str, Any] = {
         "recipe": None if source.factory else source.recipe.to_dict(),
         "versions": dict(versions),
         "env_attrs": jsonable(attrs, keep_arrays=True),
-        **({"reset_options": jsonable(reset_options, keep_arrays=True)} if reset_options else {}),
-        **{key: value for key, value in record.items() if key != "native"},
     }
-    write_json(path := folder / f"{stem}.json", "rollspec-replay", VERSION, body, indent=None)
-    for suffix, data in native.items():
-        with atomic_write(folder / f"{stem}{suffix}") as file:
-            file.write(data)
-    return [path, *(folder / f"{stem}{suffix}" for suffix in native)]
+    if reset_options:
+        body["reset_options"] = jsonable(reset_options, keep_arrays=True)
+    body |= {
+        "seed": recording.seed,
+        "actions": recording.actions,
+        "rewards": recording.rewards,
+        "digests": recording.digests,
+        "opponent_actions": recording.opponent_actions,
+    }
+
+    stem = f"{prefix}seed{recording.seed}"
+    paths = [folder / f"{stem}.json"]
+    write_json(paths[0], FORMAT, VERSION, body, indent=None)
+    for suffix, contents in recording.native_files.items():
+        paths.append(folder / f"{stem}{suffix}")
+        with atomic_write(paths[-1]) as file:
+            file.write(contents)
+    return paths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,29 +90,34 @@ class Replay:
     seed: int
     actions: list[Any]
     rewards: list[Array]
-    _digests: list[str]  # of the reset, and then of each step
+    _digests: list[str]  # Of the reset, and then of each step.
     _versions: dict[str, str]
     _attrs: dict[str, Any]
-    _options: dict[str, Any]
+    _reset_keywords: dict[str, Any]
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Replay:
         """Raises `ValueError` for a file that is damaged or too new."""
-        data = read_json(Path(path), "rollspec-replay", VERSION)
+        data = read_json(Path(path), FORMAT, VERSION)
         try:
-            attrs = dict(from_serializable(data["env_attrs"]))
-            if data["opponent_actions"] is not None:
-                attrs["scripted_actions"] = data["opponent_actions"]
-            actions, rewards = list(data["actions"]), [np.array(reward, float) for reward in data["rewards"]]
-            if not len(actions) == len(rewards) == len(data["digests"]) - 1:
-                raise ValueError("its actions, rewards and digests differ in number")
-            recipe = data["recipe"] and stored_recipe(data["recipe"])
-            options = {"options": from_serializable(data["reset_options"])} if "reset_options" in data else {}
-            return cls(
-                recipe, int(data["seed"]), actions, rewards, data["digests"], dict(data["versions"]), attrs, options
-            )
+            return cls._from_json(data)
         except MALFORMED as error:
             raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+
+    @classmethod
+    def _from_json(cls, data: Mapping[str, Any]) -> Replay:
+        attrs = dict(from_serializable(data["env_attrs"]))
+        if data["opponent_actions"] is not None:
+            attrs[SCRIPTED_ACTIONS] = data["opponent_actions"]
+        actions = list(data["actions"])
+        rewards = [np.array(reward, float) for reward in data["rewards"]]
+        if not len(actions) == len(rewards) == len(data["digests"]) - 1:
+            raise ValueError("its actions, rewards and digests differ in number")
+        recipe = stored_recipe(data["recipe"]) if data["recipe"] else None
+        keywords = {"options": from_serializable(data["reset_options"])} if "reset_options" in data else {}
+        return cls(
+            recipe, int(data["seed"]), actions, rewards, data["digests"], dict(data["versions"]), attrs, keywords
+        )
 
     def verify(self, env: EnvLike | None = None) -> None:
         """Play it on a fresh env, by default its own. Raises `ValueError` at the first step that differs."""
@@ -107,8 +125,8 @@ class Replay:
 
     def write_video(self, path: str | os.PathLike[str], env: EnvLike | None = None, fps: float | None = None) -> None:
         """As `verify`, and render it to a `.gif` or an `.mp4`. If it fails, the video shows it up to there."""
-        with _video(Path(path), fps) as add:
-            self._play(_rendering(self._source(env)), add)
+        with contextlib.closing(VideoWriter(Path(path), fps)) as video:
+            self._play(_with_rendering(self._source(env)), video.add_frame_of)
 
     def _source(self, env: EnvLike | None) -> EnvSource:
         if env is not None:
@@ -118,85 +136,67 @@ class Replay:
         return EnvSource(self.recipe)
 
     def _play(self, source: EnvSource, show: Callable[[Any], None]) -> None:
-        """`show` sees the env after each step."""
-        for package, version in self._versions.items():
-            if package and (installed := installed_version(package)) not in (None, version):
-                warnings.warn(f"this was recorded with {package} {version}, but {installed} is installed", stacklevel=1)
-        with _fresh_env(source, self.seed) as env:
+        """`show` is given the env after the reset, and after each step."""
+        self._warn_of_other_versions()
+        with contextlib.closing(_build_fresh_env(source, self.seed)) as env:
             set_attrs(env, self._attrs)
-            observation, info = (player := adapt_env(env)).reset(seed=self.seed, **self._options)
+            adapter = adapt_env(env)
+            observation, info = adapter.reset(seed=self.seed, **self._reset_keywords)
             show(env)
             if digest(observation) != self._digests[0]:
                 raise ReplayMismatchError("step 0 (the reset) differs: it gave another observation")
+
             layout = Layout(describe(env, info))
             steps = zip(self.actions, self.rewards, self._digests[1:], strict=True)
-            for number, (action, reward, expected) in enumerate(steps, 1):
-                try:
-                    parts = (_leaf_of(action, leaf, layout) for leaf in layout.action)
-                    result = player.step(join_leaves(layout.specs.action_space, layout.action, parts))
-                except Exception as error:
-                    raise ReplayMismatchError(f"step {number} differs: it raised {error!r}") from error
+            for number, (action, recorded_reward, recorded_digest) in enumerate(steps, 1):
+                observation, reward, terminated, truncated, _ = _take_step(adapter, action, layout, number)
                 show(env)
-                if not np.array_equal(result[1], reward):
-                    raise ReplayMismatchError(f"step {number} differs: its reward is {result[1]}, not {reward}")
-                if digest(result[0], result[2], result[3]) != expected:
+                if not np.array_equal(reward, recorded_reward):
+                    raise ReplayMismatchError(f"step {number} differs: its reward is {reward}, not {recorded_reward}")
+                if digest(observation, terminated, truncated) != recorded_digest:
                     raise ReplayMismatchError(f"step {number} differs: it gave another observation or end flag")
 
+    def _warn_of_other_versions(self) -> None:
+        for package, version in self._versions.items():
+            installed = installed_version(package) if package else None
+            if installed not in (None, version):
+                warnings.warn(f"this was recorded with {package} {version}, but {installed} is installed", stacklevel=1)
 
-def _leaf_of(action: Any, leaf: Leaf, layout: Layout) -> Any:
-    for part in [leaf.name] if layout.specs.action_space is None and leaf.name in action else leaf.path:
-        action = action[part if isinstance(action, list) else str(part)]
-    array = np.array(action, leaf.env_dtype)
+
+def _take_step(adapter: EnvAdapter, stored_action: Any, layout: Layout, number: int) -> Any:
+    try:
+        values = [_leaf_from_json(stored_action, leaf, layout) for leaf in layout.action]
+        return adapter.step(join_leaves(layout.specs.action_space, layout.action, values))
+    except Exception as error:
+        raise ReplayMismatchError(f"step {number} differs: it raised {error!r}") from error
+
+
+def _leaf_from_json(stored_action: Any, leaf: Leaf, layout: Layout) -> Any:
+    """In JSON, tuples have become lists and keys text. A TorchRL env's nested key may have become one dotted name."""
+    is_dotted = layout.specs.action_space is None and leaf.name in stored_action
+    path = (leaf.name,) if is_dotted else leaf.path
+    value = stored_action
+    for part in path:
+        value = value[part] if isinstance(value, list) else value[str(part)]
+    array = np.array(value, leaf.env_dtype)
     return array if leaf.kind == "box" else array[()]
 
 
-@contextlib.contextmanager
-def _fresh_env(source: EnvSource, seed: int) -> Iterator[Any]:
-    """For a process that is given over to this env: the recipe's variables stay set."""
+def _build_fresh_env(source: EnvSource, seed: int) -> Any:
+    """The recipe's environment variables stay set, since a process that plays a replay is given over to its env."""
     os.environ.update(source.recipe.environ)
     try:
-        env = build_single(source, seed)
+        return build_single_env(source, seed)
     except BadDataError as error:
         raise env_error(0, source.label, "constructor", error) from None
-    with contextlib.closing(env):
-        yield env
 
 
-def _rendering(source: EnvSource) -> EnvSource:
+def _with_rendering(source: EnvSource) -> EnvSource:
     """The same env, built to give frames."""
     if source.factory is not None:
         return source
-    if not os.environ.get("DISPLAY") and os.path.exists("/proc"):  # Linux with no screen
+    is_linux_without_screen = os.path.exists("/proc") and not os.environ.get("DISPLAY")
+    if is_linux_without_screen:
         os.environ.setdefault("MUJOCO_GL", "egl")
     kwargs = {**source.recipe.kwargs, "render_mode": "rgb_array"}
     return EnvSource(dataclasses.replace(source.recipe, kwargs=kwargs))
-
-
-@contextlib.contextmanager
-def _video(path: Path, fps: float | None) -> Iterator[Callable[[Any], None]]:
-    """Give a function that adds an env's frame."""
-    if path.suffix.lower() not in (".gif", ".mp4"):
-        raise ValueError(f"a video is a .gif or an .mp4 file, not {path.name}")
-    try:
-        import imageio.v2 as imageio
-        import imageio_ffmpeg  # noqa: F401
-    except ImportError as error:
-        raise ImportError(f'videos need {error.name}. Run: pip install "rollspec[video]"') from None
-    writers: list[Any] = []
-
-    def add(env: Any) -> None:
-        frame = as_frame(env.render())
-        if not writers:
-            rate = fps or getattr(env, "metadata", {}).get("render_fps") or 30
-            # A GIF counts in hundredths of a second, and viewers slow down anything under two.
-            options: Any = (
-                {"duration": max(20, 1000 / rate), "loop": 0}
-                if path.suffix.lower() == ".gif"
-                else {"fps": rate, "macro_block_size": 2}
-            )
-            path.parent.mkdir(parents=True, exist_ok=True)
-            writers.append(stack.enter_context(imageio.get_writer(path.resolve(), mode="I", **options)))
-        writers[0].append_data(frame)
-
-    with contextlib.ExitStack() as stack:
-        yield add

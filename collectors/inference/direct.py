@@ -1,7 +1,7 @@
-"""The usual `TensorDictModule` or `ProbabilisticActor`, called without a TensorDict, which is a third of its time.
+"""Calls TorchRL's usual `TensorDictModule` or `ProbabilisticActor` without a TensorDict, saving a third of the time.
 
-Only those exact forms are taken, down to the classes: anything else is called as it is. The user's
-networks and distribution are still what runs, so the results are the same, bit for bit.
+Only those exact forms are taken, down to their classes. The user's network and distribution are still what runs, so the
+results are the same, bit for bit.
 """
 
 from __future__ import annotations
@@ -9,92 +9,125 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import nn as tdnn
+from tensordict import nn as tensordict_nn
 from torchrl import modules
 
 from ...common.internals import has_hidden_options, is_hooked
-from ...common.keys import Values, as_key
-from ...specs.env_specs import leaves_of
+from ...common.keys import Key, Values, as_key
+from ...policies.interface import PolicyFn
 from ..batches.layout import Layout
-from .forward import Call
 
-_SEQUENCES = (
+_ACTOR_CLASSES = (
     modules.ProbabilisticActor,
     modules.SafeProbabilisticTensorDictSequential,
-    tdnn.ProbabilisticTensorDictSequential,
+    tensordict_nn.ProbabilisticTensorDictSequential,
 )
-_SAMPLERS = (modules.SafeProbabilisticModule, tdnn.ProbabilisticTensorDictModule)
-# Those that TensorDict samples with nothing but `sample` or `rsample`, and then `log_prob`.
+_SAMPLER_CLASSES = (modules.SafeProbabilisticModule, tensordict_nn.ProbabilisticTensorDictModule)
+# TensorDict samples from these with nothing but `sample` or `rsample`, and then `log_prob`.
 _DISTRIBUTIONS = (torch.distributions.Categorical, torch.distributions.Normal, modules.IndependentNormal)
 
 
-def direct_call(policy: Any, layout: Layout, samples: bool = True) -> Call | None:
-    """Return a function that acts as the policy does, or None if the policy is not of a usual form."""
-    if tdnn.skip_existing():
+def direct_policy_fn(policy: Any, layout: Layout, samples: bool = True) -> PolicyFn | None:
+    """Return a function that acts as the policy does, or None if the policy is not of a usual form.
+
+    An actor is taken only if it `samples` its actions.
+    """
+    if tensordict_nn.skip_existing():
         return None
-    return _actor_call(policy, layout) if samples and type(policy) in _SEQUENCES else _network_call(policy, layout)
+    if samples and _is_usual_actor(policy, layout):
+        return _actor_fn(policy)
+    if _is_usual_network(policy, layout):
+        return _network_fn(policy)
+    return None
 
 
-def _is_plain(module: Any) -> bool:
-    return not (is_hooked(module) or has_hidden_options(module))
+def _is_unmodified(module: torch.nn.Module) -> bool:
+    return not is_hooked(module) and not has_hidden_options(module)
 
 
-def _network_call(network: Any, layout: Layout) -> Call | None:
-    if type(network) is not tdnn.TensorDictModule or not _is_plain(network):
-        return None
-    reads, writes, before = list(map(as_key, network.in_keys)), list(map(as_key, network.out_keys)), layout.before
-    if (
-        (network.inplace, network.method, network.out_keys) != (True, None, network.out_keys_source)
-        or not all(key in before and before[key].dtype != object for key in reads)
-        or any(
-            key in layout.row or len(key) > 1 + (key[0] in leaves_of(layout.specs).groups) or key == ("_",)
-            for key in writes
-        )
-    ):
-        return None
-    function = network.module
+def _is_usual_network(network: Any, layout: Layout) -> bool:
+    """Whether it is a `TensorDictModule` that reads numbers of the observation, and writes new keys of its own."""
+    if type(network) is not tensordict_nn.TensorDictModule or not _is_unmodified(network):
+        return False
+    if network.inplace is not True or network.method is not None or network.out_keys != network.out_keys_source:
+        return False
 
-    def call(inputs: Values) -> Values:
-        result = function(*[inputs[key].clone() for key in reads])
-        if not isinstance(result, tuple):
-            result = [result[key if key[1:] else key[0]] for key in writes] if hasattr(result, "keys") else (result,)
-        if len(result) != len(writes):
-            raise ValueError(f"the policy's network returned {len(result)} values for the out_keys {network.out_keys}")
-        return {key: _own(value) for key, value in zip(writes, result, strict=True)}
+    def is_observed_number(key: Key) -> bool:
+        return key in layout.before and layout.before[key].dtype != object
 
-    return call
+    def is_new_key(key: Key) -> bool:
+        deepest = 2 if key[0] in layout.groups else 1
+        # TensorDict discards what is written to "_".
+        return key not in layout.row and len(key) <= deepest and key != ("_",)
+
+    reads = map(as_key, network.in_keys)
+    writes = map(as_key, network.out_keys)
+    return all(map(is_observed_number, reads)) and all(map(is_new_key, writes))
 
 
-def _own(value: Any) -> torch.Tensor:
+def _is_usual_actor(policy: Any, layout: Layout) -> bool:
+    """Whether it is a usual network, followed by one sample from a distribution of that network's outputs."""
+    if type(policy) not in _ACTOR_CLASSES or len(policy) != 2 or not _is_unmodified(policy):
+        return False
+    if policy.return_composite or policy.partial_tolerant or policy.inplace not in (None, True):
+        return False
+    network, sampler = policy[0], policy[1]
+    return (
+        _is_usual_network(network, layout)
+        and type(sampler) in _SAMPLER_CLASSES
+        and _is_unmodified(sampler)
+        and set(map(as_key, sampler.in_keys)) <= set(map(as_key, network.out_keys))
+        and sampler.distribution_class in _DISTRIBUTIONS
+        and isinstance(sampler.distribution_kwargs, dict)
+        and len(sampler.dist_sample_keys) == 1
+        and sampler.num_samples is None
+    )
+
+
+def _network_fn(network: tensordict_nn.TensorDictModule) -> PolicyFn:
+    module = network.module
+    in_keys = [as_key(key) for key in network.in_keys]
+    out_keys = [as_key(key) for key in network.out_keys]
+
+    def call_network(inputs: Values) -> Values:
+        # Both sides are copied: the module may change its inputs, and may return a buffer that it writes again.
+        result = module(*[inputs[key].clone() for key in in_keys])
+        if isinstance(result, tuple):
+            results = result
+        elif hasattr(result, "keys"):
+            results = tuple(result[key] for key in network.out_keys)
+        else:
+            results = (result,)
+        if len(results) != len(out_keys):
+            raise ValueError(f"the policy's network returned {len(results)} values for the out_keys {network.out_keys}")
+        return {key: _copy_as_tensor(value) for key, value in zip(out_keys, results, strict=True)}
+
+    return call_network
+
+
+def _copy_as_tensor(value: Any) -> torch.Tensor:
     return value.clone() if isinstance(value, torch.Tensor) else torch.tensor(value)
 
 
-def _actor_call(policy: Any, layout: Layout) -> Call | None:
-    if len(policy) != 2 or policy.return_composite or policy.partial_tolerant or policy.inplace not in (None, True):
-        return None
-    network, sampler = _network_call(policy[0], layout), policy[1]
-    if not (
-        network is not None
-        and type(sampler) in _SAMPLERS
-        and _is_plain(policy)
-        and _is_plain(sampler)
-        and set(map(as_key, sampler.in_keys)) <= set(map(as_key, policy[0].out_keys))
-        and sampler.distribution_class in _DISTRIBUTIONS
-        and (len(sampler.dist_sample_keys), sampler.num_samples) == (1, None)
-        and isinstance(sampler.distribution_kwargs, dict)
-    ):
-        return None
-    arguments = [(as_key(name)[-1], as_key(key)) for name, key in zip(sampler.dist_keys, sampler.in_keys, strict=True)]
+def _actor_fn(actor: tensordict_nn.ProbabilisticTensorDictSequential) -> PolicyFn:
+    call_network = _network_fn(actor[0])
+    sampler = actor[1]
+    distribution_class = sampler.distribution_class
+    constants = sampler.distribution_kwargs
+    argument_keys = {
+        as_key(name)[-1]: as_key(key) for name, key in zip(sampler.dist_keys, sampler.in_keys, strict=True)
+    }
     action_key = as_key(sampler.dist_sample_keys[0])
-    log_prob_key = sampler.return_log_prob and as_key(sampler.log_prob_key)
-    kind, constants = sampler.distribution_class, sampler.distribution_kwargs
+    log_prob_key = as_key(sampler.log_prob_key) if sampler.return_log_prob else None
 
-    def call(inputs: Values) -> Values:
-        outputs = network(inputs)
-        distribution = kind(**{name: outputs[key] for name, key in arguments}, **constants)
-        outputs[action_key] = action = distribution.rsample() if distribution.has_rsample else distribution.sample()
-        if log_prob_key:
+    def call_actor(inputs: Values) -> Values:
+        outputs = call_network(inputs)
+        arguments = {name: outputs[key] for name, key in argument_keys.items()}
+        distribution = distribution_class(**arguments, **constants)
+        action = distribution.rsample() if distribution.has_rsample else distribution.sample()
+        outputs[action_key] = action
+        if log_prob_key is not None:
             outputs[log_prob_key] = distribution.log_prob(action)
         return outputs
 
-    return call
+    return call_actor

@@ -1,126 +1,166 @@
-"""A policy with all that a runner does around it, as one torch module that an exporter can trace."""
+"""A policy, with all that `PolicyRunner` does around it, as one torch module that an exporter can trace."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from ...common.keys import Values
-from ...specs.env_specs import leaves_of
 from ...specs.leaves import MASK, Array, Leaf
+from ..batches.actions import env_bounds
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
-from ..batches.masks import find_masked_actions
+from ..batches.masks import MASK_NAME, find_masked_actions, mask_is_in_info
 from ..batches.nesting import join_leaves, pick_leaf
-from ..batches.observations import to_env_form
+from ..batches.observations import vector_observations
 from ..batches.tensordicts import to_tensordict
-from .forward import plain_module
+from .forward import acting_network_of
+
+
+class Example(NamedTuple):
+    """The same random step in two forms: as arguments for `PolicyRunner.act`, and as inputs for the module."""
+
+    observations: Any
+    action_mask: Array | None
+    inputs: tuple[Any, ...]
 
 
 class ExportablePolicy(torch.nn.Module):
     """Maps `(observation, [action_mask], *state)` to the greedy action, or to `(action, *state)` if there is state.
 
-    `state` is a row of the policy's. Text is left out of the observation.
+    Text is left out of the observation. A state of zeros is what begins an episode.
+
+    Args:
+        state: The policy's recurrent state for any number of envs. Only its keys and shapes matter.
     """
 
     def __init__(self, policy: Any, layout: Layout, state: Values) -> None:
         super().__init__()
-        if texts := [leaf.name for leaf in layout.action if leaf.kind == "text"]:
-            raise ValueError(f"{texts[0]} is text, and a torch module gives only tensors")
-        self._plain = plain_module(policy) is not None
-        self.policy, self._layout, self._state = plain_module(policy) or policy, layout, state
-        self._source = layout.mask and layout.mask.source
-        self._leaves = [x for x in layout.observation if x.kind != "text" and not (self._source and x.key == MASK)]
-        states = [".".join(key) for key in state]
-        self.input_names = [leaf.name for leaf in self._leaves] + [*MASK] * (self._source == "info") + states
-        self.output_names = [leaf.name for leaf in layout.action] + [f"next.{name}" for name in states]
+        for leaf in layout.action:
+            if leaf.kind == "text":
+                raise ValueError(f"{leaf.name} is text, and a torch module gives only tensors")
+        network = acting_network_of(policy)
+        self._is_built_in = network is not None
+        self.policy: Any = policy if network is None else network
+        self._layout = layout
+        self._state = state
+        self._leaves = [leaf for leaf in layout.env_observation if leaf.kind != "text"]
 
-    def forward(self, observation: Any, *others: Tensor) -> Any:
-        inputs = {leaf.key: _from_env(leaf, pick_leaf(observation, leaf)) for leaf in self._leaves}
-        first = next(iter(inputs.values()))
-        if self._source == "observation":
-            parts = [inputs[leaf.key].reshape(first.shape[0], -1) for leaf in self._leaves if leaf.path[:1] == MASK]
+        # The inputs that follow the observation.
+        self._extra_keys = [MASK, *state] if mask_is_in_info(layout) else list(state)
+        self.input_names = [leaf.name for leaf in self._leaves] + [".".join(key) for key in self._extra_keys]
+        self.output_names = [leaf.name for leaf in layout.action] + [".".join(("next", *key)) for key in state]
+
+    def forward(self, observation: Any, *extras: Tensor) -> Any:
+        inputs = self._inputs(observation, extras)
+        outputs = self.policy.greedy(inputs) if self._is_built_in else self._call_on_tensordict(inputs)
+
+        leaves = self._layout.action
+        actions = [_to_env_action(leaf, outputs[leaf.key]) for leaf in leaves]
+        action = join_leaves(self._layout.specs.action_space, leaves, actions)
+        if not self._state:
+            return action
+        # A state that is not written under `next` is written in place.
+        next_state = [outputs.get(("next", *key), outputs.get(key, None)).clone() for key in self._state]
+        return action, *next_state
+
+    def _inputs(self, observation: Any, extras: tuple[Tensor, ...]) -> Values:
+        inputs = {leaf.key: _to_batch_observation(leaf, pick_leaf(observation, leaf)) for leaf in self._leaves}
+        any_input = next(iter(inputs.values()))
+        num_rows = any_input.shape[0]
+        if self._layout.mask is not None and not mask_is_in_info(self._layout):
+            parts = [inputs[leaf.key].reshape(num_rows, -1) for leaf in self._leaves if leaf.path[:1] == MASK]
             inputs[MASK] = torch.cat(parts, 1) != 0
-        inputs |= zip([*[MASK] * (self._source == "info"), *self._state], others, strict=True)
-        # A state of zeros is what begins an episode.
-        inputs |= dict.fromkeys([IS_INIT, *ROOT_FLAGS], first.new_zeros((first.shape[0], 1), dtype=torch.bool))
-        outputs = self.policy.greedy(inputs) if self._plain else self._call(inputs)
-        actions = (_to_env(leaf, outputs[leaf.key]) for leaf in self._layout.action)
-        action = join_leaves(self._layout.specs.action_space, self._layout.action, actions)
-        state = [outputs.get(("next", *key), outputs.get(key, None)).clone() for key in self._state]
-        return (action, *state) if state else action
+        inputs |= zip(self._extra_keys, extras, strict=True)
+        inputs |= dict.fromkeys([IS_INIT, *ROOT_FLAGS], any_input.new_zeros((num_rows, 1), dtype=torch.bool))
+        return inputs
 
-    def _call(self, inputs: Values) -> Any:
+    def _call_on_tensordict(self, inputs: Values) -> Any:
         from torchrl.envs import ExplorationType, set_exploration_type
         from torchrl.modules import set_recurrent_mode
 
-        own = {key: value.clone() for key, value in inputs.items()}
-        data = to_tensordict(own, inputs[IS_INIT].shape[:1], leaves_of(self._layout.specs).groups)
+        copies = {key: value.clone() for key, value in inputs.items()}
+        data = to_tensordict(copies, inputs[IS_INIT].shape[:1], self._layout.groups)
         with set_exploration_type(ExplorationType.DETERMINISTIC), set_recurrent_mode(False):
-            return data if (result := self.policy(data)) is None else result
+            result = self.policy(data)
+        return data if result is None else result
 
-    def example(self, size: int, rng: np.random.Generator) -> tuple[Any, Any, tuple[Any, ...]]:
-        """Random observations and their mask for `PolicyRunner.act`, and the same as inputs that begin episodes."""
-        observation, mask = sample(self._layout, size, rng)
-        tensors = _nested({leaf.path: torch.from_numpy(pick_leaf(observation, leaf)) for leaf in self._leaves})
-        state = (value.new_zeros((size, *value.shape[1:])) for value in self._state.values())
-        return observation, mask, (tensors, *([] if mask is None else [torch.from_numpy(mask)]), *state)
+    def example(self, size: int, rng: np.random.Generator) -> Example:
+        """Return `size` random observations, each at the start of an episode."""
+        observations, mask = sample_observations(self._layout, size, rng)
+        tensors = {leaf.path: torch.from_numpy(pick_leaf(observations, leaf)) for leaf in self._leaves}
+        inputs = [_nest_by_path(tensors)]
+        if mask is not None:
+            inputs.append(torch.from_numpy(mask))
+        inputs += [value.new_zeros((size, *value.shape[1:])) for value in self._state.values()]
+        return Example(observations, mask, tuple(inputs))
 
 
-def _nested(values: dict[Any, Any]) -> Any:
-    """As the env nests them, though some parts may be missing."""
+def _nest_by_path(values: dict[tuple[Any, ...], Tensor]) -> Any:
+    """Nest them as the env does. A tuple becomes a dict if one of its parts is text, and so is missing."""
     if () in values:
         return values[()]
-    names = dict.fromkeys(path[0] for path in values)
-    parts = {name: _nested({path[1:]: v for path, v in values.items() if path[0] == name}) for name in names}
-    return tuple(parts.values()) if list(parts) == list(range(len(parts))) else parts
+    parts = {}
+    for name in dict.fromkeys(path[0] for path in values):
+        parts[name] = _nest_by_path({path[1:]: value for path, value in values.items() if path[0] == name})
+    is_tuple = list(parts) == list(range(len(parts)))
+    return tuple(parts.values()) if is_tuple else parts
 
 
 def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
-    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+    torch_dtype: torch.dtype = getattr(torch, dtype.name)
+    return torch_dtype
 
 
-def _from_env(leaf: Leaf, value: Tensor) -> Tensor:
+def _to_batch_observation(leaf: Leaf, value: Tensor) -> Tensor:
+    """What `to_batch_form` does to an array, without its checks."""
     value = value.to(_torch_dtype(leaf.dtype))
-    return value - torch.tensor(leaf.start.tolist()) if leaf.shifted else value
+    if leaf.shifted:
+        value = value - torch.tensor(leaf.start.tolist())
+    return value
 
 
-def _to_env(leaf: Leaf, value: Tensor) -> Tensor:
-    """As `action_writer`."""
+def _to_env_action(leaf: Leaf, value: Tensor) -> Tensor:
+    """What `ActionWriter` does to an array, without its checks."""
     dtype = _torch_dtype(leaf.env_dtype)
-    if leaf.kind != "box":
-        return (value + torch.tensor(leaf.start.tolist()) if leaf.shifted else value).to(dtype)
-    bounds = (leaf.space.low, leaf.space.high) if isinstance(leaf.space, spaces.Box) else (leaf.low, leaf.high)
-    value = value.to(dtype) if dtype.is_floating_point else value.double().round()
-    low, high = (torch.tensor(bound.tolist(), dtype=value.dtype) for bound in bounds)
-    return torch.minimum(torch.maximum(value, low), high).to(dtype)
+    if leaf.kind == "box":
+        value = value.to(dtype) if dtype.is_floating_point else value.double().round()
+        low, high = (torch.tensor(bound.tolist(), dtype=value.dtype) for bound in env_bounds(leaf))
+        value = torch.minimum(torch.maximum(value, low), high)
+    elif leaf.shifted:
+        value = value + torch.tensor(leaf.start.tolist())
+    return value.to(dtype)
 
 
-def sample(layout: Layout, size: int, rng: np.random.Generator) -> tuple[Any, Array | None]:
-    """Observations as a vector env gives them, and the mask if that is in its infos. Every mask allows something."""
-    source, values, mask = layout.mask and layout.mask.source, {}, None
+def sample_observations(layout: Layout, size: int, rng: np.random.Generator) -> tuple[Any, Array | None]:
+    """Return random observations as a vector env gives them, and their masks if those belong in its info."""
+    choice_starts = {masked.key: masked.choice_starts for masked in find_masked_actions(layout)}
+    arrays = {}
     for leaf in layout.observation:
-        values[leaf.key] = _sample_leaf(leaf, size, rng)
-        if MASK[0] in leaf.key:
-            values[leaf.key][
-                ..., next((m.choice_starts for m in find_masked_actions(layout) if m.key == leaf.key), 0)
-            ] = 1
-    if source:
-        mask = values.pop(MASK)
-    leaves: Sequence[Leaf] = [leaf for leaf in layout.observation if leaf.key in values]
-    observation = join_leaves(layout.specs.observation_space, leaves, (to_env_form(x, values[x.key]) for x in leaves))
-    return observation, mask if source == "info" else None
+        arrays[leaf.key] = _sample_leaf(leaf, size, rng)
+        # Every mask allows the first option of each choice.
+        if MASK_NAME in leaf.key:
+            arrays[leaf.key][..., choice_starts.get(leaf.key, 0)] = 1
+    mask = arrays[MASK] if mask_is_in_info(layout) else None
+    return vector_observations(layout, arrays), mask
 
 
 def _sample_leaf(leaf: Leaf, size: int, rng: np.random.Generator) -> Array:
+    """Uniform between bounds of a moderate size, and otherwise normal."""
     if leaf.kind == "text":
         return np.full(size, "", object)
-    low, high = leaf.low.astype(float), leaf.high.astype(float)
-    narrow, shape = (abs(low) < 1e5) & (abs(high) < 1e5), (size, *leaf.shape)
-    within = np.where(narrow, low, 0) + rng.random(shape) * (np.where(narrow, high, 0) - np.where(narrow, low, 0))
-    values: Array = np.where(narrow, within, rng.standard_normal(shape).clip(low, high))
-    return (values if leaf.dtype.kind == "f" else values.round()).astype(leaf.dtype)
+    shape = (size, *leaf.shape)
+    low = leaf.low.astype(float)
+    high = leaf.high.astype(float)
+    moderate = (abs(low) < 1e5) & (abs(high) < 1e5)
+    moderate_low = np.where(moderate, low, 0)
+    moderate_high = np.where(moderate, high, 0)
+
+    uniform = moderate_low + rng.random(shape) * (moderate_high - moderate_low)
+    normal = rng.standard_normal(shape).clip(low, high)
+    values: Array = np.where(moderate, uniform, normal)
+    if leaf.dtype.kind != "f":
+        values = values.round()
+    return values.astype(leaf.dtype)

@@ -1,178 +1,279 @@
-"""Calling a policy on flat dicts of tensors, whatever kind it is.
+"""The ways to call a policy, and `select_forward`, which is the only place that chooses among them.
 
-A built-in policy hands over a plain `nn.Module` through `acting_network()`, which takes such a dict
-itself: that is several times quicker than TensorDict modules are, and a worker needs only torch.
+Each way turns the policy into a `PolicyFn`: a function from a flat dict of inputs to a flat dict of outputs.
+To add one, write a subclass of `Forward`, and a case in `select_forward`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import random
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
+from ...common.cuda_graphs import GraphedPolicy
 from ...common.keys import Values, as_key
-from ...policies.interface import ActingNetwork, BuiltInPolicy
-from ...specs.env_specs import leaves_of
+from ...policies.interface import ActingNetwork, BuiltInPolicy, PolicyFn
+from ..batches.copying import copy_array_or_tensor
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
 from ..batches.tensordicts import from_tensordict, to_tensordict
-
-GENERATORS = (np.random.BitGenerator, random.Random, torch.Generator)
-Call = Callable[[Values], Values]  # leaves its inputs alone, and its outputs are new
+from .policy_copies import CopySettings
 
 
-class CopySettings(NamedTuple):
-    """The caller's global settings, under which a copy of its policy acts in another process."""
+class Forward(ABC):
+    """One way to call one policy, as that policy is now. A new one is chosen for each batch.
 
-    dtype: torch.dtype
-    joint_log_prob: bool
-    generators: tuple[Any, ...] = ()  # those that the copy owns
+    Attributes:
+        description: How the policy is called and why, for the debug log.
+    """
 
-    @classmethod
-    def current(cls) -> CopySettings:
-        from tensordict.nn import composite_lp_aggregate
+    description: str
 
-        return cls(torch.get_default_dtype(), bool(composite_lp_aggregate(nowarn=True)))
+    @abstractmethod
+    def acting(self) -> contextlib.AbstractContextManager[PolicyFn]:
+        """Set the modes that the policy acts in. The function is valid in the block, for one set of envs."""
+
+    @abstractmethod
+    def on_random_action(self, values: Values, log_prob: torch.Tensor) -> None:
+        """A random action of this log-probability has replaced the policy's. Mend the outputs that described that."""
+
+    def check(self, values: Values) -> None:  # noqa: B027
+        """Raise `ValueError` if one step's outputs show a fault that its action does not."""
+
+    def finish(self, values: Values) -> None:  # noqa: B027
+        """Check and complete the outputs of many steps, after `acting` has ended."""
 
 
-def plain_module(policy: Any) -> Any:
+def select_forward(
+    policy: Any,
+    layout: Layout,
+    exploration: str | None,
+    copy_settings: CopySettings | None = None,
+    graphs: GraphedPolicy | None = None,
+) -> Forward:
+    """Choose the quickest way to call a policy that runs all of the user's code.
+
+    Args:
+        policy: A TensorDict module or function, a built-in policy's network, or None.
+        layout: Of the envs.
+        exploration: The name of one of TorchRL's `ExplorationType`s.
+        copy_settings: Given if the policy is a worker's copy of the caller's.
+        graphs: Given if the policy is to run as a CUDA graph.
+    """
+    forward: Forward
+    network = acting_network_of(policy)
+    if policy is None:
+        return NoPolicyForward()
+    if network is not None:
+        forward = BuiltInForward(network, greedy=exploration not in ("RANDOM", None), stateless=graphs is not None)
+    else:
+        from .direct import direct_policy_fn  # This imports TorchRL.
+
+        direct_fn = direct_policy_fn(policy, layout, samples=exploration == "RANDOM")
+        if direct_fn is not None:
+            forward = DirectForward(policy, layout, exploration, copy_settings, direct_fn)
+        else:
+            forward = TensorDictForward(policy, layout, exploration, copy_settings)
+    if graphs is not None:
+        forward = CudaGraphForward(forward, policy, graphs, exploration)
+    return forward
+
+
+def acting_network_of(policy: Any) -> ActingNetwork | None:
+    """The network that can act in a built-in policy's place. A worker is sent only that, and then gets it back here."""
     if isinstance(policy, ActingNetwork):
         return policy
-    return policy.acting_network() if isinstance(policy, BuiltInPolicy) else None
+    if isinstance(policy, BuiltInPolicy):
+        return policy.acting_network()
+    return None
 
 
-def check_policy(policy: Any) -> None:
-    if not callable(policy):
-        raise TypeError(f"a policy is a module or function that takes a TensorDict, not {policy!r}")
-    is_function = inspect.isfunction(policy.func if isinstance(policy, functools.partial) else policy)
-    if is_function and next(iter(inspect.signature(policy).parameters), None) == "specs":
-        raise TypeError("this policy takes specs, so it is a factory. Pass it as policy_factory=.")
+class NoPolicyForward(Forward):
+    description = "is absent, so actions are random"
+
+    def acting(self) -> contextlib.AbstractContextManager[PolicyFn]:
+        return contextlib.nullcontext(lambda inputs: {})
+
+    def on_random_action(self, values: Values, log_prob: torch.Tensor) -> None:
+        """There are no other outputs."""
 
 
-def exploration_name(value: Any) -> str | None:
-    """That of one of TorchRL's `ExplorationType`s, which a worker may never import."""
-    name = None if value is None else str(getattr(value, "name", value)).upper()
-    if name not in (None, *(known := ["RANDOM", "DETERMINISTIC", "MODE", "MEDIAN", "MEAN"])):
-        raise ValueError(f"exploration_type must be one of {known}, not {value!r}")
-    return name
+class BuiltInForward(Forward):
+    """A built-in policy's network, on plain tensors or arrays. That is several times quicker than TensorDict modules.
 
+    Args:
+        stateless: Avoid the network's quickest function, which keeps noise in Python from one step to the next.
+    """
 
-@contextlib.contextmanager
-def calling(
-    policy: Any, plain: Any, exploration: str | None, layout: Layout, copy: CopySettings | None = None
-) -> Iterator[Call]:
-    """Give a function from inputs to outputs, for the policy as it is now and one number of rows."""
-    if plain is not None:
+    description = "is called as a bare network, since it is built in and unmodified"
+
+    def __init__(self, network: ActingNetwork, greedy: bool, stateless: bool) -> None:
+        self._network = network
+        self._greedy = greedy
+        self._stateless = stateless
+
+    @contextlib.contextmanager
+    def acting(self) -> Iterator[PolicyFn]:
         with torch.inference_mode():
-            yield plain.inference_fn(greedy=exploration not in ("RANDOM", None))
-        return
-    from .direct import direct_call
+            if self._stateless:
+                yield functools.partial(self._network.forward, greedy=self._greedy)
+            else:
+                yield self._network.inference_fn(self._greedy)
 
-    nn, modules = sys.modules["tensordict.nn"], sys.modules["torchrl.modules"]
-    interaction = nn.set_interaction_type(exploration and nn.InteractionType[exploration])
-    # Inference mode is quicker, but a tensor that the policy made there and kept could not be trained.
-    settings, mode = (
-        (contextlib.nullcontext(), torch.no_grad()) if copy is None else (as_copy(copy), torch.inference_mode())
+    def on_random_action(self, values: Values, log_prob: torch.Tensor) -> None:
+        self._network.on_random_action(values, log_prob.float())
+
+    def check(self, values: Values) -> None:
+        self._network.check(values)
+
+    def finish(self, values: Values) -> None:
+        self._network.finish(values)
+
+
+class TensorDictForward(Forward):
+    """Any module or function, on a TensorDict, as TorchRL's collectors would call it."""
+
+    description = (
+        "is called on a TensorDict, since it is neither a built-in policy nor a usual TorchRL module, or has a hook, "
+        "a subclass or a layer that a short cut would skip"
     )
-    with settings, mode, interaction, modules.set_recurrent_mode(False):
-        yield direct_call(policy, layout, exploration == "RANDOM") or _TensorDictCall(policy, layout)
 
-
-@contextlib.contextmanager
-def as_copy(copy: CopySettings) -> Iterator[None]:
-    from tensordict.nn import set_composite_lp_aggregate
-
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(copy.dtype)
-    for generator in copy.generators:  # or every worker would draw the same numbers, in every batch
-        _reseed(generator, int(torch.randint(2**62, ())))
-    try:
-        with set_composite_lp_aggregate(copy.joint_log_prob):
-            yield
-    finally:
-        torch.set_default_dtype(before)
-
-
-def _reseed(generator: np.random.BitGenerator | random.Random | torch.Generator, seed: int) -> None:
-    if isinstance(generator, np.random.BitGenerator):
-        generator.state = type(generator)(seed).state
-    elif isinstance(generator, random.Random):
-        generator.seed(seed)
-    else:
-        generator.manual_seed(seed)
-
-
-class _TensorDictCall:
-    def __init__(self, policy: Any, layout: Layout) -> None:
-        self._policy, self._groups = policy, leaves_of(layout.specs).groups
-        self._ours = {*layout.before, *ROOT_FLAGS}  # the batch keeps the env's values of these
+    def __init__(
+        self, policy: Any, layout: Layout, exploration: str | None, copy_settings: CopySettings | None
+    ) -> None:
+        self._policy = policy
+        self._groups = layout.groups
+        self._exploration = exploration
+        self._copy_settings = copy_settings
+        self._env_keys = {*layout.before, *ROOT_FLAGS}  # The batch keeps the env's values of these.
         in_keys = getattr(policy, "in_keys", None)
-        self._flags = [flag for flag in ROOT_FLAGS if in_keys is None or flag[0] in in_keys]
+        self._flags_to_give = [flag for flag in ROOT_FLAGS if in_keys is None or flag[0] in in_keys]
 
-    def __call__(self, inputs: Values) -> Values:
-        given = {key: _copy(value) for key, value in inputs.items()}
-        for flag in self._flags:
+    @contextlib.contextmanager
+    def acting(self) -> Iterator[PolicyFn]:
+        from tensordict.nn import InteractionType, set_interaction_type
+        from torchrl.modules import set_recurrent_mode
+
+        interaction_type = None if self._exploration is None else InteractionType[self._exploration]
+        with contextlib.ExitStack() as modes:
+            if self._copy_settings is None:
+                # Inference mode is quicker, but a tensor that the policy made there and kept could not be trained.
+                modes.enter_context(torch.no_grad())
+            else:
+                modes.enter_context(self._copy_settings.applied())
+                modes.enter_context(torch.inference_mode())
+            modes.enter_context(set_interaction_type(interaction_type))
+            modes.enter_context(set_recurrent_mode(False))
+            yield self._call
+
+    def _call(self, inputs: Values) -> Values:
+        given = {key: copy_array_or_tensor(value) for key, value in inputs.items()}
+        for flag in self._flags_to_give:
             given[flag] = torch.zeros_like(inputs[IS_INIT])
-        data = to_tensordict(given, inputs[IS_INIT].shape[:1], self._groups)
+        outputs = from_tensordict(self._call_on_tensordict(given))
+        # The recurrent state stays among the outputs, since the policy may have changed it in place. Each is copied,
+        # since it may be a buffer that the policy writes again.
+        return {key: copy_array_or_tensor(value) for key, value in outputs.items() if key not in self._env_keys}
+
+    def _call_on_tensordict(self, inputs: Values) -> Any:
+        from tensordict import TensorDictBase
+
+        data = to_tensordict(inputs, inputs[IS_INIT].shape[:1], self._groups)
         try:
             result = self._policy(data)
         except Exception as error:
-            if not hasattr(self._policy, "in_keys") and _takes_a_tensor(self._policy, given):
+            if self._takes_a_tensor(inputs):
                 raise TypeError(
                     "a policy takes a TensorDict and writes to it, but this one takes a tensor. Wrap it: "
                     'TensorDictModule(network, in_keys=["observation"], out_keys=["action"]).'
                 ) from error
             raise
-        if not isinstance(result := data if result is None else result, sys.modules["tensordict"].TensorDictBase):
+        if result is None:
+            return data
+        if not isinstance(result, TensorDictBase):
             raise TypeError(
                 f"the policy returned a {type(result).__name__}, but it should write to the TensorDict that it is "
                 "given and return that. Wrap it in TensorDictModule."
             )
-        # Its state is among these, since it may have changed that in place. Any may be a buffer that it writes again.
-        return {key: _copy(value) for key, value in from_tensordict(result).items() if key not in self._ours}
+        return result
+
+    def _takes_a_tensor(self, inputs: Values) -> bool:
+        """Whether a policy that has raised is a bare network, which is a common mistake."""
+        if hasattr(self._policy, "in_keys"):
+            return False
+        first_input = next(iter(inputs.values()))
+        try:
+            return isinstance(self._policy(first_input), torch.Tensor | tuple)
+        except Exception:
+            return False
+
+    def on_random_action(self, values: Values, log_prob: torch.Tensor) -> None:
+        modules: list[Any] = list(self._policy.modules()) if isinstance(self._policy, torch.nn.Module) else []
+        declared_keys = {
+            as_key(key)
+            for module in modules
+            if getattr(module, "return_log_prob", False)
+            for key in getattr(module, "log_prob_keys", ())
+        }
+        keys = [key for key in values if key in declared_keys or key[-1] == "action_log_prob"]
+        for key in keys:
+            # Only the whole action's log-probability is known. One that is written in several parts becomes NaN.
+            if len(keys) == 1 and values[key].numel() == len(log_prob):
+                values[key] = log_prob.to(values[key]).view_as(values[key])
+            else:
+                values[key] = torch.full_like(values[key], np.nan)
+
+        # A built-in network inside the user's module may remember its action.
+        if ("next", "previous_action") in values:
+            for module in modules:
+                if isinstance(module, ActingNetwork):
+                    module.on_random_action(values, log_prob.float())
 
 
-def _takes_a_tensor(policy: Any, inputs: Values) -> bool:
-    try:
-        return isinstance(policy(next(iter(inputs.values()))), torch.Tensor | tuple)
-    except Exception:
-        return False
+class DirectForward(TensorDictForward):
+    """A usual TorchRL module, in the same modes, but through a function from `direct.py`."""
+
+    description = "is called without a TensorDict, since it is a usual TensorDictModule or ProbabilisticActor"
+
+    def __init__(
+        self,
+        policy: Any,
+        layout: Layout,
+        exploration: str | None,
+        copy_settings: CopySettings | None,
+        direct_fn: PolicyFn,
+    ) -> None:
+        super().__init__(policy, layout, exploration, copy_settings)
+        self._direct_fn = direct_fn
+
+    def _call(self, inputs: Values) -> Values:
+        return self._direct_fn(inputs)
 
 
-def _copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) else value
+class CudaGraphForward(Forward):
+    """Another way of calling, captured as a CUDA graph. `graphs` keeps the graphs from one batch to the next."""
 
+    def __init__(self, inner: Forward, policy: Any, graphs: GraphedPolicy, exploration: str | None) -> None:
+        self.description = f"{inner.description}; it runs as a CUDA graph, since cudagraph_policy=True"
+        self._inner = inner
+        self._policy = policy
+        self._graphs = graphs
+        self._exploration = exploration
 
-def overrule(policy: Any, plain: Any, values: Values, log_prob: torch.Tensor) -> None:
-    """A random action, of this log-probability, has replaced the policy's. Mend the outputs that described that."""
-    if plain is not None:
-        plain.on_random_action(values, log_prob.float())
-        return
-    parts: list[Any] = list(policy.modules()) if isinstance(policy, torch.nn.Module) else []
-    samplers = [part for part in parts if getattr(part, "return_log_prob", False) and hasattr(part, "log_prob_keys")]
-    named = {as_key(key) for sampler in samplers for key in sampler.log_prob_keys}
-    keys = [key for key in values if key in named or key[-1] == "action_log_prob"]
-    for key in keys:
-        joint = len(keys) == 1 and values[key].numel() == len(log_prob)
-        values[key] = log_prob.to(values[key]).view_as(values[key]) if joint else torch.full_like(values[key], np.nan)
-    for part in parts if ("next", "previous_action") in values else ():
-        if isinstance(part, ActingNetwork):  # a built-in network, inside some other module
-            part.on_random_action(values, log_prob.float())
+    @contextlib.contextmanager
+    def acting(self) -> Iterator[PolicyFn]:
+        with self._inner.acting() as policy_fn:
+            yield self._graphs.wrap(self._policy, policy_fn, self._exploration)
 
+    def on_random_action(self, values: Values, log_prob: torch.Tensor) -> None:
+        self._inner.on_random_action(values, log_prob)
 
-@contextlib.contextmanager
-def in_eval_mode(policy: Any) -> Iterator[None]:
-    modes = {module: module.training for module in policy.modules()} if isinstance(policy, torch.nn.Module) else {}
-    try:
-        for module in modes:
-            module.training = False
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    def check(self, values: Values) -> None:
+        self._inner.check(values)
+
+    def finish(self, values: Values) -> None:
+        self._inner.finish(values)

@@ -1,10 +1,9 @@
-"""Random legal actions, and the check that a mask allows any."""
+"""Random legal actions, for a collector with no policy and for `init_random_frames`."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,77 +12,119 @@ from ..batches.layout import Arrays, Layout
 from ..batches.masks import find_masked_actions
 
 
+class RandomDraw(NamedTuple):
+    """One step's actions.
+
+    Attributes:
+        log_prob: Of each env's whole action.
+        agent_log_probs: For each group, `[envs, agents]`.
+    """
+
+    actions: Arrays
+    log_prob: Array
+    agent_log_probs: dict[str, Array]
+
+
+class _LeafDraw(NamedTuple):
+    values: Array
+    log_probs: Array  # `[envs, parts]`, or `[1, parts]` if they are the same for all envs.
+
+
 class RandomActions:
     """Uniform where the space is bounded, and always finite and legal.
 
-    Numbers are drawn for all `total` envs, so that an env's actions do not depend on its worker.
+    Numbers are drawn for all `total_envs` of a batch, and only those of `rows` are used. So an env's actions do not
+    depend on which worker has it.
     """
 
-    def __init__(self, layout: Layout, rng: np.random.Generator, rows: slice, total: int) -> None:
-        self._leaves, self._rows, self._total = layout.action, rows, total
-        self._masks = {
-            key: (mask.key, own) for mask in find_masked_actions(layout) for key, own in mask.columns.items()
-        }
-        self._rng, self._groups = rng, layout.specs.groups
+    def __init__(self, layout: Layout, rng: np.random.Generator, rows: slice, total_envs: int) -> None:
+        self._layout = layout
+        self._rng = rng
+        self._rows = rows
+        self._num_envs = rows.stop - rows.start
+        self._total_envs = total_envs
+        self._masks = {key: masked for masked in find_masked_actions(layout) for key in masked.columns}
 
-    def __call__(self, arrays: Arrays) -> tuple[Arrays, Array]:
-        """Return the actions and their log-probability. `by_group` then has that of each agent's."""
-        actions, log_prob = {}, np.zeros(self._rows.stop - self._rows.start)
-        self.by_group = {group: np.zeros((len(log_prob), len(agents))) for group, agents in self._groups.items()}
-        for leaf in self._leaves:
-            size = (self._total, *leaf.shape)
+    def draw(self, arrays: Arrays) -> RandomDraw:
+        """`arrays` holds the action masks, if there are any."""
+        actions = {}
+        log_prob = np.zeros(self._num_envs)
+        groups = self._layout.groups
+        agent_log_probs = {group: np.zeros((self._num_envs, len(agents))) for group, agents in groups.items()}
+        for leaf in self._layout.action:
             if leaf.kind == "text":
-                values, log = self._text(leaf), np.zeros((1, 1))
-            elif leaf.key in self._masks:
-                mask, columns = self._masks[leaf.key]
-                values, log = self._choose(leaf, arrays[mask][..., columns].reshape(len(log_prob), -1))
-            elif leaf.kind == "onehot":
-                values, log = self._choose(leaf, None)
-            elif leaf.dtype.kind == "f":
-                values, log = self._continuous(leaf, size)
-            else:
-                values = self._rng.integers(leaf.low, leaf.high, size, leaf.dtype, endpoint=True)[self._rows]
-                log = -np.log(leaf.high.astype(float) - leaf.low.astype(float) + 1).reshape(1, -1)
-            actions[leaf.key] = values
-            log_prob += log.sum(1)
-            if (own := self.by_group.get(leaf.key[0])) is not None and leaf.kind != "text":
-                own += log.reshape(len(log), own.shape[1], -1).sum(2)
-        return actions, log_prob
+                actions[leaf.key] = self._draw_text(leaf)
+                continue
+            actions[leaf.key], log_probs = self._draw_numbers(leaf, arrays)
+            log_prob += log_probs.sum(1)
+            group = leaf.key[0]
+            if group in groups:
+                agent_log_probs[group] += log_probs.reshape(len(log_probs), len(groups[group]), -1).sum(2)
+        return RandomDraw(actions, log_prob, agent_log_probs)
 
-    def _choose(self, leaf: Leaf, legal: Array | None) -> tuple[Array, Any]:
-        repeats = leaf.size // sum(leaf.choices) if leaf.kind == "onehot" else 1
-        sizes: Sequence[int] = leaf.choices * repeats
-        scores = self._rng.random((self._total, sum(sizes)))[self._rows]
+    def _draw_numbers(self, leaf: Leaf, arrays: Arrays) -> _LeafDraw:
+        masked = self._masks.get(leaf.key)
+        if masked is not None:
+            legal = arrays[masked.key][..., masked.columns[leaf.key]]
+            return self._draw_choices(leaf, legal.reshape(self._num_envs, -1))
+        if leaf.kind == "onehot":
+            return self._draw_choices(leaf, legal=None)
+        if leaf.dtype.kind == "f":
+            return self._draw_floats(leaf)
+        return self._draw_integers(leaf)
+
+    def _draw_integers(self, leaf: Leaf) -> _LeafDraw:
+        shape = (self._total_envs, *leaf.shape)
+        values = self._rng.integers(leaf.low, leaf.high, shape, leaf.dtype, endpoint=True)[self._rows]
+        num_options = leaf.high.astype(float) - leaf.low.astype(float) + 1
+        return _LeafDraw(values, -np.log(num_options).reshape(1, -1))
+
+    def _draw_choices(self, leaf: Leaf, legal: Array | None) -> _LeafDraw:
+        """Give every option a random score, and take the best legal one of each choice."""
+        sizes = leaf.choices
+        if leaf.kind == "onehot":
+            sizes *= leaf.size // sum(sizes)  # Its choices are those of the last dimension alone.
+        scores = self._rng.random((self._total_envs, sum(sizes)))[self._rows]
         if legal is not None:
             scores[~legal.astype(bool)] = -1
-        parts = np.split(scores, np.cumsum(sizes)[:-1], axis=1)
-        log = -np.log(np.maximum(np.stack([(part >= 0).sum(1) for part in parts], 1), 1))
+        choices = np.split(scores, np.cumsum(sizes)[:-1], axis=1)
+
         if leaf.kind == "onehot":
-            values = np.concatenate([part == part.max(1, keepdims=True) for part in parts], axis=1)
+            values = np.concatenate([choice == choice.max(1, keepdims=True) for choice in choices], axis=1)
         else:
-            values = np.stack([part.argmax(1) for part in parts], axis=1)
-        return values.reshape(-1, *leaf.shape).astype(leaf.dtype), log
+            values = np.stack([choice.argmax(1) for choice in choices], axis=1)
+        num_legal = np.stack([(choice >= 0).sum(1) for choice in choices], axis=1)
+        return _LeafDraw(values.reshape(-1, *leaf.shape).astype(leaf.dtype), -np.log(np.maximum(num_legal, 1)))
 
-    def _continuous(self, leaf: Leaf, size: tuple[int, ...]) -> tuple[Array, Any]:
-        has_low, has_high = np.isfinite(leaf.low), np.isfinite(leaf.high)
-        low, high = (
-            np.where(has_low, leaf.low, 0).astype(float),
-            np.where(has_high, leaf.high, 0).astype(float),
-        )
-        values = low + (high - low) * self._rng.random(size)[self._rows]
-        log = np.broadcast_to(-np.log(np.where(high > low, high - low, 1)), values.shape)
-        if not (bounded := has_low & has_high).all():
-            normal = self._rng.standard_normal(size)[self._rows]
-            tails = np.where(has_low, low + abs(normal), np.where(has_high, high - abs(normal), normal))
-            values = np.where(bounded, values, tails)
-            log = np.where(bounded, log, np.log(1 + (has_low | has_high)) - (normal**2 + np.log(2 * np.pi)) / 2)
-        return values.astype(leaf.dtype), log.reshape(len(values), -1)
+    def _draw_floats(self, leaf: Leaf) -> _LeafDraw:
+        """Uniform between two bounds, half-normal beyond one, and normal with none."""
+        shape = (self._total_envs, *leaf.shape)
+        has_low = np.isfinite(leaf.low)
+        has_high = np.isfinite(leaf.high)
+        low = np.where(has_low, leaf.low, 0).astype(float)
+        high = np.where(has_high, leaf.high, 0).astype(float)
 
-    def _text(self, leaf: Leaf) -> Array:
+        values = low + (high - low) * self._rng.random(shape)[self._rows]
+        width = np.where(high > low, high - low, 1)
+        log_probs = np.broadcast_to(-np.log(width), values.shape)
+
+        bounded = has_low & has_high
+        if not bounded.all():
+            normal = self._rng.standard_normal(shape)[self._rows]
+            unbounded_values = np.where(has_high, high - abs(normal), normal)
+            unbounded_values = np.where(has_low, low + abs(normal), unbounded_values)
+            folds = np.where(has_low | has_high, 2, 1)
+            unbounded_log_probs = np.log(folds) - (normal**2 + np.log(2 * np.pi)) / 2
+            values = np.where(bounded, values, unbounded_values)
+            log_probs = np.where(bounded, log_probs, unbounded_log_probs)
+        return _LeafDraw(values.astype(leaf.dtype), log_probs.reshape(self._num_envs, -1))
+
+    def _draw_text(self, leaf: Leaf) -> Array:
         if leaf.space is None:
             raise ValueError(f"{leaf.name} is non-tensor data with no space to sample. Give the collector a policy.")
-        space, values = copy.copy(leaf.space), []
-        for seed in self._rng.integers(2**31, size=self._total)[self._rows]:
+        space = copy.copy(leaf.space)
+        texts = []
+        for seed in self._rng.integers(2**31, size=self._total_envs)[self._rows]:
             space.seed(int(seed))
-            values.append(space.sample())
-        return np.array(values, dtype=object)
+            texts.append(space.sample())
+        return np.array(texts, dtype=object)

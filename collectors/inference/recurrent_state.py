@@ -1,65 +1,68 @@
-"""A policy's recurrent state, and the first call that gives lazy layers their weights."""
+"""What a policy carries from one step to the next, with a row for each env.
+
+That is whatever it writes under `next`, or under a name with a leading underscore, as TorchRL's Ornstein-Uhlenbeck
+noise does. A reset zeroes it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ...common.keys import Key, Values, as_key
-from ..batches.layout import Layout, allocate
-from .forward import calling, in_eval_mode
+
+if TYPE_CHECKING:
+    from torchrl.envs import TensorDictPrimer
 
 
-def state_keys(written: Iterable[Key]) -> dict[Key, Key]:
-    """Map each part of a policy's state to the output that it comes from.
-
-    State is what a policy writes under `next`, or under a name with a leading underscore, as TorchRL's
-    Ornstein-Uhlenbeck noise does.
-    """
+def find_state_sources(written: Iterable[Key]) -> dict[Key, Key]:
+    """For each key of the state, find the key among the policy's outputs that it comes from."""
     keys = sorted(written)
-    return {k: k for k in keys if k[-1].startswith("_") and k[0] not in ("next", "observation")} | {
-        k[1:]: k for k in keys if k[0] == "next"
-    }
+    sources = {key: key for key in keys if key[-1].startswith("_") and key[0] not in ("next", "observation")}
+    for key in keys:
+        if key[0] == "next":
+            sources[key[1:]] = key
+    return sources
 
 
-def zero_state(state: Values, is_init: torch.Tensor) -> Values:
-    return {key: value.masked_fill(is_init.view(-1, *[1] * (value.ndim - 1)), 0) for key, value in state.items()}
+def zero_where_reset(state: Values, is_init: torch.Tensor) -> Values:
+    zeroed = {}
+    for key, value in state.items():
+        trailing_dims = [1] * (value.ndim - 1)
+        zeroed[key] = value.masked_fill(is_init.view(-1, *trailing_dims), 0)
+    return zeroed
 
 
-def initial_state(policy: Any, size: int, device: torch.device) -> Values:
-    """Zeros for the recurrent state that the policy declares through TorchRL's primers."""
+def initial_state(policy: Any, num_envs: int, device: torch.device) -> Values:
+    """Zeros for the state that the policy declares through TorchRL's primers. Any other shows at its first step."""
+    state = {}
+    for primer in _primers_of(policy):
+        _check_starts_at_zero(primer)
+        for key, spec in primer.primers.items(True, True):
+            state[as_key(key)] = torch.zeros((num_envs, *spec.shape), dtype=spec.dtype, device=device)
+    return state
+
+
+def _primers_of(policy: Any) -> list[TensorDictPrimer]:
     if not isinstance(policy, torch.nn.Module):
-        return {}
+        return []
     from torchrl.modules.utils import get_primers_from_module
 
     found = get_primers_from_module(policy, warn=False)
-    primers = [] if found is None else getattr(found, "transforms", [found])
-    for primer in primers:
-        default = primer.default_value
-        defaults = default.values() if isinstance(default, Mapping) else [default]
-        if primer.random or any(callable(value) or np.any(np.asarray(value) != 0) for value in defaults):
-            raise ValueError(
-                f"the policy wants {list(primer.primers.keys())} to start from other values than zero, but a reset "
-                "zeroes a policy's state. Set them where is_init is true, inside the policy."
-            )
-    specs = (item for primer in primers for item in primer.primers.items(True, True))
-    return {as_key(key): torch.zeros((size, *spec.shape), dtype=spec.dtype, device=device) for key, spec in specs}
+    if found is None:
+        return []
+    # Several come as one `Compose`.
+    return list(getattr(found, "transforms", [found]))
 
 
-def materialize(policy: Any, layout: Layout, device: torch.device) -> None:
-    """Give lazy layers their weights here, once, or each worker would draw its own."""
-    if not isinstance(policy, torch.nn.Module):
-        return
-    if not any(map(torch.nn.parameter.is_lazy, [*policy.parameters(), *policy.buffers()])):
-        return
-    size = 2  # some layers refuse a batch of one
-    inputs: Values = initial_state(policy, size, device)
-    for key, array in allocate(layout.before, size).items():
-        array[...] = "" if array.dtype == object else key[-1] in ("action_mask", "is_init")
-        inputs[key] = array if array.dtype == object else torch.from_numpy(array).to(device)
-    # In eval mode, so that running statistics do not see these zeros.
-    with in_eval_mode(policy), calling(policy, None, "RANDOM", layout) as call:
-        call(inputs)
+def _check_starts_at_zero(primer: TensorDictPrimer) -> None:
+    default = primer.default_value
+    defaults = default.values() if isinstance(default, Mapping) else [default]
+    if primer.random or any(callable(value) or np.any(np.asarray(value) != 0) for value in defaults):
+        raise ValueError(
+            f"the policy wants {list(primer.primers.keys())} to start from other values than zero, but a reset "
+            "zeroes a policy's state. Set them where is_init is true, inside the policy."
+        )

@@ -1,7 +1,8 @@
-"""The envs' arrays as tensors on the policy's device, and actions on their way back."""
+"""Brings the envs' observations to the policy's device as tensors, and the policy's actions back to the envs."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -9,122 +10,164 @@ import torch
 
 from ...common.keys import Key, Values
 from ...specs.leaves import Array
-from ..batches.layout import IS_INIT, Arrays, Layout
+from ..batches.actions import ActionWriter
+from ..batches.layout import IS_INIT, Arrays, Layout, text_fields
 
 
-def torch_device(name: str | torch.device) -> torch.device:
-    try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError):
-        raise ValueError(f"device must be such as 'cpu' or 'cuda:0', not {name!r}") from None
-    if device.type == "mps":
-        raise ValueError("device 'mps' has no float64, which batches and statistics use. Use device='cpu'.")
-    if device.type == "cuda":
-        if not torch.cuda.is_available():
-            raise ValueError(f"device is {name!r}, but torch finds no CUDA device. Use device='cpu'.")
-        torch.cuda.init()  # so that its generator is among the streams that are swapped
-    return device
+class Staging(ABC):
+    """Works on the `arrays` of some envs, the first of which has the index `start_index`.
+
+    Attributes:
+        staged_keys: The observations that a batch takes from here, through `inputs` and `next_observations`. It copies
+            all else straight from the arrays.
+    """
+
+    def __init__(self, layout: Layout, arrays: Arrays, device: torch.device, start_index: int) -> None:
+        self.layout = layout
+        self.arrays = arrays
+        self.device = device
+        self.staged_keys: list[Key] = []
+        self._writers = {leaf.key: ActionWriter(leaf, arrays[leaf.key], start_index) for leaf in layout.action}
+
+    @abstractmethod
+    def inputs(self) -> Values:
+        """Return what the policy is to act on now. Values that are not staged are valid only until the next step."""
+
+    @abstractmethod
+    def next_observations(self) -> Values:
+        """Return the staged values that the last step gave."""
+
+    @abstractmethod
+    def start_batch(self) -> None:
+        """The arrays may have changed since the last step by other means, such as a reset."""
+
+    def write_actions(self, values: Values) -> None:
+        """Check the actions among a policy's outputs, and write them to the arrays. Raises `ValueError`."""
+        for key, writer in self._writers.items():
+            if key not in values:
+                written = [".".join(name) for name in values]
+                raise ValueError(f"the policy did not write {'.'.join(key)!r}, which the env needs; it wrote {written}")
+            writer.write(self._to_host(values[key]))
+
+    def _to_host(self, value: Any) -> Array:
+        if isinstance(value, np.ndarray):
+            return value
+        if value.dtype is torch.bfloat16:
+            value = value.float()
+        array: Array = value.numpy(force=True)
+        return array
 
 
-def device_of(policy: Any) -> torch.device | None:
-    tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, torch.nn.Module) else []
-    return next((tensor.device for tensor in tensors if not tensor.is_meta), None)
+class CpuStaging(Staging):
+    """Its tensors are views of the arrays, or of a float32 copy. Only text is staged."""
 
-
-def check_device(policy: Any, device: torch.device) -> None:
-    """A function may move its inputs itself, but TensorDict modules do not."""
-    if hasattr(policy, "in_keys") and (own := device_of(policy)) is not None and own.type != device.type:
-        raise ValueError(f"the policy is on {own}, but device is '{device}'. Pass device='{own}'.")
-
-
-def to_host(value: Any) -> Array:
-    if isinstance(value, np.ndarray):
-        return value
-    return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)  # type: ignore[no-any-return]
-
-
-class Staging:
-    """For the CPU. What `inputs` gives is valid until the next step, so a batch copies the arrays themselves."""
-
-    def __init__(self, layout: Layout, arrays: Arrays) -> None:
-        self._arrays, self._fields = arrays, layout.before | layout.after  # type: ignore[operator]
-        # The keys whose values a batch takes from `inputs` and `following`.
-        self.kept = [key for key, field in self._fields.items() if field.dtype == object]
-        self._before, self._casts, self._views = list(layout.before), [], {}
-        for key in (key for key in layout.before if key not in self.kept):
-            array = arrays[key].astype(layout.before[key].dtype, copy=False)
-            self._views[key] = torch.from_numpy(array)
-            self._casts += [] if array is arrays[key] else [(array, arrays[key])]
+    def __init__(self, layout: Layout, arrays: Arrays, device: torch.device, start_index: int) -> None:
+        super().__init__(layout, arrays, device, start_index)
+        self._text_inputs = list(text_fields(layout.before))
+        self._next_texts = list(text_fields(layout.after))
+        self.staged_keys = self._text_inputs + self._next_texts
+        self._tensors: Values = {}
+        self._casts: Arrays = {}  # For observations whose dtype in the batch is not the env's.
+        for key, field in layout.before.items():
+            if field.dtype == object:
+                continue
+            array = arrays[key]
+            if array.dtype != field.dtype:
+                array = np.empty(array.shape, field.dtype)
+                self._casts[key] = array
+            self._tensors[key] = torch.from_numpy(array)
 
     def inputs(self) -> Values:
-        for target, array in self._casts:
-            target[...] = array
-        if not self.kept:
-            return self._views
-        return self._views | {key: self._arrays[key].copy() for key in self.kept if key in self._before}
+        for key, cast in self._casts.items():
+            cast[...] = self.arrays[key]
+        if not self._text_inputs:
+            return self._tensors
+        return self._tensors | {key: self.arrays[key].copy() for key in self._text_inputs}
 
-    def following(self) -> Values:
-        return {key: self._arrays[key].copy() for key in self.kept if key[0] == "next"}
+    def next_observations(self) -> Values:
+        return {key: self.arrays[key].copy() for key in self._next_texts}
 
-    def fetch(self, value: Any) -> Array:
-        return to_host(value)
-
-    def forget(self) -> None:
-        """The arrays may have changed by other means than a step."""
+    def start_batch(self) -> None:
+        """Nothing is kept from one step to the next."""
 
 
 class DeviceStaging(Staging):
-    """Uploads through pinned buffers without waiting, each array in the batch's dtype: images stay uint8.
+    """Uploads each observation once, through pinned buffers and without waiting. Images stay uint8.
 
-    Every tensor is new, so the batch is built from them. A buffer is written again only after `fetch`, which waits
-    for the device. `resident` has the observations of an env that runs on a device itself.
+    Every tensor is new, so all observations are staged, and the batch is built on the device. A buffer is written again
+    only after `write_actions`, which waits for the device.
+
+    Args:
+        on_device: The observations of an env that itself runs on a device. They need no upload.
     """
 
-    def __init__(self, layout: Layout, arrays: Arrays, device: torch.device, resident: Values | None = None) -> None:
-        super().__init__(layout, arrays)
-        self._device, self._resident = device, resident
-        self.kept = [key for leaf in layout.observation for key in (leaf.key, ("next", *leaf.key))]
+    def __init__(
+        self, layout: Layout, arrays: Arrays, device: torch.device, start_index: int, on_device: Values | None = None
+    ) -> None:
+        super().__init__(layout, arrays, device, start_index)
+        self._on_device = {} if on_device is None else on_device
+        self._next_keys = [("next", *leaf.key) for leaf in layout.observation]
+        self.staged_keys = [leaf.key for leaf in layout.observation] + self._next_keys
         self._buffers: dict[Key, torch.Tensor] = {}
-        self._boxes = [leaf.key for leaf in layout.observation if leaf.kind == "box" and resident is None]
-        self._last: Values = {}
+        # A step's result is the next step's input, unless the env was reset. Only boxes are large enough to reuse.
+        self._reusable_keys = [leaf.key for leaf in layout.observation if leaf.kind == "box" and on_device is None]
+        self._reusable: Values = {}
 
-    def forget(self) -> None:
-        self._last = {}
+    def start_batch(self) -> None:
+        self._reusable = {}
 
     def inputs(self) -> Values:
-        """An observation went up as the last step's result, unless its env has been reset since."""
-        known, self._last = self._last, {}
-        if known and len(rows := np.flatnonzero(self._arrays[IS_INIT])):
-            places = torch.from_numpy(rows).to(self._device, non_blocking=True)
-            known = {key: value.index_copy(0, places, self._upload(key, rows)) for key, value in known.items()}
-        return {key: known[key] if key in known else self._upload(key) for key in self._before}
+        reusable = self._reusable
+        self._reusable = {}
+        reset_rows = np.flatnonzero(self.arrays[IS_INIT])
+        inputs = {}
+        for key in self.layout.before:
+            if key not in reusable:
+                inputs[key] = self._upload(key)
+            elif len(reset_rows):
+                inputs[key] = self._with_new_rows(reusable[key], key, reset_rows)
+            else:
+                inputs[key] = reusable[key]
+        return inputs
 
-    def following(self) -> Values:
-        values = {key: self._upload(key) for key in self.kept if key[0] == "next"}
-        self._last = {key: values["next", *key] for key in self._boxes}
-        return values
+    def _with_new_rows(self, tensor: torch.Tensor, key: Key, rows: Array) -> torch.Tensor:
+        indices = torch.from_numpy(rows).to(self.device, non_blocking=True)
+        return tensor.index_copy(0, indices, self._upload(key, rows))
+
+    def next_observations(self) -> Values:
+        observations = {key: self._upload(key) for key in self._next_keys}
+        self._reusable = {key: observations["next", *key] for key in self._reusable_keys}
+        return observations
 
     def _upload(self, key: Key, rows: Array | slice = slice(None)) -> Any:
-        array = self._arrays[key]
-        if self._resident is not None and key in self._resident:
-            return self._resident[key] if array.dtype == object else self._resident[key].to(self._device)
-        if array.dtype == object:
-            return array.copy()
+        is_text = self.arrays[key].dtype == object
+        if key in self._on_device:
+            return self._on_device[key] if is_text else self._on_device[key].to(self.device)
+        if is_text:
+            return self.arrays[key].copy()
+        values = self.arrays[key][rows]
+        buffer = self._buffer_for(key)[: len(values)]
+        buffer.numpy()[...] = values
+        return buffer.to(self.device, non_blocking=True, copy=True)
+
+    def _buffer_for(self, key: Key) -> torch.Tensor:
         if key not in self._buffers:
-            with torch.inference_mode(False):  # the next policy may act outside it
-                buffer = torch.from_numpy(np.empty(array.shape, self._fields[key].dtype))
-                self._buffers[key] = buffer.pin_memory() if self._device.type == "cuda" else buffer
-        buffer = self._buffers[key][: len(array := array[rows])]
-        buffer.numpy()[...] = array
-        return buffer.to(self._device, non_blocking=True, copy=True)
+            # A later policy may act outside inference mode, and could not use a buffer that was made inside it.
+            with torch.inference_mode(False):
+                buffer = torch.from_numpy(np.empty(self.arrays[key].shape, self.layout.row[key].dtype))
+                self._buffers[key] = buffer.pin_memory() if self.device.type == "cuda" else buffer
+        return self._buffers[key]
 
-    def fetch(self, value: Any) -> Array:
-        if self._device.type == "cuda" and not getattr(value, "is_cuda", False):
-            torch.cuda.current_stream(self._device).synchronize()  # copying from the device would have waited
-        return to_host(value)
+    def _to_host(self, value: Any) -> Array:
+        # A copy from the device waits for the uploads. An action that is on the host already has not waited.
+        if self.device.type == "cuda" and not getattr(value, "is_cuda", False):
+            torch.cuda.current_stream(self.device).synchronize()
+        return super()._to_host(value)
 
 
-def staging_for(layout: Layout, arrays: Arrays, device: torch.device, resident: Values | None = None) -> Staging:
-    if device.type == "cpu" and resident is None:
-        return Staging(layout, arrays)
-    return DeviceStaging(layout, arrays, device, resident)
+def staging_for(
+    layout: Layout, arrays: Arrays, device: torch.device, start_index: int = 0, on_device: Values | None = None
+) -> Staging:
+    if device.type == "cpu" and on_device is None:
+        return CpuStaging(layout, arrays, device, start_index)
+    return DeviceStaging(layout, arrays, device, start_index, on_device)

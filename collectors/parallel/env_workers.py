@@ -1,113 +1,429 @@
-"""Envs divided among workers: starting them, their attributes, their saved state, and replacing a worker."""
+"""Starts the workers that hold some envs, asks them things, and replaces those that fail."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import enum
 import functools
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from ...common.captured_tensors import TensorWatcher
 from ...common.machine import usable_cores
-from ...common.transform_statistics import STATISTICS, Statistics, merge_statistics
 from ...specs import EnvSpecs, SpecRegistry
-from ...specs.errors import EnvError, env_error
+from ...specs.errors import EnvError
 from ...specs.source import captured_by
-from ..batches.copying import snapshot
 from ..batches.layout import Layout
-from ..env_groups.attributes import EnvCommand
-from ..env_groups.group import BatchSizeError, Call, EnvMetadata
+from ..env_groups.phases import lost_worker_error
+from ..env_groups.protocol import BatchSizeError, EnvHost, EnvMetadata, Restored
+from ..env_groups.saved_envs import SavedEnv, SavedEnvs
 from ..env_groups.shard import EnvShard, Seeding
-from ..processes.backend import Backend, Builder, Failure, InProcessBackend, Lost, Message
+from ..processes.backend import Backend, Failure, HostBuilder, Lost, Reply, Request, WorkerContext, request
+from ..processes.heartbeat import Heartbeat
+from ..processes.in_process_backend import InProcessBackend
 from ..processes.pool import Pool
 from ..processes.process_backend import ProcessBackend
-from .cached_specs import CachedSpecs, check_agreement
-from .worker_options import TORCHRL, WorkerOptions
+from .cached_specs import CachedSpecs, check_same_specs
+from .env_scope import EnvScope
+from .mirror import EnvMirror
+from .ownership import Ownership
+from .starting_points import StartingPoints
+from .worker_options import TORCHRL_PRELOAD, WorkerOptions
 
-ANYONE = object()  # as the driver: the envs have just been seeded or restored, and any rollout may go on from there
-Saved = dict[str, list[Any]]  # "envs" has an entry for each env, and "streams" one for each process
+
+class Stage(enum.Enum):
+    STARTING = "The workers have been asked to build their envs."
+    BUILT = "They have, and have described them. The specs are final once the envs have been reset."
+    BOUND = "The specs have been checked, and the workers are ready to step."
 
 
-class EnvWorkers(ABC):
-    """Each worker hosts a share of the envs. Construction does not wait for any.
+class EnvWorkers:
+    """Each worker holds one shard of the envs. The constructor does not wait for any.
 
-    With `reset`, the envs are reset as soon as they are built, on the seeding's seeds.
+    Args:
+        all_envs: Those to divide among the workers.
+        make_host: Called in each worker, with its shard.
+        mirror: Follows the workers' reports, and supplies what a replacement is restored from.
+        registry: Where the specs are looked up and recorded, if anywhere.
+        reset: Reset the envs from the seeding as soon as they are built.
+        ownership: Given if other objects use the same envs.
+
+    Attributes:
+        shards: Each worker's.
+        metadata: Of each env, once they are built.
+        scope: To enter around all that runs the envs' or the policy's code in this process.
+        starting_points: The seed and attributes that a worker's envs would begin from now.
+        launch_counts: How many processes each worker has had.
     """
-
-    layout: Layout  # once `bound`
 
     def __init__(
         self,
-        share: EnvShard,
-        workers: WorkerOptions,
+        all_envs: EnvShard,
+        options: WorkerOptions,
         seeding: Seeding,
-        registry: SpecRegistry | None,
+        make_host: Callable[[EnvShard, WorkerContext], EnvHost],
+        mirror: EnvMirror,
+        registry: SpecRegistry | None = None,
         reset: bool = True,
+        ownership: Ownership | None = None,
     ) -> None:
-        self.share, self.workers, self._was_reset = share, workers, reset
-        self.seed, self._env_seeds = seeding.seed, seeding.env_seeds
-        self.attrs = [dict(own) for own in seeding.attrs or [{}] * len(share)]  # as last set, for replacements
-        self.cached = CachedSpecs(registry, share.sources)
-        self.driver: object = ANYONE if reset else None  # who knows the envs' episodes so far
-        self.descriptions: list[EnvMetadata] = []
-        self.bound = self._interrupted = False
-        self._watchers = {
-            id(s): TensorWatcher(captured_by(s).tensors)
-            for s in share.distinct
-            if workers.number and captured_by(s).tensors
-        }
-        self._open(1, seeding.epoch)
+        self.all_envs = all_envs
+        self.options = options
+        self._make_host = make_host
+        self._mirror = mirror
+        self.cached_specs = CachedSpecs(registry, all_envs.sources)
+        self.starting_points = StartingPoints(all_envs, seeding)
+        self.heartbeat = Heartbeat() if options.heartbeat is None else options.heartbeat
+        self.scope = EnvScope({} if options.num_workers else all_envs.environ)
+        self.ownership = Ownership() if ownership is None else ownership
+        if reset:
+            self.scope.use_own_rngs(seeding.global_seed(all_envs))
+            self.ownership.set_free()
 
-    def _backend(self) -> Backend:
-        if not self.workers.number:
-            return InProcessBackend(self.workers.progress)
-        preload = (
-            TORCHRL if any(captured_by(source).uses_torchrl for source in self.share.distinct) else self.workers.preload
-        )
-        return ProcessBackend(len(self.shares), self.workers.timeouts, preload, self.share.environ)
+        self.stage = Stage.STARTING
+        self.metadata: list[EnvMetadata] = []
+        self._have_been_reset = reset
+        self._layout: Layout | None = None
+        self._bind_request: Request[Any] | None = None
+        self._interrupted = False
+        self._being_replaced: set[int] = set()
 
-    @abstractmethod
-    def _builder(self, share: EnvShard) -> Builder:
-        """Of the object that hosts a share."""
-
-    def _open(self, unit: int, epoch: int) -> None:
-        self.shares = self.share.split(self.workers.number, unit)
-        self.slots, self.epochs = range(len(self.shares)), [epoch] * len(self.shares)
-        self._builders = [self._builder(share) for share in self.shares]
-        self.pool = Pool(self._backend(), self.workers.max_restarts, functools.partial(_explain, self.shares))
+        self.shards = all_envs.split(options.num_workers)
+        self.launch_counts: dict[int, int] = {}
+        self._builders: dict[int, HostBuilder] = {}
+        self.pool = self._open_pool()
         with self._closing_on_error():
-            launched = self._share_if_safe() if self.workers.cautious else 0
-            for slot in self.slots[launched:]:
-                self._launch(slot, self.seeding(slot))
+            self._launch_all()
 
-    def _share_if_safe(self) -> int:
-        """Build the first env alone. If it says that it shares nothing, the others need only a worker for each core."""
-        if len(self.share) <= usable_cores() + 1 or len(self.share.distinct) > 1:
-            return 0
-        self._launch(0, self.seeding(0))
-        if type(reply := self._results([0])[0]) is Failure:
-            return 0
+    @property
+    def indices(self) -> range:
+        return range(len(self.shards))
+
+    @property
+    def layout(self) -> Layout:
+        """This is known once the workers are bound."""
+        assert self._layout is not None
+        return self._layout
+
+    @property
+    def specs(self) -> EnvSpecs:
+        """The registry's, for as long as the live ones are unknown. If it has none, this waits, and resets the envs."""
+        if self.cached_specs.known is None:
+            self.wait_until_bound()
+        return self.cached_specs.hand_out()
+
+    def rows_of(self, worker_index: int) -> slice:
+        return self.all_envs.rows_of(self.shards[worker_index])
+
+    def workers_of(self, env_indices: Collection[int]) -> list[int]:
+        wanted = set(env_indices)
+        return [index for index, shard in enumerate(self.shards) if not wanted.isdisjoint(shard.indices)]
+
+    def seeding_of(self, worker_index: int) -> Seeding:
+        seeding = self.starting_points.seeding_of(self.shards[worker_index])
+        return seeding._replace(seeds_global_rngs=self.options.num_workers > 0 or self.scope.has_own_rngs)
+
+    # Starting
+
+    def _open_pool(self) -> Pool:
+        # The pool is given no method of ours. With that cycle, a dropped collector's workers would not end at once.
+        return Pool(self._open_backend(), self.options.max_restarts, functools.partial(_explain_loss, self.shards))
+
+    def _open_backend(self) -> Backend:
+        options = self.options
+        if options.open_backend is not None:
+            return options.open_backend(self.all_envs, len(self.shards), options.timeouts)
+        if options.num_workers == 0:
+            return InProcessBackend(self.heartbeat)
+        uses_torchrl = any(captured_by(source).uses_torchrl for source in self.all_envs.distinct_sources)
+        preload = TORCHRL_PRELOAD if uses_torchrl else options.preload
+        return ProcessBackend(len(self.shards), options.timeouts, preload, self.all_envs.environ)
+
+    def _launch_all(self) -> None:
+        first_is_launched = self.options.isolate_unless_declared and self._try_first_env_alone()
+        for worker_index in self.indices[1:] if first_is_launched else self.indices:
+            self._launch(worker_index, self.seeding_of(worker_index))
+
+    def _try_first_env_alone(self) -> bool:
+        """If it declares that it shares nothing, the others need only a worker for each core. Return if it runs."""
+        all_envs = self.all_envs
+        if len(all_envs) <= usable_cores() + 1 or len(all_envs.distinct_sources) > 1:
+            return False
+        self._launch(0, self.seeding_of(0))
+        reply = self.results([0])[0]
+        if isinstance(reply, Failure):
+            return False
         if reply[0].shares_nothing:
-            rest = replace(self.share, sources=self.share.sources[1:], first=self.share.first + 1)
-            self.shares[1:] = rest.split(usable_cores())
-            self.slots, self.epochs = range(len(self.shares)), self.epochs[: len(self.shares)]
-            self._builders[1:] = map(self._builder, self.shares[1:])
-        self.pool.submit({0: ("describe",)})
-        return 1
+            self.shards[1:] = all_envs.part(1, len(all_envs)).split(usable_cores())
+        # Its first reply has been taken, so it is asked for the same again.
+        self.submit(0, request(EnvHost.describe))
+        return True
 
-    def rows(self, slot: int) -> slice:
-        return self.share.rows(self.shares[slot])
+    def _launch(self, worker_index: int, seeding: Seeding) -> None:
+        shard = self.shards[worker_index]
+        if worker_index not in self._builders:
+            self._builders[worker_index] = functools.partial(self._make_host, shard)
+        self._mirror.forget(shard)
+        self.launch_counts[worker_index] = self.launch_counts.get(worker_index, 0) + 1
+        self.pool.backend.start(worker_index, self._builders[worker_index])
+        self.submit(worker_index, request(EnvHost.start, seeding, self._have_been_reset))
 
-    def seeding(self, slot: int) -> Seeding:
-        rows = self.rows(slot)
-        return Seeding(self.seed, self.epochs[slot], self.attrs[rows], self._env_seeds and self._env_seeds[rows])
+    def use_current_sources(self) -> None:
+        """A replacement is built from the sources as they were at the start, unless this is called."""
+        self.all_envs.forget_pickles()
+        self._builders = {}
 
-    def _launch(self, slot: int, seeding: Seeding) -> None:
-        self.pool.backend.start(slot, self._builders[slot])
-        self.pool.submit({slot: ("start", seeding, self._was_reset)})
+    def wait_until_built(self) -> list[EnvMetadata]:
+        """This is enough for whoever checks the specs itself, and then calls `bind`."""
+        self._check_usable()
+        if self.stage is Stage.STARTING:
+            with self._closing_on_error(), self.interruptible():
+                self.metadata = self._gather_first_replies()
+                self.stage = Stage.BUILT
+        return self.metadata
+
+    def wait(self) -> None:
+        """Wait until the envs are built. If they have been reset, also check their specs and bind the workers."""
+        self.wait_until_built()
+        if self.stage is Stage.BUILT and self._have_been_reset:
+            with self._closing_on_error(), self.interruptible():
+                start_index = self.all_envs.start_index
+                check_same_specs(self.metadata[0].specs, f"env {start_index}", self.metadata, start_index)
+                self.bind(Layout(self.cached_specs.confirm(self.all_envs.sources, self.metadata)))
+            for warning in {metadata.warning for metadata in self.metadata if metadata.warning}:
+                warnings.warn(warning, stacklevel=4)
+
+    def wait_until_bound(self) -> None:
+        """As `wait`, but first reset the envs if they never have been."""
+        self.wait()
+        if self.stage is not Stage.BOUND:
+            self._ask_for_reports(lambda index: request(EnvHost.reseed, self.seeding_of(index)))
+            self.finish_first_reset()
+
+    def finish_first_reset(self) -> None:
+        """Only a reset shows the final specs, so the envs are described again."""
+        with self._closing_on_error(), self.interruptible():
+            self._have_been_reset = True
+            replies = self.ask(lambda _: request(EnvHost.describe))
+            self.metadata = [metadata for reply in replies.values() for metadata in reply]
+        self.wait()
+
+    def _gather_first_replies(self) -> list[EnvMetadata]:
+        replies: dict[int, list[EnvMetadata]] = {}
+        while len(replies) < len(self.shards):
+            try:
+                results = self.results([index for index in self.indices if index not in replies])
+            except BatchSizeError as error:
+                self._start_again_in_multiples(error)
+                replies = {}
+                continue
+            for worker_index, reply in results.items():
+                if not isinstance(reply, Failure):
+                    replies[worker_index] = reply
+                    continue
+                if not reply.retry:
+                    self.starting_points.count_restart(self.shards[worker_index])
+                self._launch(worker_index, self.seeding_of(worker_index))
+        return [metadata for worker_index in self.indices for metadata in replies[worker_index]]
+
+    def _start_again_in_multiples(self, error: BatchSizeError) -> None:
+        """The envs' function builds several at a time, so each worker needs a whole multiple of that."""
+        if self.all_envs.size_is_default:
+            sources = self.all_envs.sources * error.size
+            self.all_envs = dataclasses.replace(
+                self.all_envs, sources=sources, total_envs=len(sources), size_is_default=False
+            )
+            self.starting_points = self.starting_points.repeated_for(self.all_envs)
+        elif len(self.all_envs) % error.size:
+            raise error
+        self.close()
+        self.shards = self.all_envs.split(self.options.num_workers, error.size)
+        self._builders = {}
+        self.pool = self._open_pool()
+        self._launch_all()
+
+    def bind(self, layout: Layout) -> None:
+        self._layout = layout
+        self.cached_specs.adopt(layout.specs)
+        bind_request = self._mirror.bind(layout, self.all_envs, self.pool.backend.arena)
+        self._bind_request = bind_request
+        self._ask_for_reports(lambda _: bind_request)
+        self.stage = Stage.BOUND
+
+    # Asking
+
+    def submit(self, worker_index: int, request: Request[Any]) -> None:
+        self.pool.backend.submit(worker_index, request)
+
+    def results(self, worker_indices: Collection[int]) -> dict[int, Any]:
+        """Each worker's reply. For one that has failed it is a `Failure`, and the caller must `replace` that worker."""
+        if self.options.num_workers:
+            return self.pool.results(worker_indices)
+        with self.scope:
+            return self.pool.results(worker_indices)
+
+    def ask(
+        self, make_request: Callable[[int], Request[Reply]], worker_indices: Collection[int] | None = None
+    ) -> dict[int, Reply]:
+        """Return the replies of some workers, by default all. If one fails, its replacement is asked."""
+        replies: dict[int, Any] = dict.fromkeys(self.indices if worker_indices is None else worker_indices)
+        unanswered = list(replies)
+        with self.interruptible():
+            while unanswered:
+                for worker_index in unanswered:
+                    self.submit(worker_index, make_request(worker_index))
+                replies |= self.results(unanswered)
+                unanswered = [index for index in unanswered if isinstance(replies[index], Failure)]
+                for worker_index in unanswered:
+                    self.replace(worker_index, replies[worker_index])
+        self.pool.end_retries()
+        return replies
+
+    def _ask_for_reports(self, make_request: Callable[[int], Request[Any]]) -> None:
+        with self.interruptible():
+            for worker_index, report in self.ask(make_request).items():
+                self.add_report(worker_index, report)
+
+    def add_report(self, worker_index: int, report: object) -> None:
+        self._mirror.add_report(self.shards[worker_index], report)
+
+    # Seeds and saved state
+
+    def reseed(self, seeding: Seeding) -> None:
+        """Begin new episodes in all envs."""
+        self.wait()
+        self.ownership.revoke()
+        self.starting_points.reseed(seeding.seed, seeding.restart_count)
+        self.scope.use_own_rngs(seeding.global_seed(self.all_envs))
+        if self.stage is Stage.BOUND:
+            self._ask_for_reports(lambda index: request(EnvHost.reseed, self.seeding_of(index)))
+        else:
+            self.wait_until_bound()
+        self.ownership.set_free()
+
+    def with_starting_point(self, worker_index: int, envs: list[SavedEnv]) -> list[SavedEnv]:
+        """Add what only the caller knows to a worker's saved envs."""
+        seeding = self.seeding_of(worker_index)
+        return [
+            {**saved, "attrs": dict(attrs), "epoch": seeding.restart_count}
+            for saved, attrs in zip(envs, seeding.attrs, strict=True)
+        ]
+
+    def restore(self, saved: SavedEnvs, seeding: Seeding) -> Restored:
+        """An env that cannot be brought back begins a new episode from the seeding."""
+        self.wait_until_bound()
+        self.ownership.revoke()
+        self.starting_points.load(seeding, saved.envs)
+        self.scope.use_own_rngs(seeding.global_seed(self.all_envs))
+
+        def make_request(worker_index: int) -> Request[tuple[Restored, object]]:
+            own = saved._replace(envs=saved.envs[self.rows_of(worker_index)])
+            return request(EnvHost.restore, own, self.seeding_of(worker_index))
+
+        lost: dict[int, str] = {}
+        rngs_fit = True
+        for worker_index, (restored, report) in self.ask(make_request).items():
+            self.add_report(worker_index, report)
+            if not restored.lost:
+                self.starting_points.go_back_to(self.shards[worker_index], saved.envs[self.rows_of(worker_index)])
+            lost |= restored.lost
+            rngs_fit &= restored.rngs_fit
+        self.ownership.set_free()
+        return Restored(lost, rngs_fit)
+
+    # Failures
+
+    def replace(self, worker_index: int, failure: Failure | None) -> list[int]:
+        """Start another worker in place of this one. Return the envs that have had to begin new episodes.
+
+        If the failure was a first crash, the envs are restored. None stands for a worker that Ctrl-C has left stuck.
+        """
+        saved = None
+        if failure is not None and failure.retry and self.stage is Stage.BOUND:
+            saved = self._mirror.last_known(self.shards[worker_index])
+            saved = saved._replace(envs=self.with_starting_point(worker_index, saved.envs))
+
+        self._being_replaced.add(worker_index)
+        with self._closing_on_error():
+            outcome = self._start_replacement(worker_index, saved)
+            while isinstance(outcome, Failure):
+                if not outcome.retry:
+                    saved = None
+                outcome = self._start_replacement(worker_index, saved)
+        self._being_replaced.discard(worker_index)
+
+        if failure is not None and self.stage is Stage.BOUND:
+            warn_of_lost_envs(outcome, "after replacing a worker, envs", RuntimeWarning)
+        return sorted(outcome)
+
+    def _start_replacement(self, worker_index: int, saved: SavedEnvs | None) -> dict[int, str] | Failure:
+        """Return why each env that is lost could not be restored, unless the replacement fails too."""
+        shard = self.shards[worker_index]
+        if saved is None:
+            self.starting_points.count_restart(shard)
+        seeding = self.seeding_of(worker_index)
+        self._launch(worker_index, seeding if saved is None else _seeding_to_restore(seeding, shard, saved))
+        metadata = self.results([worker_index])[worker_index]
+        if isinstance(metadata, Failure):
+            return metadata
+
+        if self.stage is Stage.BOUND:
+            assert self._bind_request is not None
+            check_same_specs(self.layout.specs, "the other envs", metadata, shard.start_index)
+            report = self._ask_once(worker_index, self._bind_request)
+            if isinstance(report, Failure):
+                return report
+            self.add_report(worker_index, report)
+        if saved is None:
+            return dict.fromkeys(shard.indices, "the failure may come again")
+
+        fallback_seeding = seeding._replace(restart_count=seeding.restart_count + 1)
+        reply = self._ask_once(worker_index, request(EnvHost.restore, saved, fallback_seeding))
+        if isinstance(reply, Failure):
+            return reply
+        restored, report = reply
+        self.add_report(worker_index, report)
+        if restored.lost:
+            self.starting_points.count_restart(shard)
+        return restored.lost
+
+    def _ask_once(self, worker_index: int, request: Request[Reply]) -> Reply | Failure:
+        self.submit(worker_index, request)
+        reply: Reply | Failure = self.results([worker_index])[worker_index]
+        return reply
+
+    def interrupt(self) -> None:
+        """Something has stopped part-way. Every episode ends here, and the next `wait` puts the workers right."""
+        self._interrupted = True
+        self.ownership.revoke()
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Put this around whatever Ctrl-C could leave half done."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            self.interrupt()
+            raise
+
+    def _check_usable(self) -> None:
+        if self.pool.closed:
+            raise RuntimeError("these envs are closed, by close() or by an earlier error")
+        if self._interrupted:
+            self._recover_from_interrupt()
+            self._interrupted = False
+
+    def _recover_from_interrupt(self) -> None:
+        stuck = self._being_replaced.union(self.pool.backend.cancel())
+        if self.stage is Stage.BOUND:
+            for worker_index in sorted(stuck):
+                self.replace(worker_index, None)
+            return
+        self.stage = Stage.STARTING
+        self._being_replaced = set()
+        for worker_index in self.indices:
+            self._launch(worker_index, self.seeding_of(worker_index))
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -117,274 +433,24 @@ class EnvWorkers(ABC):
             self.close(abort=True)
             raise
 
-    def running(self) -> contextlib.AbstractContextManager[Any]:
-        """Around all that may run the envs' code in this process."""
-        return contextlib.nullcontext()
-
-    def interrupt(self) -> None:
-        """Something stopped part-way, so every episode ends where it is."""
-        self._interrupted, self.driver = True, None
-
-    def _results(self, slots: Collection[int]) -> dict[int, Any]:
-        try:
-            with self.running():
-                return self.pool.results(slots)
-        except (KeyboardInterrupt, SystemExit):
-            self.interrupt()
-            raise
-
-    def _exchange(self, messages: Mapping[int, Message]) -> dict[int, Any]:
-        self.pool.submit(messages)
-        return self._results(messages)
-
-    def ask(self, message: Callable[[int], Message], slots: Collection[int] | None = None) -> dict[int, Any]:
-        """Return each slot's reply, asking a replacement if its worker fails."""
-        replies: dict[int, Any] = dict.fromkeys(self.slots if slots is None else slots)
-        waiting = list(replies)
-        while waiting:
-            replies |= self._exchange({slot: message(slot) for slot in waiting})
-            for slot in (waiting := [slot for slot in waiting if type(replies[slot]) is Failure]):
-                self.revive(slot, replies[slot].error)
-        self.pool.retrying.clear()
-        return replies
-
-    # Starting
-
-    def wait(self, reset: bool = False) -> None:
-        """Until the envs are built; and, if they have been reset or `reset` says so, until they can be stepped."""
-        if self.pool.closed:
-            raise RuntimeError("these envs are closed, by close() or by an earlier error")
-        if self._interrupted:
-            self._settle()
-        if self.bound:
-            return
-        with self._closing_on_error():
-            self.descriptions = self.descriptions or self._started()
-            if reset and not self._was_reset:
-                self.ask(lambda slot: ("reseed", self.seeding(slot)))
-                self._describe_again()
-            if self._was_reset:
-                check_agreement(
-                    self.descriptions[0].specs, f"env {self.share.first}", self.descriptions, self.share.first
-                )
-                self.bind(Layout(self.cached.confirm(self.share.sources, self.descriptions)))
-                for warning in {description.warning for description in self.descriptions} - {None}:
-                    warnings.warn(str(warning), stacklevel=4)
-
-    def _describe_again(self) -> None:
-        """After the first reset."""
-        self._was_reset = True
-        self.descriptions = [each for reply in self.ask(lambda _: ("describe",)).values() for each in reply]
-
-    def described(self) -> list[EnvMetadata]:
-        """For a caller that checks the specs itself, and then calls `bind`."""
-        self.descriptions = self.descriptions or self._started()
-        return self.descriptions
-
-    def _started(self) -> list[EnvMetadata]:
-        replies: dict[int, Any] = {}
-        while waiting := [slot for slot in self.slots if slot not in replies]:
-            try:
-                found = self._results(waiting)
-            except BatchSizeError as error:
-                self._regroup(error)
-                replies = {}
-                continue
-            for slot, reply in found.items():
-                if type(reply) is Failure:
-                    self.epochs[slot] += reply.error._death is None
-                    self._launch(slot, self.seeding(slot))
-                else:
-                    replies[slot] = reply
-        return [description for slot in self.slots for description in replies[slot]]
-
-    def _regroup(self, error: BatchSizeError) -> None:
-        """Start again, with shares that are whole batched envs."""
-        share = self.share
-        if not share.counted:
-            self.share = replace(share, sources=share.sources * error.size, total=len(share) * error.size, counted=True)
-            self.attrs = [dict(own) for own in self.attrs * error.size]
-        elif len(share) % error.size:
-            raise error
-        self.close()
-        self._open(error.size, self.epochs[0])
-
-    def bind(self, layout: Layout) -> None:
-        self.layout, self.cached.specs = layout, layout.specs
-        for slot, reply in self.ask(self._binding).items():
-            self._received(slot, reply)
-        self.bound = True
-
-    def _binding(self, slot: int) -> Message:
-        return "bind", self.layout
-
-    def _received(self, slot: int, report: Any) -> None:  # noqa: B027
-        """Told of what a host says of its envs, after anything that resets them."""
-
-    @property
-    def specs(self) -> EnvSpecs:
-        if self.cached.specs is None:
-            self.wait(reset=True)
-        assert self.cached.specs is not None
-        self.cached.used = True
-        return self.cached.specs
-
-    # Failures
-
-    def _settle(self) -> None:
-        unsettled, self._interrupted = self.pool.backend.cancel(), False
-        if self.bound:
-            for slot in unsettled:
-                self.revive(slot, None)
-        else:
-            self.descriptions = []
-            for slot in self.slots:
-                self._launch(slot, self.seeding(slot))
-
-    @abstractmethod
-    def _last_known(self, slot: int) -> Saved | None:
-        """The state of a worker's envs before the message that it died of."""
-
-    def revive(self, slot: int, error: Any) -> list[int]:
-        """Put another worker in the slot. Return the envs that it could not bring back, which begin new episodes."""
-        saved = self._last_known(slot) if self.bound and error is not None and error._death else None
-        with self._closing_on_error():
-            while type(lost := self._replace(slot, saved)) is Failure:
-                saved = saved if lost.error._death else None
-        if error is not None and self.bound:
-            warn_of_lost(lost, "after replacing a worker, envs", RuntimeWarning)
-        return sorted(lost)
-
-    def _replace(self, slot: int, saved: Saved | None) -> Any:
-        share, seeding = self.shares[slot], self.seeding(slot)
-        if saved is None:
-            self.epochs[slot] += 1
-            self._launch(slot, self.seeding(slot))
-        else:
-            seeds = [entry.get("seed", seed) for entry, seed in zip(saved["envs"], seeding.seeds(share), strict=True)]
-            self._launch(slot, seeding._replace(attrs=[{}] * len(share), env_seeds=seeds))
-        if type(reply := self._results([slot])[slot]) is Failure:
-            return reply
-        if self.bound:
-            check_agreement(self.layout.specs, "the other envs", reply, share.first)
-            if type(reply := self._exchange({slot: self._binding(slot)})[slot]) is Failure:
-                return reply
-            self._received(slot, reply)
-        if saved is None:
-            return dict.fromkeys(share.indices, "the failure may come again")
-        message = self._restoring(slot, saved, seeding._replace(epoch=seeding.epoch + 1))
-        if type(reply := self._exchange({slot: message})[slot]) is Failure:
-            return reply
-        lost, _ = self._restored(slot, saved, reply)
-        self.epochs[slot] += bool(lost)
-        return lost
-
-    # Attributes and methods
-
-    def operate(self, operations: Mapping[int, EnvCommand], verify: bool = True) -> list[Any]:
-        """Set attributes or call methods, by env. If any of the envs lacks its name, none is touched."""
-        self.wait()
-        operations = {index: operation.copy() for index, operation in operations.items()}
-        if verify:
-            self.verify(operations)
-        results = self.perform(operations)
-        if error := next((result for result in results.values() if isinstance(result, EnvError)), None):
-            raise error  # the caller's mistake as likely as the env's, and no reason to replace the worker
-        return [results[index][0] for index in operations]
-
-    def _ask_of(self, method: str, by_env: Mapping[int, Any]) -> dict[int, Any]:
-        own = [{index: by_env[index] for index in share.indices if index in by_env} for share in self.shares]
-        return self.ask(lambda slot: (method, own[slot]), [slot for slot in self.slots if own[slot]])
-
-    def verify(self, operations: Mapping[int, EnvCommand]) -> None:
-        self._ask_of("verify", operations)
-
-    def perform(self, operations: Mapping[int, EnvCommand]) -> dict[int, Any]:
-        results = {index: r for reply in self._ask_of("perform", operations).values() for index, r in reply.items()}
-        for index, result in results.items():
-            if not isinstance(result, EnvError) and result[1]:
-                self._note(index, operations[index])
-        return results
-
-    def _note(self, index: int, operation: EnvCommand) -> None:
-        if operation.sets:
-            self.attrs[index - self.share.first][operation.name] = snapshot(operation.args[0])
-
-    def info_names(self) -> list[Any]:
-        """For each group: those of `info_keys` that no step has had, and the names that steps did have."""
-        return [each for reply in self.ask(lambda _: ("info_names",)).values() for each in reply]
-
-    # Transforms
-
-    def follow_caller(self) -> None:
-        """Send what has changed in the tensors that the envs' functions have captured."""
-        if not self._watchers:
-            return
-        changes = {source: changed for source, watcher in self._watchers.items() if (changed := watcher.changes())}
-        if by_env := {
-            i: changes[id(s)] for i, s in enumerate(self.share.sources, self.share.first) if id(s) in changes
-        }:
-            for share in self.shares:  # a replacement is to be built from the new values
-                share._packed.clear()
-            self._builders = [self._builder(share) for share in self.shares]
-            self._ask_of("follow", by_env)
-
-    def pool_statistics(self) -> Statistics | None:
-        """Give every env's transforms the statistics of all, and return those."""
-        if not self.descriptions[0].has_statistics:
-            return None
-        readings = self.operate(dict.fromkeys(self.share.indices, EnvCommand(STATISTICS)), verify=False)
-        merged = merge_statistics(readings, captured_by(self.share.sources[0]).tensors if self.workers.number else ())
-        self.operate(dict.fromkeys(self.share.indices, EnvCommand(STATISTICS, (merged,))), verify=False)
-        return merged
-
-    # Seeds and saved state
-
-    def reseed(self, seeding: Seeding) -> None:
-        """Begin new episodes."""
-        self.wait()
-        self.seed, self.epochs, self._env_seeds = seeding.seed, [seeding.epoch] * len(self.shares), None
-        if self.bound:
-            for slot, reply in self.ask(lambda slot: ("reseed", self.seeding(slot))).items():
-                self._received(slot, reply)
-        self.wait(reset=True)
-        self.driver = ANYONE
-
-    @abstractmethod
-    def save(self) -> Saved: ...
-
-    def _with_attrs(self, slot: int, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        pairs = zip(entries, self.attrs[self.rows(slot)], strict=True)
-        return [entry | {"attrs": dict(attrs), "epoch": self.epochs[slot]} for entry, attrs in pairs]
-
-    @abstractmethod
-    def _restoring(self, slot: int, saved: Saved, seeding: Seeding) -> Message: ...
-
-    @abstractmethod
-    def _restored(self, slot: int, saved: Saved, reply: Any) -> tuple[dict[int, str], bool]: ...
-
-    def restore(self, saved: Saved, seeding: Seeding) -> tuple[dict[int, str], bool]:
-        """Return why, for each env that began a new episode from the seeding, and whether the random streams fitted."""
-        self.wait(reset=True)
-        self.seed, self.attrs, self._env_seeds = seeding.seed, [dict(entry["attrs"]) for entry in saved["envs"]], None
-        own = [saved | {"envs": saved["envs"][self.rows(slot)]} for slot in self.slots]
-        replies = self.ask(lambda s: self._restoring(s, own[s], self.seeding(s)._replace(epoch=seeding.epoch)))
-        found = [self._restored(slot, own[slot], reply) for slot, reply in replies.items()]
-        for slot, (lost, _) in enumerate(found):
-            self.epochs[slot] = seeding.epoch if lost else max(entry["epoch"] for entry in own[slot]["envs"])
-        self.driver = ANYONE
-        return {index: why for lost, _ in found for index, why in lost.items()}, all(fitted for _, fitted in found)
-
     def close(self, abort: bool = False) -> None:
         self.pool.close(abort)
 
 
-def _explain(shares: Sequence[EnvShard], slot: int, lost: Lost) -> EnvError:
-    call, index = ("its Ray actor", 0) if lost.place is None else (Call(lost.place[0]).text, lost.place[1])
-    return env_error(shares[slot].first + index, shares[slot].sources[index].label, call, lost.cause)
+def _seeding_to_restore(seeding: Seeding, shard: EnvShard, saved: SavedEnvs) -> Seeding:
+    """Each env is built on its saved seed, and with no attributes: restoring sets those when their time comes."""
+    seeds = [env.get("seed", seed) for env, seed in zip(saved.envs, seeding.env_seeds(shard), strict=True)]
+    return seeding._replace(attrs=[{}] * len(shard), fixed_env_seeds=seeds)
 
 
-def warn_of_lost(lost: Mapping[int, str], subject: str = "envs", kind: type[Warning] = UserWarning) -> None:
+def _explain_loss(shards: list[EnvShard], worker_index: int, lost: Lost) -> EnvError:
+    shard = shards[worker_index]
+    row = 0 if lost.place is None else lost.place.item
+    return lost_worker_error(shard.start_index + row, shard.sources[row].label, lost)
+
+
+def warn_of_lost_envs(lost: Mapping[int, str], subject: str = "envs", category: type[Warning] = UserWarning) -> None:
     for reason in dict.fromkeys(lost.values()):
-        envs = sorted(index for index in lost if lost[index] == reason)
-        warnings.warn(f"{subject} {envs} could not be restored, and each begins a new episode: {reason}", kind, 3)
+        indices = sorted(index for index in lost if lost[index] == reason)
+        message = f"{subject} {indices} could not be restored, and each begins a new episode: {reason}"
+        warnings.warn(message, category, stacklevel=3)

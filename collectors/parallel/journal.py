@@ -1,159 +1,215 @@
-"""What it takes to rebuild each env's current episode by replaying it.
+"""A record of each env's current episode: how it began, its actions, and the commands between its steps.
 
-Pickling an env silently loses the state of simulators such as MuJoCo and Atari. The journal is kept outside the
-process that steps the envs wherever that may be replaced.
+That is what it takes to play the episode again in another env. The journal is kept outside the process that steps the
+envs, so that it outlives a worker that dies.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import dataclasses
+from collections import Counter, deque
+from typing import NamedTuple
 
 import numpy as np
 
-from ..batches.layout import NEEDS_RESET, RETURNS, Arrays, Layout
+from ..batches.layout import NEEDS_RESET, Arrays, Layout
 from ..env_groups.attributes import EnvCommand
-from ..env_groups.serial import outcome
+from ..env_groups.batched import CANNOT_RESTORE
+from ..env_groups.report import EnvReport, EpisodeStart
+from ..env_groups.saved_envs import BEFORE_RESET, SavedEnv, TimedCommand, commands_of, outcome_of
 
-MAX_STEPS = 30_000  # an Atari episode has at most 27,000
-MAX_BYTES = 4 * 2**20  # of one env's actions
-MAX_CALLS = 1000  # of each method, so that polling one does not push out another
-_TRIM_EVERY = 256
+MAX_STEPS = 30_000  # Of one episode. An Atari episode has at most 27,000.
+MAX_ACTION_BYTES = 4 * 2**20  # Of one episode.
+MAX_CALLS = 1000  # From before the current episode. It holds for each method, so polling one does not push out another.
+_TRIM_EVERY = 256  # Steps.
 
 
-@dataclass(slots=True)
-class _Episode:
-    began: int = 0  # by the journal's clock
-    start: tuple[Any, ...] | None = None  # the env's first seed, resets since then, origin and options
-    earlier: Arrays | None = None  # its actions from before it was restored
-    operations: list[tuple[int, EnvCommand]] = field(default_factory=list)  # each with its step; -1 precedes the reset
-    settled: int = 0  # how many of them do
+class _Actions(NamedTuple):
+    """All envs' actions in consecutive steps, as `[steps, envs, ...]`."""
+
+    first_step: int  # By the journal's clock.
+    arrays: Arrays
+
+
+@dataclasses.dataclass(slots=True)
+class _EnvHistory:
+    """One env's part of the journal.
+
+    Attributes:
+        first_step: The journal's clock when the episode began, or when it was restored.
+        start: None for a member of a batched env, whose episodes cannot be played again.
+        restored_actions: The episode's actions from before it was restored.
+        earlier_commands: What still matters of those from before the episode.
+        commands: Those of the episode.
+    """
+
+    first_step: int = 0
+    start: EpisodeStart | None = None
+    restored_actions: Arrays = dataclasses.field(default_factory=dict)
+    earlier_commands: list[EnvCommand] = dataclasses.field(default_factory=list)
+    commands: list[TimedCommand] = dataclasses.field(default_factory=list)
+
+    def num_steps(self, clock: int) -> int:
+        restored_steps = len(next(iter(self.restored_actions.values()), ()))
+        return restored_steps + clock - self.first_step
+
+    def begin(self, start: EpisodeStart, clock: int) -> None:
+        self.first_step = clock
+        self.start = start
+        self.restored_actions = {}
+        if self.commands:
+            self.retire_commands()
+
+    def retire_commands(self) -> None:
+        """Move the episode's commands before its reset, keeping each attribute's last value and the latest calls."""
+        commands = self.earlier_commands + [timed.command for timed in self.commands]
+        counts: Counter[tuple[str, bool]] = Counter()
+        kept = []
+        for command in reversed(commands):
+            kind = (command.name, command.is_set)
+            counts[kind] += 1
+            if counts[kind] <= (1 if command.is_set else MAX_CALLS):
+                kept.append(command)
+        self.earlier_commands = kept[::-1]
+        self.commands = []
+
+
+class JournalChanges(NamedTuple):
+    """What a copy of a journal lacks."""
+
+    clock: int
+    max_steps: int
+    actions: _Actions | None
+    histories: dict[int, _EnvHistory]
 
 
 class Journal:
-    """For a group: the actions since its oldest episode began, and each env's attribute changes and calls."""
+    """For the envs of one worker. Its memory is bounded, and an episode past a bound is given up for lost."""
 
-    def __init__(self, size: int) -> None:
-        self.clock, self.limit = 0, MAX_STEPS
-        self._episodes = [_Episode() for _ in range(size)]
-        self._actions: deque[tuple[int, Arrays]] = deque()  # runs of steps, each with the clock at its start
-        self._reported, self._changed = 0, set(range(size))
+    def __init__(self, num_envs: int) -> None:
+        self._clock = 0  # How many steps the envs have taken.
+        self._max_steps = MAX_STEPS
+        self._histories = [_EnvHistory() for _ in range(num_envs)]
+        self._actions: deque[_Actions] = deque()  # They go back to the start of the oldest episode.
+        # These two are for a copy in another process.
+        self._copied_until: int | None = None
+        self._changed_rows = set(range(num_envs))
 
-    def fit(self, layout: Layout) -> None:
+    def fit_limit_to(self, layout: Layout) -> None:
+        """Large actions allow fewer steps."""
         action_bytes = sum(layout.step[leaf.key].nbytes for leaf in layout.action)
-        self.limit = max(1, min(MAX_STEPS, MAX_BYTES // max(action_bytes, 1)))
+        self._max_steps = max(1, min(MAX_STEPS, MAX_ACTION_BYTES // max(action_bytes, 1)))
 
-    def record(self, actions: Arrays) -> None:
-        if self._episodes[0].start is None:  # a batched env, whose episodes cannot be replayed
+    def add_step(self, actions: Arrays) -> None:
+        """Call this before `add_report`, since the episodes that a step has begun come after its actions."""
+        if self._histories[0].start is None:
             return
-        self._actions.append((self.clock, {key: value[None].copy() for key, value in actions.items()}))
-        self.clock += 1
-        if self.clock % _TRIM_EVERY == 0 or self.limit < _TRIM_EVERY:
+        self._actions.append(_Actions(self._clock, {key: value[None].copy() for key, value in actions.items()}))
+        self._clock += 1
+        if self._clock % _TRIM_EVERY == 0 or self._max_steps < _TRIM_EVERY:
             self._trim()
 
     def _trim(self) -> None:
-        needed = min((e.began for e in self._episodes if self._length(e) <= self.limit), default=self.clock)
-        needed = min(needed, self._reported or needed)
-        while len(self._actions) > 1 and self._actions[1][0] <= needed:
+        """Drop the actions that neither an episode nor the copy still needs."""
+        needed = [history.first_step for history in self._histories if not self._is_too_long(history)]
+        if self._copied_until is not None:
+            needed.append(self._copied_until)
+        oldest_needed = min(needed, default=self._clock)
+        while len(self._actions) > 1 and self._actions[1].first_step <= oldest_needed:
             self._actions.popleft()
 
-    def _length(self, episode: _Episode) -> int:
-        return self.clock - episode.began + (len(next(iter(episode.earlier.values()))) if episode.earlier else 0)
+    def _is_too_long(self, history: _EnvHistory) -> bool:
+        return history.num_steps(self._clock) > self._max_steps
 
-    def begin(self, index: int, start: tuple[Any, ...]) -> None:
-        episode = self._episodes[index]
-        episode.began, episode.start, episode.earlier = self.clock, start, None
-        self._changed.add(index)
-        if len(episode.operations) > episode.settled:
-            self._settle(episode)
+    def add_report(self, report: EnvReport) -> None:
+        for row, saved in enumerate(report.restored):
+            self._load(row, saved)
+        for row, command in report.commands:
+            self._add_command(row, command)
+        for start in report.started:
+            self._histories[start.row].begin(start, self._clock)
+            self._changed_rows.add(start.row)
 
-    def note(self, index: int, operation: EnvCommand) -> None:
-        episode = self._episodes[index]
-        episode.operations.append((step := self._length(episode), operation))
-        self._changed.add(index)
-        if step > self.limit:
-            self._settle(episode)  # it cannot be replayed, so when things happened no longer matters
-        elif len(episode.operations) - episode.settled > self.limit:
-            del episode.operations[episode.settled]
+    def _add_command(self, row: int, command: EnvCommand) -> None:
+        history = self._histories[row]
+        history.commands.append(TimedCommand(history.num_steps(self._clock), command))
+        self._changed_rows.add(row)
+        if self._is_too_long(history):
+            # The episode cannot be played again, so it no longer matters at which step a command came.
+            history.retire_commands()
+        elif len(history.commands) > self._max_steps:
+            del history.commands[0]
 
-    def _settle(self, episode: _Episode) -> None:
-        """Keep each attribute's last value and the latest calls, to precede the reset."""
-        latest: dict[tuple[str, bool], deque[int]] = defaultdict(lambda: deque(maxlen=MAX_CALLS))
-        for number, (_, operation) in enumerate(episode.operations):
-            numbers = latest[operation.name, operation.sets]
-            if operation.sets:
-                numbers.clear()
-            numbers.append(number)
-        kept = sorted(number for numbers in latest.values() for number in numbers)
-        episode.operations, episode.settled = [(-1, episode.operations[number][1]) for number in kept], len(kept)
+    def _load(self, row: int, saved: SavedEnv) -> None:
+        history = _EnvHistory(self._clock)
+        for timed in commands_of(saved):
+            if timed.step == BEFORE_RESET:
+                history.earlier_commands.append(timed.command)
+            else:
+                history.commands.append(timed)
+        if "lost" not in saved:
+            history.start = EpisodeStart(row, saved["seed"], saved["episodes"], saved["origin"], saved.get("options"))
+            history.restored_actions = saved["actions"]
+        self._histories[row] = history
+        self._changed_rows.add(row)
 
-    def _since(self, clock: int) -> tuple[int, Arrays]:
-        """The recorded actions from about then on, and the clock at their start."""
-        runs = []
+    def saved_envs(self, layout: Layout, arrays: Arrays) -> list[SavedEnv]:
+        """`arrays` has the envs' `outcome_keys` as they are now. The caller adds `attrs` and `epoch`."""
+        actions = self._actions_since(0)
+        return [self._saved_env(row, actions, layout, arrays) for row in range(len(self._histories))]
+
+    def _saved_env(self, row: int, actions: _Actions, layout: Layout, arrays: Arrays) -> SavedEnv:
+        history = self._histories[row]
+        if history.start is None:
+            return {"lost": CANNOT_RESTORE}
+        if self._is_too_long(history):
+            return {"lost": f"its episode had passed the limit of {self._max_steps} steps"}
+
+        own_actions = {}
+        for leaf in layout.action:
+            parts = [history.restored_actions.get(leaf.key, np.zeros((0, *leaf.shape), leaf.env_dtype))]
+            if actions.arrays:
+                parts.append(actions.arrays[leaf.key][history.first_step - actions.first_step :, row])
+            own_actions[leaf.key] = np.concatenate(parts)
+        commands = [TimedCommand(BEFORE_RESET, command) for command in history.earlier_commands] + history.commands
+        return {
+            "seed": history.start.seed,
+            "episodes": history.start.num_resets,
+            "origin": history.start.origin,
+            "options": history.start.options,
+            "steps": history.num_steps(self._clock),
+            "actions": own_actions,
+            "operations": [(step, (command.name, command.args, command.kwargs)) for step, command in commands],
+            "over": bool(arrays[NEEDS_RESET][row]),
+            "outcome": outcome_of(layout, arrays, row),
+        }
+
+    def _actions_since(self, step: int) -> _Actions:
+        """The actions that are kept, from that step or from a little before it."""
+        runs: deque[_Actions] = deque()
         for run in reversed(self._actions):
-            runs.append(run)
-            if run[0] <= clock:
+            runs.appendleft(run)
+            if run.first_step <= step:
                 break
-        runs.reverse()
-        keys = runs[0][1] if runs else {}
-        return runs[0][0] if runs else self.clock, {key: np.concatenate([run[key] for _, run in runs]) for key in keys}
+        if not runs:
+            return _Actions(self._clock, {})
+        arrays = {key: np.concatenate([run.arrays[key] for run in runs]) for key in runs[0].arrays}
+        return _Actions(runs[0].first_step, arrays)
 
-    def entries(self, layout: Layout, arrays: Arrays) -> list[dict[str, Any]]:
-        """What `Group.restore` takes. `arrays` holds `outcome_keys`, which a replay must arrive at."""
-        oldest, actions = self._since(0)
-        entries: list[dict[str, Any]] = []
-        for index, episode in enumerate(self._episodes):
-            operations = [(step, tuple(operation)) for step, operation in episode.operations]
-            if episode.start is None:
-                entries.append({"lost": "a batched env cannot replay one episode"})
-                continue
-            if (steps := self._length(episode)) > self.limit:
-                entries.append({"lost": f"its episode had passed the limit of {self.limit} steps"})
-                continue
-            own = {leaf.key: np.zeros((0, *leaf.shape), leaf.env_dtype) for leaf in layout.action}
-            own |= episode.earlier or {}
-            own |= {k: np.concatenate([own[k], a[episode.began - oldest :, index]]) for k, a in actions.items()}
-            entry = dict(zip(("seed", "episodes", "origin", "options"), episode.start, strict=True))
-            entry |= {
-                "steps": steps,
-                "actions": own,
-                "operations": operations,
-                "over": bool(arrays[NEEDS_RESET][index]),
-            }
-            entries.append(entry | {"outcome": outcome(layout, arrays, index)})
-        return entries
+    def take_changes(self) -> JournalChanges:
+        """Return what has happened since the last call, for `apply_changes` in another process."""
+        copied_until = self._copied_until or 0
+        actions = self._actions_since(copied_until) if self._clock > copied_until else None
+        histories = {row: self._histories[row] for row in self._changed_rows}
+        self._copied_until = self._clock
+        self._changed_rows = set()
+        return JournalChanges(self._clock, self._max_steps, actions, histories)
 
-    def load(self, index: int, entry: Mapping[str, Any], restored: bool) -> None:
-        """Go on from an entry. If its env began a new episode instead, `begin` is to follow."""
-        episode = self._episodes[index] = _Episode(self.clock)
-        changes = [(-1, (name, (value,))) for name, value in entry["attrs"].items()]
-        episode.operations = [(step, EnvCommand(*operation)) for step, operation in entry.get("operations", changes)]
-        episode.settled = sum(step < 0 for step, _ in episode.operations)
-        self._changed.add(index)
-        if restored:
-            episode.start = entry["seed"], entry["episodes"], entry["origin"], entry.get("options")
-            episode.earlier = entry["actions"]
-
-    def changes(self) -> tuple[Any, ...]:
-        """What a copy in another process lacks, for its `update`."""
-        actions = self._since(self._reported) if self.clock > self._reported else None
-        changed = {index: _fields(self._episodes[index]) for index in self._changed}
-        self._reported, self._changed = self.clock, set()
-        return self.clock, self.limit, actions, changed
-
-    def update(self, clock: int, limit: int, actions: Any, changed: Mapping[int, Sequence[Any]]) -> None:
-        self.clock, self.limit = clock, limit
-        self._actions += [actions] if actions else []
-        for index, fields in changed.items():
-            self._episodes[index] = _Episode(*fields)
+    def apply_changes(self, changes: JournalChanges) -> None:
+        self._clock = changes.clock
+        self._max_steps = changes.max_steps
+        if changes.actions is not None:
+            self._actions.append(changes.actions)
+        for row, history in changes.histories.items():
+            self._histories[row] = history
         self._trim()
-
-
-def _fields(episode: _Episode) -> tuple[Any, ...]:
-    return episode.began, episode.start, episode.earlier, episode.operations, episode.settled
-
-
-def outcome_keys(layout: Layout) -> list[Any]:
-    return [*(leaf.key for leaf in layout.observation), RETURNS, NEEDS_RESET]

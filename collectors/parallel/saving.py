@@ -1,60 +1,80 @@
-"""The envs' part of a `state_dict`."""
+"""The envs' part of a `state_dict`, for a collector and for a `VectorEnv`."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...common.serializable import from_serializable, to_serializable
 from ...specs import EnvSpecs, SpecMismatchError
 from ...specs.differences import describe_differences
+from ..env_groups.saved_envs import ExtraState, SavedEnv, SavedEnvs
 from ..env_groups.shard import Seeding
-from .env_workers import EnvWorkers, warn_of_lost
+from .env_workers import warn_of_lost_envs
+from .interfaces import ParallelEnvs
 
 
-def envs_state(envs: EnvWorkers, extra_states: Sequence[Any] = ()) -> dict[str, Any]:
+def save_envs(envs: ParallelEnvs, own_extra_states: Sequence[ExtraState] = ()) -> dict[str, Any]:
+    """`own_extra_states` are those of a rollout in this process. Workers add theirs."""
     saved = envs.save()
-    saved["extra_states"] = [*saved.get("extra_states", ()), *extra_states]
-    state = {name: to_serializable(part) for name, part in saved.items() if name != "envs"}
-    return {"specs": envs.specs.to_dict(), "seed": envs.seed, "envs": list(map(_plain_entry, saved["envs"])), **state}
+    extra_states = [tuple(extra) for extra in (*saved.extra_states, *own_extra_states)]
+    return {
+        "specs": envs.workers.specs.to_dict(),
+        "seed": envs.workers.starting_points.seed,
+        "envs": [_serializable_env(env) for env in saved.envs],
+        "streams": to_serializable(saved.rngs),
+        "extra_states": to_serializable(extra_states),
+    }
 
 
-def _plain_entry(entry: dict[str, Any]) -> dict[str, Any]:
-    """If part of it is not plain, the rest is kept and the reason given."""
+def _serializable_env(saved: SavedEnv) -> Any:
+    """An env that was given an object which only pickle could store is saved as lost, with its other attributes."""
     try:
-        return dict(to_serializable(entry))
+        return to_serializable(saved)
     except TypeError as error:
-        attrs, dropped = {}, []
-        for name, value in entry["attrs"].items():
-            try:
-                attrs[name] = to_serializable(value)
-            except TypeError:
-                dropped.append(name)
         reason = f"it was given a value that cannot be saved ({error})"
-        reason += f"; set {', '.join(dropped)} again" if dropped else ""
-        return {"lost": reason, "attrs": attrs, "epoch": entry["epoch"]}
+
+    attrs = {}
+    dropped_names = []
+    for name, value in saved["attrs"].items():
+        try:
+            attrs[name] = to_serializable(value)
+        except TypeError:
+            dropped_names.append(name)
+    if dropped_names:
+        reason += f"; set {', '.join(dropped_names)} again"
+    return SavedEnv(lost=reason, attrs=attrs, epoch=saved["epoch"])
 
 
-def check_state(envs: EnvWorkers, state: Mapping[str, Any]) -> None:
-    envs.wait(reset=True)
-    if len(state["envs"]) != len(envs.share):
-        raise ValueError(f"the state is of {len(state['envs'])} envs, but num_envs is {len(envs.share)}")
-    if (saved := EnvSpecs.from_dict(state["specs"])) != envs.specs:
-        raise SpecMismatchError(
-            f"the state is of another env. Saved against live:\n{describe_differences(saved, envs.specs)}"
-        )
+def check_state_fits(envs: ParallelEnvs, state: Mapping[str, Any]) -> None:
+    workers = envs.workers
+    workers.wait_until_bound()
+    if len(state["envs"]) != len(workers.all_envs):
+        raise ValueError(f"the state is of {len(state['envs'])} envs, but num_envs is {len(workers.all_envs)}")
+    saved_specs = EnvSpecs.from_dict(state["specs"])
+    if saved_specs != workers.specs:
+        differences = describe_differences(saved_specs, workers.specs)
+        raise SpecMismatchError(f"the state is of another env. Saved against live:\n{differences}")
 
 
-def load_envs(envs: EnvWorkers, state: Mapping[str, Any], frames: int = 0) -> tuple[list[int], list[Any]]:
-    """Return the envs that began new episodes, on seeds that differ from all so far, and the rollouts' extra states."""
-    saved = {name: from_serializable(state.get(name, [])) for name in ("envs", "streams", "extra_states")}
-    epoch = max(entry["epoch"] for entry in saved["envs"]) + frames + 1
-    lost, fitted = envs.restore(saved, Seeding(state["seed"], epoch))
-    warn_of_lost(lost)
-    if not fitted:
-        extra = ", as may a rollout's extra state" * bool(saved["extra_states"])
-        warnings.warn(
-            f"the state is of other workers or inference, so random streams start afresh{extra}", stacklevel=3
-        )
-    return sorted(lost), saved["extra_states"]
+class LoadedEnvs(NamedTuple):
+    lost_envs: list[int]  # Those that have begun new episodes.
+    extra_states: list[ExtraState]
+
+
+def load_envs(envs: ParallelEnvs, state: Mapping[str, Any], frames: int = 0) -> LoadedEnvs:
+    """Restore the envs, and warn of whatever could not be restored."""
+    extra_states = [ExtraState(*fields) for fields in from_serializable(state.get("extra_states", []))]
+    saved = SavedEnvs(from_serializable(state["envs"]), from_serializable(state.get("streams", [])), extra_states)
+    # With the frames in it, a lost env's new seed differs from that of any earlier resume of the same run.
+    restart_count = max(env["epoch"] for env in saved.envs) + frames + 1
+    restored = envs.restore(saved, Seeding(state["seed"], restart_count))
+
+    warn_of_lost_envs(restored.lost)
+    if not restored.rngs_fit:
+        message = "the state is of other workers or inference, so random streams start afresh"
+        if extra_states:
+            message += ", as may a rollout's extra state"
+        warnings.warn(message, stacklevel=4)
+    return LoadedEnvs(sorted(restored.lost), extra_states)

@@ -1,108 +1,115 @@
-"""Where workers run. A worker builds one object, and calls its methods as messages ask."""
+"""What a worker is, and how it is asked.
+
+A worker builds one object, its host, and then calls that object's methods as requests arrive. A `Backend` decides where
+that happens: in the caller's own process, in worker processes, or on Ray.
+"""
 
 from __future__ import annotations
 
 import pickle
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import cloudpickle
 
 from ...common.errors import WorkerError
-from .heartbeat import Heartbeat
+from .heartbeat import Heartbeat, Place
 from .shared_memory import Arena
 
-Message = tuple[Any, ...] | None  # a method's name and its arguments; None is `step()`, and travels as one byte
+Arguments = ParamSpec("Arguments")
+Reply = TypeVar("Reply")
 
 
 class WorkerContext(NamedTuple):
-    """What a worker gives the object that it builds."""
+    """What a worker gives to its host."""
 
-    progress: Heartbeat
-    arena: int | None = None  # the descriptor of the memory that it shares with the caller
+    heartbeat: Heartbeat
+    arena_descriptor: int | None = None  # Of the memory that it shares with the caller, if there is any.
 
 
-Builder = Callable[[WorkerContext], Any]
+# It is called in the worker, and returns the host, which must have a `close` method.
+HostBuilder = Callable[[WorkerContext], Any]
+
+
+class Request(NamedTuple, Generic[Reply]):
+    """A call of one of the host's methods. Make one with `request`."""
+
+    method: str
+    args: tuple[Any, ...] = ()
+
+    def run_on(self, host: Any) -> Reply:
+        reply: Reply = getattr(host, self.method)(*self.args)
+        return reply
+
+
+def request(
+    method: Callable[Concatenate[Any, Arguments], Reply], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Request[Reply]:
+    """For example `request(EnvWorker.reseed, seeding)`. A type checker sees the arguments, and the reply's type."""
+    assert not kwargs
+    return Request(method.__name__, args)
+
+
+STEP: Request[Any] = Request("step")  # This one is so common that it travels as a single byte.
+CLOSE: Request[None] = Request("close")
 
 
 class Failure(NamedTuple):
-    """In place of a reply: the method raised."""
+    """Comes in place of a reply, if the host's method has raised.
 
-    error: Any
+    Attributes:
+        partial_reply: What the host had done before that, if it is of any use.
+        retry: Set by the `Pool`: a replacement should restore the worker's state, and do the same work again.
+    """
+
+    error: BaseException
+    partial_reply: Any = None
+    retry: bool = False
 
 
 class Lost(NamedTuple):
-    """In place of a reply: the worker died, or took too long."""
+    """Comes in place of a reply, if the worker has died or has taken too long."""
 
     cause: str
-    place: tuple[int, int, int] | None  # its last progress, where that can be known
+    place: Place | None  # None where the caller cannot see the worker's heartbeat.
     died: bool
 
 
 class Backend(Protocol):
-    """Workers are known by their slots, which outlast them."""
+    """Runs workers. Each is known by its index, which passes on to its replacement."""
 
-    arena: Arena | None
+    @property
+    def arena(self) -> Arena | None:
+        """The memory that the workers share with the caller, if they can."""
 
-    def start(self, slot: int, builder: Builder) -> None:
-        """Put a new worker in the slot, in place of any that is there, and do not wait for it."""
+    def start(self, worker_index: int, builder: HostBuilder) -> None:
+        """Start a worker, in place of any that has this index, and do not wait for it."""
 
-    def submit(self, slot: int, message: Message) -> None: ...
+    def submit(self, worker_index: int, request: Request[Any]) -> None:
+        """Send a request to a worker that has answered all earlier ones."""
 
-    def results(self, slots: Collection[int]) -> Iterator[tuple[int, Any]]:
-        """Yield each slot's reply, `Failure` or `Lost` as it comes."""
+    def results(self, worker_indices: Collection[int]) -> Iterator[tuple[int, Any]]:
+        """Yield each worker's index with its reply, `Failure` or `Lost`, as they come."""
 
-    def cancel(self) -> list[int]:
-        """Drop every unanswered message. Return the slots whose workers could not be brought to rest."""
-
-    def close(self, seconds: float) -> None:
-        """Give idle workers this long to close their objects, and end them all."""
-
-
-class InProcessBackend:
-    """Objects in the caller's own process. Each works when its reply is asked for."""
-
-    arena: Arena | None = None
-
-    def __init__(self, progress: Heartbeat | None = None) -> None:
-        self.progress = progress or Heartbeat()
-        self.objects: dict[int, Any] = {}
-        self._messages: dict[int, Message] = {}
-
-    def start(self, slot: int, builder: Builder) -> None:
-        if slot in self.objects:
-            self.objects[slot].close()
-        self.objects[slot] = builder(WorkerContext(self.progress))
-
-    def submit(self, slot: int, message: Message) -> None:
-        self._messages[slot] = message
-
-    def results(self, slots: Collection[int]) -> Iterator[tuple[int, Any]]:
-        for slot in slots:
-            method, *args = self._messages.pop(slot) or ("step",)
-            try:
-                reply = getattr(self.objects[slot], method)(*args)
-            except Exception as error:
-                reply = Failure(error)
-            yield slot, reply
+    def broadcast(self, value: Any) -> Any:
+        """Return what to send, as the last argument of a request, for a large value that all workers are to get."""
 
     def cancel(self) -> list[int]:
-        self._messages.clear()
-        return []
+        """Drop every unanswered request. Return the workers that could not be brought to rest."""
 
     def close(self, seconds: float) -> None:
-        while self.objects:
-            self.objects.popitem()[1].close()
+        """Give idle workers this long to close their hosts, and then end them all."""
 
 
-def portable(error: BaseException) -> Failure:
-    """The error itself if it survives pickling, with its traceback as a note unless its message says it all."""
+def portable_failure(error: BaseException) -> Failure:
+    """A failure that can be sent to the caller. It holds the error itself, if that survives pickling."""
     trace = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(cloudpickle.dumps(error))
     except Exception:
         error = RuntimeError(f"{type(error).__name__}: {error}")
+    # A traceback does not survive pickling. A `WorkerError` has it in its message already.
     if not isinstance(error, WorkerError):
         error.add_note(f"In a worker:\n{trace}")
     return Failure(error)

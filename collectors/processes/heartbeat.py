@@ -1,33 +1,68 @@
-"""What a worker is doing, where the caller can see it even after the worker has died."""
+"""What a worker is doing, kept in shared memory so that the caller can see it even after the worker has died.
+
+That is how an error names the env after a SIGKILL, and how a timeout applies to one call and not to a whole batch.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import ctypes
+from typing import NamedTuple
 
-# The worker writes the first five. CALL is a number of the hosted object's choosing, and ITEM says which of its parts
-# is being called. ROUND tells one time that it gets there from another. The caller writes the last two.
-PID, CALL, ITEM, ROUND, TICK, CANCEL, IGNORE_SIGTERM = range(7)
-SIZE = 64  # a cache line, so that workers do not slow each other
-RUNNING = 16  # a call below this is part of starting up
+FIRST_RUNNING_PHASE = 16  # Phases below this are part of starting up, and have the longer timeout.
 
 
 class Timeouts(NamedTuple):
-    """Seconds that one call may take."""
+    """The seconds that one call may take."""
 
     step_timeout: float = 300.0
     startup_timeout: float = 600.0
 
 
-class Heartbeat:
-    def __init__(self, memory: Any = None) -> None:
-        self.slots = memoryview(bytearray(SIZE) if memory is None else memory).cast("q")
+class Place(NamedTuple):
+    """Where a worker is in its work. The fields are those of `Heartbeat`."""
 
-    def begin(self, call: int, item: int = 0) -> None:
-        slots = self.slots
-        slots[ITEM] = item
-        slots[CALL] = call
-        slots[TICK] += 1
+    phase: int
+    item: int
+    steps: int
+
+
+class Heartbeat(ctypes.Structure):
+    """`Heartbeat()` is in ordinary memory, and `Heartbeat.from_buffer` in shared memory.
+
+    Attributes that the worker writes:
+        pid: Its process id, once it runs.
+        phase: What kind of call is under way, as a number that the hosted object chooses.
+        item: Which of that object's parts is being called, such as an env.
+        steps: How many steps of a batch it has taken.
+        beats: How many calls have begun.
+
+    Attributes that the caller writes:
+        cancel: The worker should give up its request.
+        ignore_sigterm: The caller handles SIGTERM, and will still need the worker afterwards.
+    """
+
+    _fields_ = [
+        (name, ctypes.c_int64) for name in ("pid", "phase", "item", "steps", "beats", "cancel", "ignore_sigterm")
+    ]
+
+    def begin(self, phase: int, item: int = 0) -> None:
+        """Note that a call begins, which starts the timeout again."""
+        self.item = item
+        self.phase = phase
+        self.beats += 1
+
+    def begin_batch(self) -> None:
+        self.steps = 0
+
+    def end_step(self) -> None:
+        """Count a step of a batch. Raises `KeyboardInterrupt` if the caller has cancelled the batch."""
+        self.steps += 1
+        if self.cancel:
+            raise KeyboardInterrupt
 
     @property
-    def place(self) -> tuple[int, int, int]:
-        return self.slots[CALL], self.slots[ITEM], self.slots[ROUND]
+    def place(self) -> Place:
+        return Place(self.phase, self.item, self.steps)
+
+    def clear(self) -> None:
+        ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))

@@ -1,4 +1,4 @@
-"""A worker process's life: take on the caller's surroundings, then answer its messages."""
+"""A worker process's life: it takes on the caller's surroundings, and then answers requests until it is closed."""
 
 from __future__ import annotations
 
@@ -10,72 +10,101 @@ import pickle
 import signal
 import socket
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...common.internals import run_exit_handlers
-from .backend import WorkerContext, portable
+from .backend import CLOSE, STEP, Request, WorkerContext, portable_failure
 from .channel import Channel
-from .heartbeat import IGNORE_SIGTERM, PID, Heartbeat
+from .heartbeat import Heartbeat
 from .shared_memory import Region
 from .system import yield_on_waking
 
 
-@dataclass(frozen=True)
-class Launch:
-    """Read from shared memory, so that the caller need not wait for a worker to take it."""
+class Surroundings(NamedTuple):
+    """Those of the caller, which may have changed since the fork server started."""
 
     path: list[str]
     argv: list[str]
     folder: str
     environ: dict[str, str]
-    builder: bytes  # which can be unpickled only in those surroundings
-    progress: Region
-    spin: bool
+
+    def adopt(self) -> None:
+        sys.path[:] = self.path
+        sys.argv[:] = self.argv
+        importlib.invalidate_caches()
+        os.chdir(self.folder)
+        os.environ.clear()
+        os.environ.update(self.environ)
 
 
-def serve(connection: socket.socket, arena: int, where: Region) -> None:
-    launch: Launch = pickle.loads(where.map(arena))
-    sys.path[:], sys.argv[:] = launch.path, launch.argv
-    importlib.invalidate_caches()
-    os.chdir(launch.folder)
-    os.environ.clear()
-    os.environ.update(launch.environ)
-    progress = Heartbeat(launch.progress.map(arena))
-    progress.slots[PID] = os.getpid()
-    _leave_signals_to_the_caller(progress)
+class Launch(NamedTuple):
+    """All that a new worker needs. It reads this from shared memory, so the caller need not wait to hand it over.
+
+    Attributes:
+        pickled_builder: The `HostBuilder`, which can be unpickled only in the caller's surroundings.
+        spins: Whether the worker has a core to itself, and so should poll for the next step.
+    """
+
+    surroundings: Surroundings
+    pickled_builder: bytes
+    heartbeat: Region
+    spins: bool
+
+
+def serve(connection: socket.socket, arena_descriptor: int, launch_region: Region) -> None:
+    launch: Launch = pickle.loads(launch_region.map(arena_descriptor))
+    launch.surroundings.adopt()
+    heartbeat = Heartbeat.from_buffer(launch.heartbeat.map(arena_descriptor))
+    heartbeat.pid = os.getpid()
+    _leave_signals_to_the_caller(heartbeat)
     yield_on_waking()
-    channel, hosted = Channel(connection), None
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            method, *args = channel.receive() or ("step",)
-            if method == "close":
-                break
-            try:
-                hosted = hosted or pickle.loads(launch.builder)(WorkerContext(progress, arena))
-                reply = getattr(hosted, method)(*args)
-            except (Exception, KeyboardInterrupt) as error:
-                reply = portable(error)
-            try:
-                channel.send(reply)
-            except (pickle.PickleError, TypeError) as error:
-                channel.send(portable(error))
-            if launch.spin and method == "step":
-                channel.spin()
-    if hosted is not None:
-        hosted.close()
-    del hosted
-    gc.collect()  # so that files which the user's code left open are flushed
+
+    _answer_requests(Channel(connection), launch, WorkerContext(heartbeat, arena_descriptor))
+
+    # The process ends without the interpreter's own clean-up. This flushes files that the user's code left open.
+    gc.collect()
     run_exit_handlers()
 
 
-def _leave_signals_to_the_caller(progress: Heartbeat) -> None:
-    """Schedulers signal every process, and a caller that handles the signal still needs its workers, to save."""
+def _answer_requests(channel: Channel, launch: Launch, context: WorkerContext) -> None:
+    host = None
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            message = channel.receive()
+            request = STEP if message is None else Request(*message)
+            if request.method == CLOSE.method:
+                break
+            try:
+                # The host is built at the first request, so that an error in building it has a reply to go in.
+                if host is None:
+                    host = pickle.loads(launch.pickled_builder)(context)
+                reply = request.run_on(host)
+            except (Exception, KeyboardInterrupt) as error:
+                reply = portable_failure(error)
+            _send_reply(channel, reply)
+            if launch.spins and request.method == STEP.method:
+                channel.spin()
+    if host is not None:
+        host.close()
 
-    def terminate(number: int, _: Any) -> None:
-        if not progress.slots[IGNORE_SIGTERM] or os.getpid() != progress.slots[PID]:
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
 
-    signal.signal(signal.SIGTERM, terminate)
-    signal.signal(signal.SIGINT, lambda *_: None)  # not SIG_IGN, which the worker's own children would inherit
+def _send_reply(channel: Channel, reply: Any) -> None:
+    try:
+        channel.send(reply)
+    except (pickle.PickleError, TypeError) as error:
+        channel.send(portable_failure(error))
+
+
+def _leave_signals_to_the_caller(heartbeat: Heartbeat) -> None:
+    """A scheduler signals every process of a job. A caller that handles the signal still needs its workers, to save."""
+
+    def on_sigterm(number: int, _: object) -> None:
+        # A process that an env has forked inherits this handler, but is no worker.
+        if heartbeat.ignore_sigterm and os.getpid() == heartbeat.pid:
+            return
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    # With SIG_IGN, the programs that an env starts would ignore Ctrl-C too.
+    signal.signal(signal.SIGINT, lambda *_: None)

@@ -1,1 +1,1 @@
-"""Ray actors in the place of worker processes."""
+"""Runs the collector's workers as Ray actors. Start at `ray_collector.py`."""

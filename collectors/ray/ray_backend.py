@@ -1,4 +1,4 @@
-"""Ray actors as a back end."""
+"""The `Backend` whose workers are Ray actors."""
 
 from __future__ import annotations
 
@@ -6,140 +6,175 @@ import contextlib
 import os
 import pickle
 import sys
-import tempfile
-from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 import cloudpickle
 
-from ...common.opponents import COPIES_VARIABLE, copy_of
-from ..processes.backend import Builder, Lost, Message, WorkerContext, portable
+from ..processes.backend import CLOSE, HostBuilder, Lost, Request, WorkerContext, portable_failure
 from ..processes.heartbeat import Heartbeat
-from ..processes.pool import ABORT_TIME
+from ..processes.pool import ABORT_SECONDS
+from .checkpoint_copies import CheckpointCopies, CheckpointFiles, CheckpointSender
 from .cluster import connected, import_ray
 
+_CANCEL_SECONDS = 1.0
 
-class Remote:
-    """What runs in an actor."""
 
-    def build(self, path: list[str], environ: dict[str, str], builder: bytes) -> None:
-        sys.path += [entry for entry in path if entry not in sys.path]  # for nodes that share its disk
+class ActorResources(NamedTuple):
+    """What each actor declares to Ray."""
+
+    cpus: int
+    gpus: float
+
+
+class Actor:
+    """What runs in an actor. `path` and `environ` are the caller's, and the host is built at the first request."""
+
+    def __init__(self, path: list[str], environ: dict[str, str], pickled_builder: bytes) -> None:
+        # This helps on nodes that share the caller's disk.
+        sys.path += [entry for entry in path if entry not in sys.path]
         os.environ.update(environ)
-        self._builder, self._hosted = builder, None
-        self._copies = tempfile.TemporaryDirectory(prefix="rollspec-")
-        os.environ[COPIES_VARIABLE] = self._copies.name
+        self._pickled_builder = pickled_builder
+        self._host: Any = None
+        self._checkpoints = CheckpointCopies()
 
-    def keep(self, name: str, checkpoint: bytes, description: bytes) -> None:
-        (path := copy_of(name)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(checkpoint)
-        (path.parent.parent / "run.json").write_bytes(description)
+    def keep_checkpoint(self, files: CheckpointFiles) -> None:
+        self._checkpoints.add(files)
 
-    def call(self, message: bytes, *shared: Any) -> Any:
-        """Errors are returned, or Ray would change their type."""
+    def answer(self, pickled_request: bytes, *broadcast_args: Any) -> Any:
+        """An error is returned and not raised, since Ray would change its type."""
         try:
-            method, *args = pickle.loads(message)
-            if method == "close":
-                self._copies.cleanup()
-            self._hosted = self._hosted or pickle.loads(self._builder)(WorkerContext(Heartbeat()))
-            return getattr(self._hosted, method)(*args, *shared)
+            request: Request[Any] = pickle.loads(pickled_request)
+            if request.method == CLOSE.method:
+                self._checkpoints.remove_all()
+            if self._host is None:
+                self._host = pickle.loads(self._pickled_builder)(WorkerContext(Heartbeat()))
+            return request._replace(args=request.args + broadcast_args).run_on(self._host)
         except Exception as error:
-            return portable(error)
+            return portable_failure(error)
+
+
+class _Starting(NamedTuple):
+    """An actor that has yet to answer its first request, with what it takes to start it again."""
+
+    builder: HostBuilder
+    dead_nodes_before: int
+    request: Request[Any] | None = None
 
 
 class RayBackend:
-    """A `Backend`. A message may end with a reference into the object store, which the actor gets the value of."""
+    """`env_arguments` are those that the envs are built with, which may name checkpoints to send."""
 
-    arena: Any = None
+    arena = None
 
     def __init__(
-        self, address: str | None, count: int, cpus: int, gpus: float, startup_timeout: float, arguments: Any
+        self,
+        address: str | None,
+        num_actors: int,
+        resources: ActorResources,
+        startup_timeout: float,
+        env_arguments: Any,
     ) -> None:
-        """`arguments` are those that the envs are built with."""
-        self.ray, self._startup_timeout, self._arguments = import_ray(), startup_timeout, arguments
-        self._sent: dict[int, set[tuple[str, float]]] = {}
-        self._options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
+        self._ray = import_ray()
+        self._resources = resources
+        self._startup_timeout = startup_timeout
+        self._env_arguments = env_arguments
         self._connection = contextlib.ExitStack()
-        environ = self._connection.enter_context(connected(address, cpus * count))
-        self._surroundings = [os.path.abspath(entry) for entry in sys.path], environ
+        self._environ = self._connection.enter_context(connected(address, resources.cpus * num_actors))
+        self._path = [os.path.abspath(entry) for entry in sys.path]
+        # These are all by worker index.
         self._actors: dict[int, Any] = {}
-        self._pending: dict[int, Any] = {}
-        self._dead_before: dict[int, int] = {}  # how many nodes were, when each actor was asked for
-        self._starting: dict[int, tuple[Builder, Message]] = {}  # with the first message, until it is answered
+        self._checkpoint_senders: dict[int, CheckpointSender] = {}
+        self._pending_replies: dict[int, Any] = {}
+        self._starting: dict[int, _Starting] = {}
 
-    def start(self, slot: int, builder: Builder) -> None:
-        if slot in self._actors:
-            self.ray.kill(self._actors[slot])
-        self._dead_before[slot] = self._dead_nodes()
-        actor = self._actors[slot] = self.ray.remote(Remote).options(**self._options).remote()
-        actor.build.remote(*self._surroundings, cloudpickle.dumps(builder))
-        self._starting[slot], self._sent[slot] = (builder, None), set()
-
-    def _send_checkpoints(self, slot: int, value: Any) -> None:
-        """An env may be told of a checkpoint by its path, as self-play's is, and the node may not share our disk."""
-        if isinstance(value, Mapping | list | tuple):
-            for item in value.values() if isinstance(value, Mapping) else value:
-                self._send_checkpoints(slot, item)
-        elif isinstance(value, str) and value.endswith(".pt") and os.path.isfile(value):
-            files, version = [Path(value), Path(value).resolve().parent.parent / "run.json"], os.path.getmtime(value)
-            if files[1].is_file() and (value, version) not in self._sent[slot]:
-                self._sent[slot].add((value, version))
-                self._actors[slot].keep.remote(value, *(file.read_bytes() for file in files))
-
-    def submit(self, slot: int, message: Message) -> None:
-        if slot in self._starting:
-            self._starting[slot] = self._starting[slot][0], message
-        message = message or ("step",)
-        if message[0] != "collect":
-            self._send_checkpoints(slot, [message, self._arguments])
-        count = len(message) - isinstance(message[-1], self.ray.ObjectRef)
-        # Pickled here, since arrays that Ray passes arrive read-only.
-        self._pending[slot] = self._actors[slot].call.remote(cloudpickle.dumps(message[:count]), *message[count:])
-
-    def results(self, slots: Collection[int]) -> Iterator[tuple[int, Any]]:
-        while waiting := {self._pending[slot]: slot for slot in slots if slot in self._pending}:
-            timeout = self._startup_timeout if self._starting.keys() & waiting.values() else None
-            ready, others = self.ray.wait(list(waiting), timeout=timeout)
-            slot = waiting[ready[0]] if ready else next(waiting[r] for r in others if waiting[r] in self._starting)
-            try:
-                reply = self.ray.get(ready[0]) if ready else self._late()
-            except self.ray.exceptions.RayError as error:
-                if slot in self._starting and self._met_a_dead_node(slot, error):
-                    builder, message = self._starting[slot]
-                    self.start(slot, builder)
-                    self.submit(slot, message)
-                    continue
-                reply = Lost(str(error), None, died=True)
-            del self._pending[slot]
-            self._starting.pop(slot, None)
-            slots = [other for other in slots if other != slot]
-            yield slot, reply
-
-    def _dead_nodes(self) -> int:
-        return sum(not node["Alive"] for node in self.ray.nodes())
-
-    def _met_a_dead_node(self, slot: int, error: BaseException) -> bool:
-        """Ray may place a replacement on a node that it has yet to find dead. That is no second failure."""
-        return isinstance(error, self.ray.exceptions.ActorDiedError) and self._dead_nodes() > self._dead_before[slot]
-
-    def _late(self) -> Lost:
-        cause = (
-            f"it was not ready after {self._startup_timeout:g} s. Does the cluster have free CPUs and GPUs? If it is "
-            "only slow, raise startup_timeout."
+    def start(self, worker_index: int, builder: HostBuilder) -> None:
+        if worker_index in self._actors:
+            self._ray.kill(self._actors[worker_index])
+        self._starting[worker_index] = _Starting(builder, self._count_dead_nodes())
+        actor_class = self._ray.remote(Actor).options(
+            num_cpus=self._resources.cpus, num_gpus=self._resources.gpus, scheduling_strategy="SPREAD"
         )
-        return Lost(cause, None, died=False)
+        actor = actor_class.remote(self._path, self._environ, cloudpickle.dumps(builder))
+        self._actors[worker_index] = actor
+        self._checkpoint_senders[worker_index] = CheckpointSender(actor.keep_checkpoint.remote)
+
+    def submit(self, worker_index: int, request: Request[Any]) -> None:
+        if worker_index in self._starting:
+            self._starting[worker_index] = self._starting[worker_index]._replace(request=request)
+        self._checkpoint_senders[worker_index].send_those_in([request.args, self._env_arguments])
+
+        # Ray fetches a reference only if it is an argument by itself.
+        broadcast_args: tuple[Any, ...] = ()
+        if request.args and isinstance(request.args[-1], self._ray.ObjectRef):
+            broadcast_args = request.args[-1:]
+            request = request._replace(args=request.args[:-1])
+        # The rest is pickled here, since arrays that Ray passes arrive read-only.
+        actor = self._actors[worker_index]
+        self._pending_replies[worker_index] = actor.answer.remote(cloudpickle.dumps(request), *broadcast_args)
+
+    def broadcast(self, value: Any) -> Any:
+        return self._ray.put(value)
+
+    def results(self, worker_indices: Collection[int]) -> Iterator[tuple[int, Any]]:
+        waiting = [index for index in worker_indices if index in self._pending_replies]
+        while waiting:
+            worker_index, reply = self._next_reply(waiting)
+            if isinstance(reply, self._ray.exceptions.RayError):
+                if self._was_placed_on_a_dead_node(worker_index, reply):
+                    self._start_again(worker_index)
+                    continue
+                reply = Lost(str(reply), None, died=True)
+            waiting.remove(worker_index)
+            del self._pending_replies[worker_index]
+            self._starting.pop(worker_index, None)
+            yield worker_index, reply
+
+    def _next_reply(self, worker_indices: list[int]) -> tuple[int, Any]:
+        """Return the first reply to come, or Ray's error in its place. Only an actor's start has a timeout here."""
+        by_reference = {self._pending_replies[index]: index for index in worker_indices}
+        starting = [index for index in worker_indices if index in self._starting]
+        ready, _ = self._ray.wait(list(by_reference), timeout=self._startup_timeout if starting else None)
+        if not ready:
+            cause = (
+                f"it was not ready after {self._startup_timeout:g} s. Does the cluster have free CPUs and GPUs? If it "
+                "is only slow, raise startup_timeout."
+            )
+            return starting[0], Lost(cause, None, died=False)
+        try:
+            return by_reference[ready[0]], self._ray.get(ready[0])
+        except self._ray.exceptions.RayError as error:
+            return by_reference[ready[0]], error
+
+    def _was_placed_on_a_dead_node(self, worker_index: int, error: Exception) -> bool:
+        """Ray may place a replacement on a node that it has yet to find dead. That is no second failure."""
+        if worker_index not in self._starting or not isinstance(error, self._ray.exceptions.ActorDiedError):
+            return False
+        return self._count_dead_nodes() > self._starting[worker_index].dead_nodes_before
+
+    def _start_again(self, worker_index: int) -> None:
+        starting = self._starting[worker_index]
+        assert starting.request is not None
+        self.start(worker_index, starting.builder)
+        self.submit(worker_index, starting.request)
+
+    def _count_dead_nodes(self) -> int:
+        return sum(not node["Alive"] for node in self._ray.nodes())
 
     def cancel(self) -> list[int]:
-        pending, self._pending = self._pending, {}
-        done = self.ray.wait(list(pending.values()), num_returns=len(pending), timeout=1.0)[0] if pending else []
-        return [slot for slot, reference in pending.items() if reference not in done]
+        pending = self._pending_replies
+        self._pending_replies = {}
+        if not pending:
+            return []
+        done, _ = self._ray.wait(list(pending.values()), num_returns=len(pending), timeout=_CANCEL_SECONDS)
+        return [index for index, reference in pending.items() if reference not in done]
 
     def close(self, seconds: float) -> None:
         with self._connection:
-            if not self.ray.is_initialized():
+            if not self._ray.is_initialized():
                 return
-            if seconds > ABORT_TIME:
-                closing = [actor.call.remote(pickle.dumps(("close",))) for actor in self._actors.values()]
-                self.ray.wait(closing, num_returns=len(closing), timeout=seconds)
+            if seconds > ABORT_SECONDS:
+                closing = [actor.answer.remote(pickle.dumps(CLOSE)) for actor in self._actors.values()]
+                self._ray.wait(closing, num_returns=len(closing), timeout=seconds)
             for actor in self._actors.values():
-                self.ray.kill(actor)
+                self._ray.kill(actor)

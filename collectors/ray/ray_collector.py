@@ -1,7 +1,8 @@
-"""The collector for several machines."""
+"""`RayCollector`: the collector for several machines."""
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 from ...common.arguments import whole_number
 from ...specs.registry import EnvLike
 from ..collector import MultiSyncCollector, Policy
-from ..distributed import RolloutWorkers
-from ..env_groups.shard import EnvShard, Seeding, is_list
-from ..parallel.env_workers import EnvWorkers
-from ..processes.backend import Backend
-from .ray_backend import RayBackend
+from ..env_groups.shard import EnvShard
+from ..parallel.env_arguments import is_env_list
+from ..placement import Cluster
+from ..processes.heartbeat import Timeouts
+from .ray_backend import ActorResources, RayBackend
 
 
 class RayCollector(MultiSyncCollector):
@@ -33,9 +34,6 @@ class RayCollector(MultiSyncCollector):
             `num_envs` is by default one for each worker; `device` is where the batch is put.
     """
 
-    _placement: tuple[str | None, int, float]
-    _num_actors: int
-
     def __init__(
         self,
         env: EnvLike | Sequence[EnvLike],
@@ -49,36 +47,24 @@ class RayCollector(MultiSyncCollector):
     ) -> None:
         if not isinstance(gpus_per_actor, numbers.Real) or not gpus_per_actor >= 0:
             raise ValueError(f"gpus_per_actor must be a number of at least 0, not {gpus_per_actor!r}")
-        actors = self._num_actors = whole_number("num_actors", num_actors, 1)
-        cpus = whole_number("cpus_per_actor", cpus_per_actor, 1)
-        self._placement = address, cpus, gpus_per_actor
+        num_actors = whole_number("num_actors", num_actors, 1)
+        resources = ActorResources(whole_number("cpus_per_actor", cpus_per_actor, 1), gpus_per_actor)
         if options.get("num_workers") is None:
-            options["num_workers"] = cpus
-        if options.get("num_envs") is None and not is_list(env):
-            options["num_envs"] = actors * max(whole_number("num_workers", options["num_workers"], 0), 1)
+            options["num_workers"] = resources.cpus
+        if options.get("num_envs") is None and not is_env_list(env):
+            workers_each = whole_number("num_workers", options["num_workers"], 0)
+            options["num_envs"] = num_actors * max(workers_each, 1)
+
+        device = "cuda" if gpus_per_actor else "cpu"
+        self._actors: Cluster = Cluster(num_actors, device, functools.partial(_open_backend, address, resources))
         super().__init__(env, policy, **options)
 
-    def _policy_device(self) -> str:
-        return "cuda" if self._placement[2] else "cpu"
-
-    def _open_envs(self, share: EnvShard) -> EnvWorkers:
-        """Whatever fails in an actor, the whole actor is replaced."""
-        workers = self._plan.workers
-        plan = self._plan._replace(workers=workers._replace(max_restarts=0), overlap=False)
-        actors = workers._replace(number=self._num_actors)
-        return _RolloutActors(self._placement, share, actors, Seeding(self.seed), self._registry, plan)
-
-
-class _RolloutActors(RolloutWorkers):
-    def __init__(self, placement: tuple[str | None, int, float], *args: Any) -> None:
-        self._placement = placement
-        super().__init__(*args)
-
-    def _backend(self) -> Backend:
-        address, cpus, gpus = self._placement
-        timeout, arguments = self.workers.timeouts.startup_timeout, [s.recipe.kwargs for s in self.share.sources]
-        self._actors = RayBackend(address, len(self.shares), cpus, gpus, timeout, arguments)
+    def _cluster(self) -> Cluster:
         return self._actors
 
-    def _broadcast(self, weights: Any) -> Any:
-        return self._actors.ray.put(weights)
+
+def _open_backend(
+    address: str | None, resources: ActorResources, all_envs: EnvShard, num_actors: int, timeouts: Timeouts
+) -> RayBackend:
+    env_arguments = [source.recipe.kwargs for source in all_envs.distinct_sources]
+    return RayBackend(address, num_actors, resources, timeouts.startup_timeout, env_arguments)

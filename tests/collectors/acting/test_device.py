@@ -25,17 +25,16 @@ ENVS = [
 
 @pytest.mark.filterwarnings("ignore:replacing a worker")
 @pytest.mark.parametrize("env", ENVS)
-def test_staging_gives_the_batch_that_the_cpu_path_does(env):
+def test_staging_gives_the_batch_that_the_cpu_path_does(env, monkeypatch):
     options = {
         "policy_factory": partial(actor_critic, recurrent="gru"),
         "num_workers": 2,
         "inference": "central",
         "max_restarts": 9,
     }
-    with make(env, **options) as collector:
-        rollout, envs = collector._ready(), collector._envs
-        rollout._lanes[0]._staging = DeviceStaging(envs.layout, envs.arrays, torch.device("cpu"))
-        assert_same(take(collector, 2), collect(env, batches=2, **options))
+    expected = collect(env, batches=2, **options)
+    monkeypatch.setattr("rollspec.collectors.rollouts.env_slice.staging_for", DeviceStaging)
+    assert_same(collect(env, batches=2, **options), expected)
 
 
 ON_A_STAND_IN = """

@@ -23,7 +23,7 @@ from torchrl.envs import ExplorationType
 from toy_envs import Counter
 
 from rollspec.collectors.batches.layout import Layout
-from rollspec.collectors.inference.direct import direct_call
+from rollspec.collectors.inference.direct import direct_policy_fn
 from rollspec.policies import actor_critic
 from rollspec.specs import SpecRegistry
 
@@ -142,9 +142,9 @@ def test_a_probabilistic_actor_gives_the_same_bits_by_either_route(mode, env, bu
     policy = build()
     batch = collect(env, policy, **mode)
     layout = Layout(SpecRegistry().get(env))
-    assert (direct_call(policy, layout) is not None) == direct
+    assert (direct_policy_fn(policy, layout) is not None) == direct
     policy.register_forward_hook(lambda *_: None)
-    assert direct_call(policy, layout) is None
+    assert direct_policy_fn(policy, layout) is None
     assert_same(batch, collect(env, policy, **mode))
 
 

@@ -145,11 +145,10 @@ def test_a_value_that_cannot_be_stored_is_named():
 def test_an_endless_episode_keeps_memory_bounded_and_is_not_replayed(monkeypatch):
     monkeypatch.setattr(journal, "MAX_STEPS", 600)
     with make([partial(toy_envs.Walk, 10**9), toy_envs.Walk], steps=500, num_workers=0) as collector:
-        kept = collector._envs._journals[0]
         take(collector)
         collector.load_state_dict(collector.state_dict())
         take(collector, 6)
-        assert len(kept._actions) <= 512
+        assert len(collector._envs._step_arrays._journals[0]._actions) <= 512
         with pytest.warns(UserWarning, match=r"envs \[0\].*limit of 600 steps"):
             collector.load_state_dict(collector.state_dict())
 

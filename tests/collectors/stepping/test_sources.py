@@ -11,7 +11,7 @@ from torchrl import envs as rl
 from torchrl.modules import LSTMModule
 
 from rollspec.collectors import EnvError, evaluate
-from rollspec.collectors.collector import PRELOADS
+from rollspec.collectors.parallel.worker_options import TORCHRL_PRELOAD
 from rollspec.collectors.processes.fork_server import ForkServer
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
@@ -158,7 +158,7 @@ def test_a_torchrl_env_keeps_its_keys_transforms_and_encoding(mode):
 def warm_torchrl(monkeypatch):
     """Fork even central mode's workers with TorchRL imported. The test above has each import it for itself."""
     acquire = ForkServer.acquire
-    monkeypatch.setattr(ForkServer, "acquire", lambda _, environ: acquire(PRELOADS[False], environ))
+    monkeypatch.setattr(ForkServer, "acquire", lambda _, environ: acquire(TORCHRL_PRELOAD, environ))
 
 
 def test_a_native_torchrl_env_takes_random_actions(mode, warm_torchrl):

@@ -1,0 +1,79 @@
+"""One ordinary env, with a note of how its current episode began."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...common.seeds import SeedPurpose, derive_seed
+from ...specs import EnvSource
+from ...specs.live_envs import check_reset
+from .env_generators import EnvGenerators
+from .shard import BuiltEnv
+
+
+class SeededEnv:
+    """`SerialEnvGroup` has one for each env.
+
+    Attributes:
+        seed: The last seed that it was given.
+        num_resets: Those since then.
+        origin: What the current episode began from: its seed, or else the state of the env's generators.
+    """
+
+    def __init__(self, source: EnvSource, built: BuiltEnv, seed: int) -> None:
+        self.source = source
+        self.env = built.env
+        self.adapter = built.adapter
+        self.seed = seed
+        self.num_resets = 0
+        self.origin: int | dict[str, Any] = seed
+        self._generators: EnvGenerators | None = None
+
+    @property
+    def episode_seed(self) -> int | None:
+        return self.origin if isinstance(self.origin, int) else None
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Mapping[str, Any]]:
+        """Begin the next episode."""
+        if seed is not None:
+            self.seed = seed
+            self.num_resets = 0
+        else:
+            self.num_resets += 1
+            if self.source.recipe.seed_each_episode:
+                seed = derive_seed(self.seed, SeedPurpose.EPISODE, self.num_resets)
+        return self._reset(seed, options)
+
+    def reset_as_before(
+        self, origin: int | dict[str, Any], num_resets: int, options: dict[str, Any] | None
+    ) -> tuple[Any, Mapping[str, Any]]:
+        """Begin a saved episode again."""
+        self.num_resets = num_resets
+        if isinstance(origin, int):
+            return self._reset(origin, options)
+        self.generators.set_state(origin)
+        return self._reset(None, options)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Mapping[str, Any]]:
+        keywords: dict[str, Any] = {}
+        if options is not None:
+            keywords["options"] = options
+        if seed is None:
+            self.origin = self.generators.get_state()
+        else:
+            self.origin = seed
+            keywords["seed"] = seed
+        return check_reset(self.adapter.reset(**keywords))
+
+    @property
+    def generators(self) -> EnvGenerators:
+        if self._generators is None:
+            # A gymnasium env that has never been reset makes its generator when this is first read.
+            getattr(self.env, "np_random", None)
+            self._generators = EnvGenerators(self.env)
+        return self._generators
+
+    def find_generators(self) -> None:
+        """Call this after the first reset, which is where many envs make theirs."""
+        self._generators = EnvGenerators(self.env)

@@ -1,0 +1,181 @@
+"""Writes what a group's envs return into the step's arrays, checks it, and keeps the episodes' totals."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...specs.env_specs import leaves_of
+from ...specs.errors import BadDataError
+from ...specs.leaves import MASK, Array, Leaf
+from ..batches.layout import IS_INIT, NEEDS_RESET, RETURNS, REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
+from ..batches.masks import MaskWriter
+from ..batches.observations import as_numbers, not_finite_error, observation_writer
+from ..batches.segment import FinishedEpisode
+from ..processes.heartbeat import Heartbeat
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class StepWriter:
+    """After a step, `("next", key)` holds its true result, and `key` holds what the policy is to act on now.
+
+    The two differ for an env that has been reset.
+
+    Args:
+        arrays: The group's rows of `layout.step`.
+        leaves: Those of the observation to write. The others stay on a device.
+        start_index: Of the group's first env.
+        heartbeat: In which to note the env that a failed check is about.
+
+    Attributes:
+        write_current, write_next: Check one env's observation, and write it to its row, at the root or under `next`.
+        rewards: `[envs, components]`, for the group to fill at each step.
+        reward_scalars: The same as a memoryview, if there is one component. That is the quickest to write a number to.
+    """
+
+    def __init__(
+        self, layout: Layout, arrays: Arrays, leaves: Sequence[Leaf], start_index: int, heartbeat: Heartbeat
+    ) -> None:
+        self.layout = layout
+        self.arrays = arrays
+        self.leaves = leaves
+        self._start_index = start_index
+        self._heartbeat = heartbeat
+
+        self.masks = MaskWriter(layout, arrays)
+        self.write_current = observation_writer(leaves, [arrays[leaf.key] for leaf in leaves])
+        self.write_next = observation_writer(leaves, [arrays["next", *leaf.key] for leaf in leaves])
+        observed_keys = [leaf.key for leaf in leaves]
+        if self.masks.has_mask:
+            observed_keys.append(MASK)
+        self._current_and_next = [(arrays[key], arrays["next", *key]) for key in observed_keys]
+        float_leaves = [leaf for leaf in leaves if leaf.dtype.kind == "f"]
+        self._current_floats = [(leaf, arrays[leaf.key]) for leaf in float_leaves]
+        self._next_floats = [(leaf, arrays["next", *leaf.key]) for leaf in float_leaves]
+
+        self.rewards = arrays[REWARDS]
+        self.reward_scalars: Any = self.rewards[:, 0].data if self.rewards.shape[1] == 1 else None
+        self._returns = arrays[RETURNS]
+        self._reward_copies, self._returned_columns = _split_rewards(layout, arrays)
+
+        self._terminated = arrays[TERMINATED][:, 0]
+        self._truncated = arrays[TRUNCATED][:, 0]
+        self._is_init = arrays[IS_INIT][:, 0]
+        self._needs_reset = arrays[NEEDS_RESET]
+        self._steps_taken = 0
+        self._episode_starts = [0] * len(self.rewards)  # The value of `_steps_taken` at each env's last reset.
+
+    def rows_needing_reset(self) -> list[int]:
+        (rows,) = self._needs_reset.nonzero()
+        return list(rows.tolist())
+
+    def write_any_reward(self, row: int, result: Any) -> Sequence[Any]:
+        """Check the form of what one env's `step` has returned, write its reward, and return it again."""
+        if not isinstance(result, Sequence) or len(result) != 5:
+            returned = f"{len(result)} values" if isinstance(result, Sequence) else f"a {type(result).__name__}"
+            raise BadDataError(
+                f"it returned {returned}, but gymnasium's step returns 5: observation, reward, terminated, "
+                "truncated and info"
+            )
+        _, given_reward, *_ = result
+        reward = as_numbers("reward", given_reward)
+        if reward.size != self.rewards.shape[1]:
+            advice = "a vector reward needs a reward_space of its shape"
+            if reward.size == 1:
+                advice = "a wrapper that makes it one number must set its own reward_space to None"
+            raise BadDataError(
+                f"reward has shape {reward.shape}, but the specs say {self.rewards.shape[1:]} ({advice})"
+            )
+        self.rewards[row] = reward.ravel()
+        return result
+
+    def end_step(self) -> None:
+        """Check what has been written under `next`, add up the rewards, and show the new observations to the policy."""
+        self._check_finite(self._next_floats)
+        self._check_rewards()
+        for target, components in self._reward_copies:
+            target[...] = components
+        self._returns += self.rewards
+        self._steps_taken += 1
+        self._terminated.fill(False)
+        self._truncated.fill(False)
+        self._is_init.fill(False)
+        for current, following in self._current_and_next:
+            current[...] = following
+
+    def end_episode(
+        self, row: int, terminated: bool, truncated: bool, info: dict[str, Any], seed: int | None
+    ) -> FinishedEpisode:
+        self._terminated[row] = terminated
+        self._truncated[row] = truncated
+        if len(self._returned_columns) == 1:
+            return_ = self._returns.item(row, self._returned_columns[0])
+        else:
+            return_ = self._returns[row, self._returned_columns]
+        length = self._steps_taken - self._episode_starts[row]
+        return FinishedEpisode(self._start_index + row, return_, length, info, seed)
+
+    def await_reset(self, row: int) -> None:
+        self._needs_reset[row] = True
+        self.masks.allow_all(row)
+
+    def write_reset(self, row: int, observation: Any, info: Mapping[str, Any]) -> None:
+        self.write_current(row, observation)
+        self.masks.write_current(row, observation, info)
+        self.begin_episode(row)
+
+    def begin_episode(self, row: int) -> None:
+        self._returns[row] = 0
+        self._episode_starts[row] = self._steps_taken
+        self._is_init[row] = True
+        self._needs_reset[row] = False
+
+    def add_replayed_step(self, row: int) -> None:
+        """Count a step that one env has taken alone, to be restored. Its reward is in `rewards`."""
+        self._returns[row] += self.rewards[row]
+        self._episode_starts[row] -= 1
+        self._is_init[row] = False
+
+    def check_resets(self) -> None:
+        self._check_finite(self._current_floats)
+
+    def _check_finite(self, arrays: Sequence[tuple[Leaf, Array]]) -> None:
+        for leaf, array in arrays:
+            # A float64 value must also fit the batch's float32.
+            finite = np.isfinite(array) if array.dtype == leaf.dtype else np.abs(array) <= _LARGEST_FLOAT32
+            if np.count_nonzero(finite) == finite.size:
+                continue
+            row, *position = np.argwhere(~finite)[0]
+            self._heartbeat.item = int(row)
+            error = not_finite_error(leaf, array[~finite][0])
+            agents = self.layout.groups.get(leaf.key[0])
+            if agents:
+                raise BadDataError(f"agent {agents[position[0]]!r}: {error}")
+            raise error
+
+    def _check_rewards(self) -> None:
+        finite = np.abs(self.rewards) <= _LARGEST_FLOAT32
+        if np.count_nonzero(finite) != finite.size:
+            self._heartbeat.item = int(np.argwhere(~finite)[0, 0])
+            raise BadDataError(
+                f"reward is {self.rewards[~finite][0]}, but it should be a finite number that fits float32"
+            )
+
+
+def _split_rewards(layout: Layout, arrays: Arrays) -> tuple[list[tuple[Array, Array]], list[int]]:
+    """Return each reward's array with its columns of `REWARDS`, and the columns that make up a return."""
+    returned_keys = {leaf.key for leaf in leaves_of(layout.specs).returned_rewards}
+    copies = []
+    returned_columns: list[int] = []
+    start = 0
+    for leaf in layout.reward:
+        stop = start + leaf.size
+        target = arrays["next", *leaf.key].reshape(-1, leaf.size)
+        copies.append((target, arrays[REWARDS][:, start:stop]))
+        if leaf.key in returned_keys:
+            returned_columns += range(start, stop)
+        start = stop
+    return copies, returned_columns

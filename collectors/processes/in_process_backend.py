@@ -1,0 +1,49 @@
+"""The `Backend` for `num_workers=0`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from .backend import Failure, HostBuilder, Request, WorkerContext
+from .heartbeat import Heartbeat
+
+
+class InProcessBackend:
+    """Keeps the hosts in this process. A request is carried out when its reply is asked for."""
+
+    arena = None
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
+        self._hosts: dict[int, Any] = {}
+        self._requests: dict[int, Request[Any]] = {}
+
+    def start(self, worker_index: int, builder: HostBuilder) -> None:
+        if worker_index in self._hosts:
+            self._hosts[worker_index].close()
+        self._hosts[worker_index] = builder(WorkerContext(self._heartbeat))
+
+    def submit(self, worker_index: int, request: Request[Any]) -> None:
+        self._requests[worker_index] = request
+
+    def results(self, worker_indices: Collection[int]) -> Iterator[tuple[int, Any]]:
+        for worker_index in worker_indices:
+            request = self._requests.pop(worker_index)
+            try:
+                reply = request.run_on(self._hosts[worker_index])
+            except Exception as error:
+                reply = Failure(error)
+            yield worker_index, reply
+
+    def broadcast(self, value: Any) -> Any:
+        return value
+
+    def cancel(self) -> list[int]:
+        self._requests.clear()
+        return []
+
+    def close(self, seconds: float) -> None:
+        while self._hosts:
+            _, host = self._hosts.popitem()
+            host.close()
