@@ -12,11 +12,11 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
-from torchrl.modules.utils import get_primers_from_module
 from torchrl.objectives import ClipPPOLoss, LossModule
 
 from ...common.arguments import whole_number
 from ...common.keys import Key, Values, as_key
+from ...common.torchrl_conventions import primers_of
 from ...policies.networks.normalizer import Normalizer
 from ...specs import EnvSpecs
 from .advantages import AdvantageEstimator
@@ -268,14 +268,7 @@ def _keys_read_by_loss(actor_critics: Sequence[_ActorCritic]) -> list[Key]:
 
 
 def _has_recurrent_state(policy: Any) -> bool:
-    """A TorchRL module declares its recurrent state in a primer. Several primers come as one `Compose`."""
-    if not isinstance(policy, torch.nn.Module):
-        return False
-    found = get_primers_from_module(policy, warn=False)
-    if found is None:
-        return False
-    primers = getattr(found, "transforms", [found])
-    return any(len(primer.primers.keys()) > 0 for primer in primers)
+    return any(len(primer.primers.keys()) > 0 for primer in primers_of(policy))
 
 
 def _blind_new_normalizers(network: torch.nn.Module) -> None:
