@@ -1,113 +1,93 @@
-"""What the collectors share: counting frames, finishing batches, and collecting in the background."""
+"""What all the collectors of this package share: counting frames, handing out batches, and TorchRL's other methods."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
-import threading
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase, pad
+from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from torchrl.collectors.utils import split_trajectories
+from torchrl.data import ReplayBuffer
 from torchrl.envs import ExplorationType
+from torchrl.envs.transforms import PolicyVersion
 
 from ..common.arguments import whole_number
-from .policy_caller import copy_weights
-from .tensordict_rollout import TRAJ_IDS
-
-SUPPORTED = {"create_env_fn", "policy", "policy_factory", "frames_per_batch", "total_frames", "create_env_kwargs"}
-SUPPORTED |= {"device", "storing_device", "policy_device", "env_device", "max_frames_per_traj", "init_random_frames"}
-SUPPORTED |= {"reset_at_each_iter", "postproc", "split_trajs", "exploration_type", "set_truncated", "replay_buffer"}
-SUPPORTED |= {"trust_policy", "compile_policy", "cudagraph_policy", "track_policy_version", "trajs_per_batch"}
-SUPPORTED |= {
-    "traj_format",
-    "auto_register_policy_transforms",
-    "pre_collect_hook",
-    "post_collect_hook",
-    "extend_buffer",
-}
-SUPPORTED |= {"replay_write_mode"}
-# Every batch is built anew, and no copy between devices needs a wait.
-TRUE = {"use_buffers": [False], "no_cuda_sync": [True]}
+from .background import BackgroundThread
+from .policy_lifecycle import WeightSource
+from .torchrl_arguments import CollectorArguments, DeviceArgument, UserPolicy
+from .trajectory_tracking import TrajectoryAssembler, pad_and_stack
 
 
-class Base(BaseCollector):
-    policy: Any
-    policy_version_tracker: Any = None
-    _source: Any = None  # the caller's policy
-    _acting: list[Any]  # it, or its copy on another device, or those from a factory
+class CompatCollector(BaseCollector):
+    """Hands out the batches that a subclass collects, or writes them to a replay buffer.
 
-    def __init__(self, options: Any) -> None:
-        # BaseCollector's own constructor only makes shared counters, which would leave a process behind.
-        self._options, self.closed = options, False
-        for name in ("storing_device", "policy_device", "env_device"):
-            setattr(options, name, getattr(options, name) or options.device)
-        for name in (
-            "device",
-            "storing_device",
-            "policy_device",
-            "env_device",
-            "postproc",
-            "replay_buffer",
-            "split_trajs",
-        ):
-            setattr(self, name, getattr(options, name))
-        self.pre_collect_hook, self.post_collect_hook = options.pre_collect_hook, options.post_collect_hook
-        self.exploration_type = options.exploration_type or ExplorationType.RANDOM
-        total = options.total_frames
-        self.total_frames = math.inf if total is None or not 0 <= total < math.inf else int(total)
-        self.init_random_frames = max(int(options.init_random_frames or 0), 0)
-        self.trajs_per_batch = options.trajs_per_batch and whole_number("trajs_per_batch", options.trajs_per_batch, 1)
-        for name, known in {"traj_format": ("padded", "cat"), "replay_write_mode": ("rollout", "trajectory")}.items():
-            if getattr(options, name) not in (None, *known):
-                raise ValueError(f"{name} must be one of {known}, not {getattr(options, name)!r}")
-        if options.replay_write_mode and self.replay_buffer is None:
-            raise ValueError("replay_write_mode needs a replay_buffer")
-        if options.traj_format == "cat" and not self.trajs_per_batch:
-            raise ValueError("traj_format needs trajs_per_batch")
-        self._frames, self._iter, self._iterator = 0, -1, None
-        self._open: dict[int, list[TensorDictBase]] = {}  # the pieces of unfinished trajectories
-        self._whole: list[TensorDictBase] = []
-        self._thread: threading.Thread | None = None
-        self._turn, self._queue = threading.RLock(), threading.Lock()
-        self._error: BaseException | None = None
+    The public attributes are TorchRL's. A subclass adds `policy` and `requested_frames_per_batch`.
+    """
+
+    requested_frames_per_batch: int
+
+    def __init__(self, arguments: CollectorArguments) -> None:
+        # `BaseCollector.__init__` is not called. It only makes shared counters, which would leave a process behind.
+        self.closed = False
+        self.device = arguments.device
+        self.storing_device = _own_or_default(arguments.storing_device, arguments.device)
+        self.policy_device = _own_or_default(arguments.policy_device, arguments.device)
+        self.env_device = _own_or_default(arguments.env_device, arguments.device)
+
+        self.total_frames = _frame_limit(arguments.total_frames)
+        self.init_random_frames = 0
+        if arguments.init_random_frames is not None:
+            self.init_random_frames = max(int(arguments.init_random_frames), 0)
+        self.exploration_type = arguments.exploration_type
+        if self.exploration_type is None:
+            self.exploration_type = ExplorationType.RANDOM
+        self.policy_version_tracker = _version_tracker(arguments.track_policy_version)
+
+        self.pre_collect_hook = arguments.pre_collect_hook
+        self.post_collect_hook = arguments.post_collect_hook
+        self.postproc = arguments.postproc
+        self.split_trajs = arguments.split_trajs
+        self.replay_buffer = arguments.replay_buffer
+        self.trajs_per_batch = arguments.trajs_per_batch
+        if self.trajs_per_batch:
+            self.trajs_per_batch = whole_number("trajs_per_batch", self.trajs_per_batch, 1)
+        _check_output_arguments(arguments)
+
+        # `BaseCollector.stats` reads these two, under these names. `_iter` is the index of the last batch.
+        self._frames = 0
+        self._iter = -1
+
+        self._arguments = arguments
+        self._trajectories = TrajectoryAssembler(keep_unfinished=not arguments.reset_at_each_iter)
+        self._background = BackgroundThread()
         self._stopping = False
 
-    @abstractmethod
-    def _next_batches(self) -> list[TensorDictBase]:
-        """One, unless several workers' are to go into the replay buffer."""
+    # What a subclass provides.
 
     @abstractmethod
-    def _close(self, close_env: bool) -> None: ...
+    def _collect(self) -> list[TensorDictBase]:
+        """Return the next batch. There are several only if each worker's is to go into the replay buffer by itself."""
 
-    def _weights_changed(self) -> None:
-        """Called in the caller's thread."""
+    @abstractmethod
+    def _first_policy(self) -> UserPolicy:
+        """Return the policy that acts, or with workers the one that the first worker has a copy of."""
 
-    def _is_random(self) -> bool:
-        return bool(
-            (self._frames if self.replay_buffer is None else self.replay_buffer.write_count) < self.init_random_frames
-        )
+    @abstractmethod
+    def _update_weights(self, source: WeightSource | None) -> None:
+        """Act with these weights from now on. With None, act with the current weights of the user's policy."""
 
-    def iterator(self) -> Iterator[Any]:
-        """With a replay buffer, batches go there and None is yielded."""
-        while self._frames < self.total_frames and not self._stopping:
-            with self._taking_turn():
-                if self._stopping:
-                    return
-                try:
-                    ready = self._advance()
-                except Exception:
-                    self.closed = self._stopping = True
-                    self._close(close_env=True)
-                    raise
-            yield from ready
+    @abstractmethod
+    def _close(self, close_env: bool) -> None:
+        """Release the env or the workers. This is called once."""
 
-    def __iter__(self) -> Iterator[Any]:
+    # Handing out batches.
+
+    def __iter__(self) -> Iterator[TensorDictBase | None]:
         if self.closed:
             raise RuntimeError("this collector has been shut down")
         return self.iterator()
@@ -115,151 +95,197 @@ class Base(BaseCollector):
     def __len__(self) -> int:
         if self.total_frames == math.inf:
             raise RuntimeError("a collector with no total_frames has no length")
-        return int(-(self.total_frames // -self.requested_frames_per_batch))
+        return math.ceil(self.total_frames / self.requested_frames_per_batch)
 
     def __bool__(self) -> bool:
+        """Python would otherwise ask `__len__`, which may raise."""
         return True
 
-    def _advance(self) -> list[Any]:
+    def iterator(self) -> Iterator[TensorDictBase | None]:
+        """Yield batches. With a replay buffer they go there, and None is yielded."""
+        while self._frames < self.total_frames and not self._stopping:
+            with self._background.turn():
+                if self._stopping:
+                    return
+                try:
+                    outputs = self._next_outputs()
+                except Exception:
+                    self._stopping = True
+                    self.closed = True
+                    self._close(close_env=True)
+                    raise
+            yield from outputs
+
+    def _next_outputs(self) -> list[TensorDictBase | None]:
+        """Collect once, and return what is to be yielded. With `trajs_per_batch`, that is any number of batches."""
         self._iter += 1
-        batches, options = self._next_batches(), self._options
-        self._frames += sum(batch.numel() for batch in batches)
-        batches = list(map(self._finished, batches))
-        if self.trajs_per_batch or options.replay_write_mode == "trajectory":
-            batches = [each for batch in batches for each in self._trajectories(batch)]
+        collected = self._collect()
+        self._frames += sum(batch.numel() for batch in collected)
+
+        batches = [self._postprocess(batch) for batch in collected]
+        if self.trajs_per_batch or self._arguments.replay_write_mode == "trajectory":
+            batches = self._regroup_by_trajectory(batches)
         if self.replay_buffer is None:
             return batches
         for batch in batches:
-            if options.extend_buffer:
-                self.replay_buffer.extend(batch)
-            for step in () if options.extend_buffer else batch.unbind(-1):
-                self.replay_buffer.add(step)
+            _write_to_buffer(self.replay_buffer, batch, self._arguments.extend_buffer)
         return [None]
 
-    def _finished(self, batch: TensorDictBase) -> TensorDictBase:
-        batch = split_trajectories(batch, prefix="collector") if self.split_trajs else batch
-        return batch if self.postproc is None else self.postproc(batch)
+    def _postprocess(self, batch: TensorDictBase) -> TensorDictBase:
+        if self.split_trajs:
+            batch = split_trajectories(batch, prefix="collector")
+        if self.postproc is not None:
+            batch = self.postproc(batch)
+        return batch
 
-    def _trajectories(self, batch: TensorDictBase) -> list[TensorDictBase]:
-        """Groups of whole ones, for a caller; or each alone, for a replay buffer."""
-        rows = batch.reshape(-1)
-        rows.names = None
-        for id in rows[TRAJ_IDS].unique().tolist():
-            pieces = [*self._open.pop(id, ()), rows[rows[TRAJ_IDS] == id]]
-            if pieces[-1]["next", "done"][-1].any():
-                self._whole.append(torch.cat(pieces))
-            elif not self._options.reset_at_each_iter:
-                self._open[id] = pieces
-        size = self.trajs_per_batch if self.replay_buffer is None else 1
-        groups = [self._whole[start : start + size] for start in range(0, len(self._whole) - size + 1, size)]
-        del self._whole[: size * len(groups)]
-        flat = self.replay_buffer is not None or self._options.traj_format == "cat"
-        return [torch.cat(group) if flat else _padded(group) for group in groups]
+    def _regroup_by_trajectory(self, batches: list[TensorDictBase]) -> list[TensorDictBase]:
+        """Return batches of `trajs_per_batch` whole trajectories, or each trajectory alone for a replay buffer."""
+        for batch in batches:
+            self._trajectories.add(batch)
+        if self.replay_buffer is not None:
+            return self._trajectories.take(self._trajectories.num_finished)
+
+        assert self.trajs_per_batch is not None
+        join = torch.cat if self._arguments.traj_format == "cat" else pad_and_stack
+        regrouped = []
+        while self._trajectories.num_finished >= self.trajs_per_batch:
+            regrouped.append(join(self._trajectories.take(self.trajs_per_batch)))
+        return regrouped
+
+    def _needs_random_actions(self, uncounted_frames: int = 0) -> bool:
+        """Whether the next batch is within `init_random_frames`. `uncounted_frames` are about to be handed out."""
+        if self.replay_buffer is not None:
+            return bool(self.replay_buffer.write_count < self.init_random_frames)
+        return self._frames + uncounted_frames < self.init_random_frames
+
+    # Collecting in the background.
 
     def start(self) -> None:
         """Collect into the replay buffer from a thread, until `async_shutdown` or `total_frames`."""
         if self.replay_buffer is None:
             raise RuntimeError("start() needs a replay_buffer")
         if not self.is_running():
-            self._thread = threading.Thread(target=self._run, args=[iter(self)], name="rollspec collector", daemon=True)
-            self._thread.start()
-
-    def _run(self, batches: Iterator[Any]) -> None:
-        try:
-            for _ in batches:
-                pass
-        except Exception as error:
-            self._error = error
-            raise  # so that it is printed even if the script only waits for the buffer to fill
-
-    def _raise_from_background(self) -> None:
-        if (error := self._error) is not None:
-            self._error = None
-            raise error
+            self._background.start(iter(self))
 
     def is_running(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    @contextlib.contextmanager
-    def _taking_turn(self) -> Iterator[None]:
-        """The thread waits behind a caller that is already waiting, which a bare lock does not promise."""
-        if threading.current_thread() is self._thread or not self._turn.acquire(blocking=False):
-            with self._queue:
-                self._turn.acquire()
-        try:
-            yield
-        finally:
-            self._turn.release()
+        return self._background.is_running()
 
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
         """Nothing is added to the replay buffer inside this block."""
-        with self._taking_turn():
-            self._raise_from_background()
+        with self._background.turn():
+            self._background.raise_any_error()
             yield
+
+    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
+        self._stopping = True
+        self._background.join(timeout)
+        try:
+            if not self.closed:
+                self.closed = True
+                self._close(close_env)
+            self._background.raise_any_error()
+        except Exception:
+            if raise_on_error:
+                raise
+
+    def async_shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
+        self.shutdown(timeout, close_env)
+
+    # The policy's weights and version.
 
     def update_policy_weights_(
         self, policy_or_weights: Any = None, *, weights: Any = None, policy: Any = None, **kwargs: Any
     ) -> None:
         """Copy in any weights that are given, and count a new policy version."""
-        for name in (
-            name for name, value in kwargs.items() if value is not None and (name, value) != ("model_id", "policy")
-        ):
-            raise NotImplementedError(f"rollspec.compat does not support update_policy_weights_({name}=...)")
-        self._raise_from_background()
-        given = next((item for item in (policy_or_weights, weights, policy) if item is not None), self._source)
-        for acting in self._acting:
-            copy_weights(acting, given)
+        for name, value in kwargs.items():
+            names_the_only_model = name == "model_id" and value == "policy"
+            if value is not None and not names_the_only_model:
+                raise NotImplementedError(f"rollspec.compat does not support update_policy_weights_({name}=...)")
+        self._background.raise_any_error()
+
+        given = [source for source in (policy_or_weights, weights, policy) if source is not None]
+        self._update_weights(given[0] if given else None)
         self.increment_version()
-        self._weights_changed()
 
     def increment_version(self) -> None:
         if self.policy_version_tracker is not None:
             self.policy_version_tracker.increment_version()
 
     @property
-    def policy_version(self) -> Any:
-        return getattr(self.policy_version_tracker, "version", None)
+    def policy_version(self) -> int | str | None:
+        if self.policy_version_tracker is None:
+            return None
+        version: int | str = self.policy_version_tracker.version
+        return version
 
-    def get_policy_version(self) -> Any:
+    def get_policy_version(self) -> int | str | None:
         return self.policy_version
 
+    # The rest of TorchRL's interface.
+
     def getattr_policy(self, attr: str) -> Any:
-        return getattr(self._acting[0], attr)
+        return getattr(self._first_policy(), attr)
 
     def getattr_rb(self, attr: str) -> Any:
         return getattr(self.replay_buffer, attr)
 
-    def _policy_state(self, policy: Any) -> dict[str, Any]:
-        return {"policy_state_dict": copy.deepcopy(policy.state_dict())} if isinstance(policy, torch.nn.Module) else {}
-
-    def _counters(self) -> dict[str, Any]:
-        version = {} if self.policy_version_tracker is None else {"policy_version": self.policy_version}
-        return {"frames": self._frames, "iter": self._iter, **version}
-
-    def _load_counters(self, state: Any) -> None:
-        self._frames, self._iter, self._open, self._whole = state["frames"], state["iter"], {}, []
-        if self.policy_version_tracker is not None and "policy_version" in state:
-            self.policy_version_tracker.version = state["policy_version"]
-
     def enable_profile(self, **_: Any) -> None:
         raise NotImplementedError("rollspec.compat does not support enable_profile. Use torch.profiler.")
 
-    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
-        self._stopping = True
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(timeout)
-        with contextlib.suppress(*[] if raise_on_error else [Exception]):
-            if not self.closed:
-                self.closed = True
-                self._close(close_env)
-            self._raise_from_background()
+    def _counters_state(self) -> dict[str, Any]:
+        """Return the part of `state_dict` that all collectors have."""
+        state: dict[str, Any] = {"frames": self._frames, "iter": self._iter}
+        if self.policy_version_tracker is not None:
+            state["policy_version"] = self.policy_version
+        return state
 
-    def async_shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
-        self.shutdown(timeout, close_env)
+    def _load_counters_state(self, state: Mapping[str, Any]) -> None:
+        self._frames = state["frames"]
+        self._iter = state["iter"]
+        self._trajectories.clear()
+        if self.policy_version_tracker is not None and "policy_version" in state:
+            self.policy_version_tracker.version = state["policy_version"]
 
 
-def _padded(trajectories: list[TensorDictBase]) -> Any:
-    longest = max(map(len, trajectories))
-    marked = (each.set(("collector", "mask"), torch.ones(len(each), dtype=torch.bool)) for each in trajectories)
-    return torch.stack([pad(each, [0, longest - len(each)]) for each in marked])
+def _own_or_default(own: DeviceArgument, default: DeviceArgument) -> DeviceArgument:
+    """Return the device that was given for one purpose, or else the `device` that was given for all."""
+    return own if own else default
+
+
+def _frame_limit(total_frames: float | None) -> float:
+    """Return a whole number, or infinity for any of the ways in which TorchRL's users say that there is no limit."""
+    if total_frames is not None and 0 <= total_frames < math.inf:
+        return int(total_frames)
+    return math.inf
+
+
+def _version_tracker(track_policy_version: bool | PolicyVersion) -> PolicyVersion | None:
+    if track_policy_version is True:
+        return PolicyVersion()
+    if not track_policy_version:
+        return None
+    return track_policy_version
+
+
+def _check_output_arguments(arguments: CollectorArguments) -> None:
+    """Raise `ValueError` if the arguments about whole trajectories and the replay buffer do not fit together."""
+    _check_choice("traj_format", arguments.traj_format, ("padded", "cat"))
+    _check_choice("replay_write_mode", arguments.replay_write_mode, ("rollout", "trajectory"))
+    if arguments.replay_write_mode is not None and arguments.replay_buffer is None:
+        raise ValueError("replay_write_mode needs a replay_buffer")
+    if arguments.traj_format == "cat" and not arguments.trajs_per_batch:
+        raise ValueError("traj_format needs trajs_per_batch")
+
+
+def _check_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+
+
+def _write_to_buffer(replay_buffer: ReplayBuffer, batch: TensorDictBase, extend: bool) -> None:
+    if extend:
+        replay_buffer.extend(batch)
+        return
+    for step in batch.unbind(-1):
+        replay_buffer.add(step)

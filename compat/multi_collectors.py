@@ -1,220 +1,244 @@
-"""TorchRL's multi-process collectors."""
+"""TorchRL's collectors that have workers. They differ only in when they ask for batches, and how they join them."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import functools
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torchrl.collectors
 from tensordict import TensorDictBase
-from torchrl.envs.transforms import PolicyVersion
+from torch.nn.parameter import is_lazy
 
-from ..collectors import WorkerPool
 from ..common.arguments import whole_number
-from ..common.captured_tensors import TensorWatcher, find_captured
-from ..common.transform_statistics import merge_statistics
-from .collector_worker import Worker
-from .compat_collector import SUPPORTED, TRUE, Base
-from .policy_caller import from_factory
-from .torchrl_arguments import bind, each, signature_of
-
-_SUPPORTED = SUPPORTED | {
-    "num_workers",
-    "update_at_each_batch",
-    "cat_results",
-    "init_fn",
-    "num_threads",
-    "num_sub_threads",
-}
-_PER_WORKER = ("create_env_kwargs", "storing_device", "policy_device", "env_device")
-_OURS_ALONE = ("create_env_fn", "policy", "policy_factory", "postproc", "replay_buffer")
+from .collector_pool import CollectorPool
+from .collector_worker import BatchRequest, CollectorWorker, WorkerSetup
+from .compat_collector import CompatCollector
+from .policy_lifecycle import WeightSource, build_policy, copy_weights, load_policy_state, policy_state
+from .rollout_options import Devices, RolloutOptions
+from .torchrl_arguments import MultiCollectorArguments, UserPolicy, per_worker, read_arguments, signature_of
 
 
-class _Multi(Base):
+class _MultiCollector(CompatCollector):
+    """Starts a worker for each env, and keeps the policies in this process of which the workers have copies."""
+
+    # Whether a batch has a part from every worker, so that the workers share `frames_per_batch` among them.
+    _joins_batches: bool
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(options := bind(torchrl.collectors.MultiSyncCollector, args, kwargs, _SUPPORTED, TRUE))
-        envs = options.create_env_fn
-        count = options.num_workers or (len(envs) if isinstance(envs, Sequence) else None)
-        count = self.num_workers = whole_number("num_workers", count, 1)
-        self.create_env_fn, self.cat_results = each(envs, count, "create_env_fn"), options.cat_results
-        if self.cat_results not in (None, "stack") and not (
-            isinstance(self, MultiSyncCollector) and type(self.cat_results) is int
-        ):
-            raise ValueError(f"cat_results is 'stack', or for MultiSyncCollector a dimension, not {self.cat_results!r}")
-        self._sizes = [
-            whole_number("frames_per_batch", n, 1) for n in each(options.frames_per_batch, count, "frames_per_batch")
-        ]
-        self.requested_frames_per_batch = (
-            sum(self._sizes) if isinstance(options.frames_per_batch, Sequence) else self._sizes[0]
-        )
-        if isinstance(self, MultiSyncCollector) and not isinstance(options.frames_per_batch, Sequence):
-            self._sizes = [-(-size // count) for size in self._sizes]
-        tracker = options.track_policy_version
-        self.policy_version_tracker = PolicyVersion() if tracker is True else tracker or None
-        if options.num_threads is not None:
-            torch.set_num_threads(options.num_threads)
-        self._watchers = [
-            TensorWatcher(find_captured([make, self._own(index).create_env_kwargs]).tensors)
-            for index, make in enumerate(self.create_env_fn)
-        ]
-        self._pool = WorkerPool([self._builder(index) for index in range(count)])
-        self._arrived: deque[tuple[int, TensorDictBase]] = deque()
-        self._statistics: Any = None
-        self._attach_policies(options)
+        # TorchRL's `MultiAsyncCollector` takes the same arguments, but its signature does not list them.
+        arguments = read_arguments(MultiCollectorArguments, torchrl.collectors.MultiSyncCollector, args, kwargs)
+        super().__init__(arguments)
+        self.num_workers = _count_workers(arguments)
+        self.create_env_fn = per_worker("create_env_fn", arguments.create_env_fn, self.num_workers)
+        self.cat_results = arguments.cat_results
+        _check_cat_results(self.cat_results, self._joins_batches)
 
-    def _own(self, index: int) -> Any:
-        """The options as one worker needs them."""
-        own = copy.copy(self._options)
-        for name in _PER_WORKER:
-            value = each(getattr(own, name), self.num_workers, name)[index]
-            setattr(own, name, torch.device(value) if value is not None and name.endswith("device") else value)
-        vars(own).update(dict.fromkeys(_OURS_ALONE))
-        return own
+        given_frames = per_worker("frames_per_batch", arguments.frames_per_batch, self.num_workers)
+        frames_by_worker = [whole_number("frames_per_batch", frames, 1) for frames in given_frames]
+        if isinstance(arguments.frames_per_batch, Sequence):
+            self.requested_frames_per_batch = sum(frames_by_worker)
+        else:
+            self.requested_frames_per_batch = frames_by_worker[0]
+            if self._joins_batches:
+                frames_by_worker = [math.ceil(frames / self.num_workers) for frames in frames_by_worker]
+        self._frames_by_worker = frames_by_worker
 
-    def _builder(self, index: int) -> Any:
-        captured = self._watchers[index].tensors
-        return functools.partial(Worker, self.create_env_fn[index], captured, self._own(index), index, self.num_workers)
+        if arguments.num_threads is not None:
+            torch.set_num_threads(arguments.num_threads)
+        self._update_at_each_batch = arguments.update_at_each_batch
+        self._workers = CollectorPool(self._worker_setups(arguments))
 
-    def _attach_policies(self, options: Any) -> None:
-        self.policy = self._source = options.policy
-        factories = each(options.policy_factory, self.num_workers, "policy_factory")
-        built = {id(f): f and from_factory(f, lambda: self._ask("specs", [0])[0]) for f in dict.fromkeys(factories)}
-        self._policies = [self._source if factory is None else built[id(factory)] for factory in factories]
-        self._acting = list({id(policy): policy for policy in self._policies}.values())
-        self.policy = self._acting[0] if self.policy is None else self.policy
-        self._weights_changed()
-        for policy in self._acting:
-            if isinstance(policy, torch.nn.Module) and any(map(torch.nn.parameter.is_lazy, policy.parameters())):
-                policy.load_state_dict(self._ask("first_weights", [self._policies.index(policy)])[0])
-        self._weights_changed()
-
-    def _weights_changed(self) -> None:
-        """Only here, in the caller's thread: a loss swaps a policy's parameters while it runs."""
-        for index, policy in enumerate(self._policies):
-            if policy is not None:
-                self._pool.set_policy(index, policy)
-
-    def _submit(self, indices: Iterable[int]) -> None:
-        if not self.is_running():
-            if self._options.update_at_each_batch:
-                self.update_policy_weights_()
-            else:
-                self._weights_changed()
-        for index in indices:
-            changes, random = self._watchers[index].changes(), self._is_random()
-            request = self._sizes[index], random, self.exploration_type, changes, self._statistics, self.policy_version
-            self._pool.submit(index, "collect", *request)
-
-    def _receive(self, count: int) -> None:
-        replies = sorted((self._pool.result() for _ in range(count)), key=lambda reply: reply[0])
-        self._arrived += [(index, batch) for index, (batch, _) in replies]
-        if readings := [reading for _, (_, reading) in replies if reading]:
-            self._statistics = merge_statistics(readings, self._watchers[replies[0][0]].tensors, self._statistics)
-
-    def _ask(self, method: str, indices: Iterable[int], *args: Any) -> list[Any]:
-        self._receive(len(self._pool.busy))
-        for index in (indices := list(indices)):
-            self._pool.submit(index, method, *args)
-        replies = dict(self._pool.result() for _ in indices)
-        return [replies[index] for index in indices]
+        self._policy_by_worker = self._build_policies(arguments)
+        self.policy = self._policy_by_worker[0] if arguments.policy is None else arguments.policy
+        self._send_policies()
+        self._initialize_lazy_layers()
 
     def start(self) -> None:
-        self._weights_changed()
+        self._send_policies()
         super().start()
-
-    @contextlib.contextmanager
-    def _beginning_anew(self) -> Iterator[None]:
-        with self.pause():
-            yield
-            self._arrived.clear()
-            self._open, self._whole = {}, []
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed each worker with what the one before it returned, and reset them all."""
-        with self._beginning_anew():
+        with self.pause():
             for index in range(self.num_workers):
-                (seed,) = self._ask("set_seed", [index], seed, static_seed)
+                seed = self._workers.call(index, CollectorWorker.set_seed, seed, static_seed)
             self.reset()
         return seed
 
     def reset(self, reset_idx: Sequence[bool] | None = None) -> None:
-        chosen = [index for index in range(self.num_workers) if reset_idx is None or reset_idx[index]]
-        with self._beginning_anew() if reset_idx is None else self.pause():
-            self._ask("reset", chosen)
+        """Reset the env of every worker, or of those for which `reset_idx` is true."""
+        with self.pause():
+            if reset_idx is None:
+                self._workers.call_each(range(self.num_workers), CollectorWorker.reset)
+                self._workers.discard_batches()
+                self._trajectories.clear()
+            else:
+                indices = [index for index in range(self.num_workers) if reset_idx[index]]
+                self._workers.call_each(indices, CollectorWorker.reset)
 
     def state_dict(self) -> OrderedDict[str, Any]:
         with self.pause():
-            self._receive(len(self._pool.busy))
-            states = zip(
-                self._policies, self._ask("state_dict", range(self.num_workers), self._statistics), strict=True
-            )
-            workers = {f"worker{index}": self._policy_state(policy) | own for index, (policy, own) in enumerate(states)}
-            return OrderedDict(workers | self._counters())
+            state: OrderedDict[str, Any] = OrderedDict()
+            for index, rollout_state in enumerate(self._workers.state_dicts()):
+                state[f"worker{index}"] = policy_state(self._policy_by_worker[index]) | rollout_state
+            state.update(self._counters_state())
+            return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        with self._beginning_anew():
-            for index, policy in enumerate(self._policies):
-                if "policy_state_dict" in (state := state_dict[f"worker{index}"]):
-                    policy.load_state_dict(state["policy_state_dict"])
-                self._ask("load_state_dict", [index], state)
-            self._load_counters(state_dict)
-            self._statistics = None
+        with self.pause():
+            states = [state_dict[f"worker{index}"] for index in range(self.num_workers)]
+            for policy, state in zip(self._policy_by_worker, states, strict=True):
+                load_policy_state(policy, state)
+            self._workers.load_state_dicts(states)
+            self._workers.discard_batches()
+            self._load_counters_state(state_dict)
 
     def getattr_env(self, attr: str) -> Any:
+        """Return an attribute of the first worker's env."""
         with self.pause():
-            for value in self._ask("attribute", [0], attr)[0]:
-                return value
-        raise AttributeError(f"the env has no attribute {attr!r}")
-
-    def _close(self, close_env: bool) -> None:
-        self._pool.close()
+            # Ask first, since an error in a worker would close them all.
+            if not self._workers.call(0, CollectorWorker.has_env_attribute, attr):
+                raise AttributeError(f"the env has no attribute {attr!r}")
+            return self._workers.call(0, CollectorWorker.env_attribute, attr)
 
     def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}(num_workers={self.num_workers}, frames_per_batch={self.requested_frames_per_batch})"
-        )
+        name = type(self).__name__
+        return f"{name}(num_workers={self.num_workers}, frames_per_batch={self.requested_frames_per_batch})"
+
+    def _worker_setups(self, arguments: MultiCollectorArguments) -> list[WorkerSetup]:
+        env_kwargs = per_worker("create_env_kwargs", arguments.create_env_kwargs, self.num_workers)
+        storing_devices = per_worker("storing_device", self.storing_device, self.num_workers)
+        policy_devices = per_worker("policy_device", self.policy_device, self.num_workers)
+        env_devices = per_worker("env_device", self.env_device, self.num_workers)
+
+        setups = []
+        for index in range(self.num_workers):
+            devices = Devices.parse(storing_devices[index], policy_devices[index], env_devices[index])
+            setup = WorkerSetup(
+                worker_index=index,
+                num_workers=self.num_workers,
+                env_maker=self.create_env_fn[index],
+                env_kwargs=env_kwargs[index],
+                rollout_options=RolloutOptions.from_arguments(arguments, devices, self.policy_version_tracker),
+                num_sub_threads=arguments.num_sub_threads,
+                init_fn=arguments.init_fn,
+                pre_collect_hook=arguments.pre_collect_hook,
+                post_collect_hook=arguments.post_collect_hook,
+            )
+            setups.append(setup)
+        return setups
+
+    def _build_policies(self, arguments: MultiCollectorArguments) -> list[UserPolicy]:
+        """Return each worker's policy. Workers with the same factory share one. Those with none get `policy`."""
+        factories = per_worker("policy_factory", arguments.policy_factory, self.num_workers)
+        policy_by_factory: dict[Callable[..., UserPolicy] | None, UserPolicy] = {None: arguments.policy}
+        for factory in factories:
+            if factory not in policy_by_factory:
+                policy_by_factory[factory] = build_policy(factory, lambda: self._workers.call(0, CollectorWorker.specs))
+        return [policy_by_factory[factory] for factory in factories]
+
+    def _initialize_lazy_layers(self) -> None:
+        """Take a lazy policy's first weights from one of its workers, or each would draw its own."""
+        for index, policy in enumerate(self._policy_by_worker):
+            if isinstance(policy, torch.nn.Module) and any(map(is_lazy, policy.parameters())):
+                policy.load_state_dict(self._workers.call(index, CollectorWorker.first_weights))
+        self._send_policies()
+
+    def _send_policies(self) -> None:
+        """Give the pool the policies as they are now.
+
+        The background thread must not call this: in the user's thread, a loss swaps a policy's parameters as it runs.
+        """
+        for index, policy in enumerate(self._policy_by_worker):
+            if policy is not None:
+                self._workers.set_policy(index, policy)
+
+    def _request_batches(self, worker_indices: Sequence[int], random_actions: bool) -> None:
+        """Have these workers collect. Unless the background thread asks, the policies are brought up to date first."""
+        if not self.is_running():
+            if self._update_at_each_batch:
+                self.update_policy_weights_()
+            else:
+                self._send_policies()
+        for index in worker_indices:
+            request = BatchRequest(
+                self._frames_by_worker[index], random_actions, self.exploration_type, self.policy_version
+            )
+            self._workers.request_batch(index, request)
+
+    def _first_policy(self) -> UserPolicy:
+        return self._policy_by_worker[0]
+
+    def _update_weights(self, source: WeightSource | None) -> None:
+        if source is None:
+            source = self._arguments.policy
+        distinct_policies = {id(policy): policy for policy in self._policy_by_worker}
+        for policy in distinct_policies.values():
+            copy_weights(policy, source)
+        self._send_policies()
+
+    def _close(self, close_env: bool) -> None:
+        self._workers.close()
 
 
-class MultiSyncCollector(_Multi):
+def _count_workers(arguments: MultiCollectorArguments) -> int:
+    count = arguments.num_workers
+    if not count and isinstance(arguments.create_env_fn, Sequence):
+        count = len(arguments.create_env_fn)
+    return whole_number("num_workers", count, 1)
+
+
+def _check_cat_results(cat_results: str | int | None, joins_batches: bool) -> None:
+    if cat_results in (None, "stack"):
+        return
+    if type(cat_results) is not int or not joins_batches:
+        raise ValueError(f"cat_results is 'stack', or for MultiSyncCollector a dimension, not {cat_results!r}")
+
+
+class MultiSyncCollector(_MultiCollector):
     """Takes the arguments of `torchrl.collectors.MultiSyncCollector`. A batch has a part from every worker."""
+
+    _joins_batches = True
 
     @signature_of(torchrl.collectors.MultiSyncCollector)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
-    def _next_batches(self) -> list[TensorDictBase]:
-        self._submit(sorted({*range(self.num_workers)} - {*self._pool.busy, *dict(self._arrived)}))
-        self._receive(len(self._pool.busy))
-        parts = [batch for _, batch in sorted(self._arrived, key=lambda arrival: arrival[0])]
-        self._arrived.clear()
+    def _collect(self) -> list[TensorDictBase]:
+        self._request_batches(self._workers.idle_workers(), self._needs_random_actions())
+        parts = self._workers.take_all_batches()
         if self.replay_buffer is not None:
             return parts
+
         if len({part.device for part in parts}) > 1:
             parts = [part.cpu() for part in parts]
-        return [torch.stack(parts) if self.cat_results in (None, "stack") else torch.cat(parts, self.cat_results)]
+        if isinstance(self.cat_results, int):
+            return [torch.cat(parts, self.cat_results)]
+        return [torch.stack(parts)]
 
 
-class MultiAsyncCollector(_Multi):
+class MultiAsyncCollector(_MultiCollector):
     """Takes the arguments of `torchrl.collectors.MultiAsyncCollector`. Each batch is one worker's, as they finish."""
+
+    _joins_batches = False
 
     @signature_of(torchrl.collectors.MultiAsyncCollector)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
-    def _next_batches(self) -> list[TensorDictBase]:
-        if idle := {*range(self.num_workers)} - {*self._pool.busy, *dict(self._arrived)}:
-            self._submit(sorted(idle))
-        if not self._arrived:
-            self._receive(1)
-        index, batch = self._arrived.popleft()
-        self._frames += batch.numel()  # for whether the next is random
-        self._submit([index] if self._frames < self.total_frames else [])
-        self._frames -= batch.numel()
+    def _collect(self) -> list[TensorDictBase]:
+        idle_workers = self._workers.idle_workers()
+        if idle_workers:
+            self._request_batches(idle_workers, self._needs_random_actions())
+        worker_index, batch = self._workers.take_first_batch()
+
+        # That worker collects its next batch while the user works on this one, unless this one is the last.
+        is_last = self._frames + batch.numel() >= self.total_frames
+        next_workers = [] if is_last else [worker_index]
+        self._request_batches(next_workers, self._needs_random_actions(uncounted_frames=batch.numel()))
         return [batch]
 
 

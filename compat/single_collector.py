@@ -1,8 +1,9 @@
-"""TorchRL's `Collector`."""
+"""TorchRL's `Collector`, which runs one `TensorDictRollout` in the caller's process."""
 
 from __future__ import annotations
 
 import copy
+import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,14 +14,16 @@ from tensordict import TensorDictBase
 
 from ..common.arguments import whole_number
 from ..specs import EnvSpecs
-from .compat_collector import SUPPORTED, TRUE, Base
+from .compat_collector import CompatCollector
+from .env_setup import build_collector_env
 from .multi_collectors import MultiAsyncCollector, MultiSyncCollector
-from .policy_caller import from_factory
-from .tensordict_rollout import Loop
-from .torchrl_arguments import bind, signature_of
+from .policy_lifecycle import WeightSource, build_policy, copy_weights, load_policy_state, policy_state
+from .rollout_options import Devices, RolloutOptions
+from .tensordict_rollout import TensorDictRollout
+from .torchrl_arguments import EnvMaker, SingleCollectorArguments, UserPolicy, read_arguments, signature_of
 
 
-class Collector(Base):
+class Collector(CompatCollector):
     """Takes the arguments of `torchrl.collectors.Collector`, and collects in this process.
 
     With `num_collectors`, or `backend="process"`, it gives a `MultiSyncCollector` or `MultiAsyncCollector` by `sync`.
@@ -28,82 +31,134 @@ class Collector(Base):
 
     @signature_of(torchrl.collectors.Collector)
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("backend") != "process" and (kwargs.get("backend") or kwargs.get("num_collectors") is None):
-            return super().__new__(cls)
-        kind = MultiSyncCollector if kwargs.pop("sync", None) else MultiAsyncCollector
-        count, _ = kwargs.pop("num_collectors", None), kwargs.pop("backend", None)
-        envs = args[0] if args else kwargs.get("create_env_fn")
-        count = count or (None if isinstance(envs, Sequence) else 1)
-        return kind(*args, **kwargs.pop("backend_options", None) or {}, **kwargs, num_workers=count)
+        if _asks_for_workers(kwargs):
+            return _collector_with_workers(*args, **kwargs)
+        return super().__new__(cls)
 
     @signature_of(torchrl.collectors.Collector)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        true = TRUE | {"backend": ["direct"], "num_collectors": [1]}
-        super().__init__(
-            options := bind(torchrl.collectors.Collector, args, kwargs, SUPPORTED | {"track_traj_ids"}, true)
-        )
-        if options.policy is not None and options.policy_factory is not None:
+        arguments = read_arguments(SingleCollectorArguments, torchrl.collectors.Collector, args, kwargs)
+        super().__init__(arguments)
+        if arguments.policy is not None and arguments.policy_factory is not None:
             raise TypeError("give a policy or a policy_factory, not both")
-        if not options.track_traj_ids and (options.split_trajs or options.trajs_per_batch):
+        if not arguments.track_traj_ids and (arguments.split_trajs or arguments.trajs_per_batch):
             raise ValueError("split_trajs and trajs_per_batch need track_traj_ids=True")
-        for name in ("storing_device", "policy_device", "env_device"):
-            setattr(options, name, device := getattr(options, name) and torch.device(getattr(options, name)))
-            setattr(self, name, device)
-        envs = options.create_env_fn
-        if isinstance(envs, Sequence) and len(envs) != 1:
-            raise ValueError(f"there are {len(envs)} envs. Give num_collectors={len(envs)}, or a ParallelEnv of them.")
-        self._loop = loop = Loop(envs[0] if isinstance(envs, Sequence) else envs, options)
-        self.policy = self._source = options.policy
-        if options.policy_factory is not None:
-            self.policy = self._source = from_factory(options.policy_factory, lambda: EnvSpecs.from_torchrl(loop.env))
-        devices = {t.device for t in self.policy.parameters()} if isinstance(self.policy, torch.nn.Module) else set()
-        if self.policy_device and devices - {torch.empty(0, device=self.policy_device).device, torch.device("meta")}:
-            self.policy = copy.deepcopy(self.policy).to(self.policy_device)
-        loop.use(self.policy)
-        self.env, self.policy_version_tracker, self._acting = loop.env, loop.version, [self.policy]
+
+        devices = Devices.parse(self.storing_device, self.policy_device, self.env_device)
+        self.storing_device = devices.storing
+        self.policy_device = devices.policy
+        self.env_device = devices.env
+        options = RolloutOptions.from_arguments(
+            arguments, devices, self.policy_version_tracker, arguments.track_traj_ids
+        )
+        env = build_collector_env(_only_env(arguments.create_env_fn), arguments.create_env_kwargs, options)
+
+        self._original_policy = arguments.policy
+        if arguments.policy_factory is not None:
+            self._original_policy = build_policy(arguments.policy_factory, lambda: EnvSpecs.from_torchrl(env))
+        self._acting_policy = _on_device(self._original_policy, devices.policy)
+        self._rollout = TensorDictRollout(env, self._acting_policy, options)
+        self.policy = self._acting_policy
+        self.env = self._rollout.env
+
+        # As in TorchRL, `frames_per_batch` counts the steps of each env, and the requested frames are those of all.
         self.n_env = self.env.batch_size.numel()
-        self.frames_per_batch = -(-whole_number("frames_per_batch", options.frames_per_batch, 1) // self.n_env)
+        self.frames_per_batch = math.ceil(whole_number("frames_per_batch", arguments.frames_per_batch, 1) / self.n_env)
         self.requested_frames_per_batch = self.frames_per_batch * self.n_env
-
-    def _next_batches(self) -> list[TensorDictBase]:
-        if self.pre_collect_hook is not None:
-            self.pre_collect_hook()
-        return [self._loop.collect(self.requested_frames_per_batch, self._is_random(), self.exploration_type)]
-
-    def _finished(self, batch: TensorDictBase) -> TensorDictBase:
-        batch = super()._finished(batch)
-        if self.post_collect_hook is not None:
-            self.post_collect_hook(batch)
-        return batch
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env, and return the next seed. As in TorchRL, call `reset` to begin from it."""
         with self.pause():
-            return self.env.set_seed(seed, static_seed=static_seed)  # type: ignore[no-any-return]
+            next_seed: int = self.env.set_seed(seed, static_seed=static_seed)
+        return next_seed
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
+        """Reset the whole env, or only the part of a batched env that `index` selects."""
         with self.pause():
-            self._loop.reset(index, **kwargs)
+            self._rollout.reset(index, **kwargs)
             if index is None:
-                self._open, self._whole = {}, []
+                self._trajectories.clear()
 
     def state_dict(self) -> OrderedDict[str, Any]:
         with self.pause():
-            return OrderedDict(self._policy_state(self.policy) | self._loop.state_dict() | self._counters())
+            return OrderedDict(policy_state(self.policy) | self._rollout.state_dict() | self._counters_state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         with self.pause():
-            if "policy_state_dict" in state_dict:
-                self.policy.load_state_dict(state_dict["policy_state_dict"], **kwargs)
-            self._loop.load_state_dict(state_dict)
-            self._load_counters(state_dict)
+            load_policy_state(self.policy, state_dict, **kwargs)
+            self._rollout.load_state_dict(state_dict)
+            self._load_counters_state(state_dict)
 
     def getattr_env(self, attr: str) -> Any:
         return getattr(self.env, attr)
+
+    def __repr__(self) -> str:
+        return f"Collector(env={self.env}, frames_per_batch={self.requested_frames_per_batch})"
+
+    def _collect(self) -> list[TensorDictBase]:
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        random_actions = self._needs_random_actions()
+        return [self._rollout.collect(self.requested_frames_per_batch, random_actions, self.exploration_type)]
+
+    def _postprocess(self, batch: TensorDictBase) -> TensorDictBase:
+        batch = super()._postprocess(batch)
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(batch)
+        return batch
+
+    def _first_policy(self) -> UserPolicy:
+        return self._acting_policy
+
+    def _update_weights(self, source: WeightSource | None) -> None:
+        if source is None:
+            source = self._original_policy
+        copy_weights(self._acting_policy, source)
 
     def _close(self, close_env: bool) -> None:
         if close_env and not self.env.is_closed:
             self.env.close()
 
-    def __repr__(self) -> str:
-        return f"Collector(env={self.env}, frames_per_batch={self.requested_frames_per_batch})"
+
+def _asks_for_workers(kwargs: Mapping[str, Any]) -> bool:
+    if kwargs.get("backend"):
+        return bool(kwargs["backend"] == "process")
+    return kwargs.get("num_collectors") is not None
+
+
+def _collector_with_workers(
+    *args: Any,
+    backend: str | None = None,
+    backend_options: Mapping[str, Any] | None = None,
+    num_collectors: int | None = None,
+    sync: bool | None = None,
+    **kwargs: Any,
+) -> MultiSyncCollector | MultiAsyncCollector:
+    """Build the collector that these arguments of `Collector` stand for."""
+    collector_class = MultiSyncCollector if sync else MultiAsyncCollector
+    if backend_options is None:
+        backend_options = {}
+    if not num_collectors:
+        # With None, there is a worker for each env of the list.
+        envs = args[0] if args else kwargs.get("create_env_fn")
+        num_collectors = None if isinstance(envs, Sequence) else 1
+    return collector_class(*args, **backend_options, **kwargs, num_workers=num_collectors)
+
+
+def _only_env(envs: EnvMaker | Sequence[EnvMaker]) -> EnvMaker:
+    if not isinstance(envs, Sequence):
+        return envs
+    if len(envs) != 1:
+        raise ValueError(f"there are {len(envs)} envs. Give num_collectors={len(envs)}, or a ParallelEnv of them.")
+    return envs[0]
+
+
+def _on_device(policy: UserPolicy, device: torch.device | None) -> UserPolicy:
+    """Return the policy itself if it is on the device already, and otherwise a copy there."""
+    if device is None or not isinstance(policy, torch.nn.Module):
+        return policy
+    # A tensor's device has an index, which the one that the user named may lack.
+    exact_device = torch.empty(0, device=device).device
+    if all(weight.device == exact_device or weight.is_meta for weight in policy.parameters()):
+        return policy
+    return copy.deepcopy(policy).to(device)

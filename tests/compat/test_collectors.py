@@ -27,7 +27,7 @@ from torchrl.modules import LSTMModule
 
 from rollspec import compat
 from rollspec.collectors import EnvError
-from rollspec.compat.numpy_step import shortcut
+from rollspec.compat.numpy_step import select_step_fn
 from rollspec.policies import actor_critic
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
@@ -110,7 +110,7 @@ def test_collector_gives_torchrls_batches(env, policy, options):
 @pytest.mark.parametrize("kinds", [(None, None), (compat.ParallelEnv, SerialEnv)])
 def test_the_usual_transforms_take_a_shortcut_to_the_same_batches(kinds):
     policy, envs = acts(lambda x: x[..., :3].mul(8).round() / 8), list(map(usual, kinds))
-    assert shortcut(envs[0]) is not None
+    assert select_step_fn(envs[0]) != envs[0].step_and_maybe_reset
     collectors = compat.Collector, torchrl.collectors.Collector
     assert_alike(*(batches(kind, env, policy, frames_per_batch=30) for kind, env in zip(collectors, envs, strict=True)))
 

@@ -118,6 +118,6 @@ def test_a_fault_names_its_env(fault, message):
 def test_only_envs_that_are_known_to_share_nothing_share_a_process(make, processes, monkeypatch):
     monkeypatch.setattr("rollspec.collectors.parallel.env_workers.usable_cores", lambda: 2)
     env = ParallelEnv(5, make)
-    assert len(set(env._on_envs(lambda _: os.getpid()))) == processes
+    assert len(set(env._envs.apply(lambda _: os.getpid()))) == processes
     assert_same(*(rollout(each, break_when_any_done=False)[1] for each in (env, rl.SerialEnv(5, make))))
     env.close()
