@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...common.keys import Key, Values
-from ...specs.leaves import Leaf
+from ...specs.leaves import Array, Leaf
 from .encoders import Encoder, ImageEncoder, TensorFn, encoder_for
 from .layers import module_list
 from .recurrent import IS_INIT, RecurrentCore, recurrent_core
@@ -28,6 +28,7 @@ class BodyOutput(NamedTuple):
 
 
 BodyFn = Callable[[Values], BodyOutput]
+_EncoderFns = dict[Key, TensorFn]  # The function that encodes each key of the observation.
 
 
 class _CachedOutput(NamedTuple):
@@ -101,27 +102,26 @@ class Body(nn.Module):
 
     def forward(self, inputs: Values, sequences: bool = False) -> BodyOutput:
         """With `sequences`, the last batch dimension is time, and the recurrent core runs along it."""
+        encoders: _EncoderFns = dict(zip(self.observation_keys, self.encoders, strict=True))
         # `torch.compile` cannot follow a context variable.
         cache = None if torch.compiler.is_compiling() else _output_cache.get()
         if cache is None:
-            return self._compute(self.encoders, inputs, sequences)
+            return self._compute(encoders, inputs, sequences)
 
         tensors = [inputs.get(key, None) for key in (*self.observation_keys, *self.state_sizes)]
         cache_key = (self, sequences, torch.is_grad_enabled(), *map(id, tensors))
         if cache_key not in cache:
-            output = self._compute(self.encoders, inputs, sequences)
-            cache[cache_key] = _CachedOutput(output, tensors)
+            cache[cache_key] = _CachedOutput(self._compute(encoders, inputs, sequences), tensors)
         return cache[cache_key].output
 
     def inference_fn(self) -> BodyFn:
-        """Return a quicker `forward` for today's weights and one step, with no gradients and no hooks."""
-        encoder_fns: list[TensorFn] = []
-        for encoder in self.encoders:
-            if isinstance(encoder, ImageEncoder):
-                encoder_fns.append(encoder.inference_fn())
-            else:
-                encoder_fns.append(encoder.forward)
-        return functools.partial(self._compute, encoder_fns)
+        """Return a quicker `forward` for today's weights and one step, with no gradients."""
+        return functools.partial(self._compute, self._quick_encoders())
+
+    def array_features_fn(self) -> Callable[[Values], Array]:
+        """As `inference_fn`, for a body that has no state. The function returns only the features, as an array."""
+        encoders = self._quick_encoders()
+        return lambda inputs: _observation_features(encoders, inputs).numpy()
 
     def update_normalization(self, batch: Values) -> None:
         for key, encoder in zip(self.observation_keys, self.encoders, strict=True):
@@ -129,13 +129,17 @@ class Body(nn.Module):
             if isinstance(encoder, Encoder):
                 encoder.update_normalization(batch[key])
 
-    def _compute(self, encoder_fns: Sequence[TensorFn], inputs: Values, sequences: bool = False) -> BodyOutput:
-        parts = []
-        for position, encode in enumerate(encoder_fns):
-            parts.append(encode(inputs[self.observation_keys[position]]))
-        if len(parts) == 1 and not self.state_sizes:
-            return BodyOutput(parts[0], {})
+    def _quick_encoders(self) -> _EncoderFns:
+        encoders: _EncoderFns = {}
+        for key, encoder in zip(self.observation_keys, self.encoders, strict=True):
+            encoders[key] = encoder.inference_fn() if isinstance(encoder, Encoder) else encoder.forward
+        return encoders
 
+    def _compute(self, encoders: _EncoderFns, inputs: Values, sequences: bool = False) -> BodyOutput:
+        if not self.state_sizes:
+            return BodyOutput(_observation_features(encoders, inputs), {})
+
+        parts = [encode(inputs[key]) for key, encode in encoders.items()]
         state = self._read_state(inputs, like=parts[0])
         if PREVIOUS_ACTION in state:
             parts.append(state[PREVIOUS_ACTION])
@@ -156,3 +160,12 @@ class Body(nn.Module):
                 value = like.new_zeros((*like.shape[:-1], size))
             state[key] = value
         return state
+
+
+def _observation_features(encoders: _EncoderFns, inputs: Values) -> Tensor:
+    parts = []
+    for key, encode in encoders.items():
+        parts.append(encode(inputs[key]))
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(parts, -1)

@@ -58,13 +58,15 @@ class ContinuousHead(Head):
         normal = torch.randn(shape, device=device)
         return torch.where(self.units.size > 0, normal, 0)
 
-    def choose(self, arguments: Arguments, noise: Tensor | None) -> Tensor:
-        if noise is None:
-            return arguments["loc"]
-        return torch.addcmul(arguments["loc"], arguments["scale"], noise)
-
     def encode(self, action: Tensor) -> Tensor:
         return super().encode(self.units(action))
+
+
+def _normal_sample(arguments: Arguments, noise: Tensor | None) -> Tensor:
+    """With no noise, this is the mean."""
+    if noise is None:
+        return arguments["loc"]
+    return torch.addcmul(arguments["loc"], arguments["scale"], noise)
 
 
 class GaussianHead(ContinuousHead):
@@ -81,6 +83,9 @@ class GaussianHead(ContinuousHead):
         scaler = self.units
         loc = torch.addcmul(scaler.center, scaler.size, self._to_action_shape(output))
         return {"loc": loc, "scale": self.scale().expand_as(loc)}
+
+    def choose(self, arguments: Arguments, noise: Tensor | None) -> Tensor:
+        return _normal_sample(arguments, noise)
 
     def scale(self) -> Tensor:
         """Return each component's scale. A constant's is fixed, which keeps it out of all ratios and gradients."""
@@ -114,7 +119,7 @@ class SquashedGaussianHead(ContinuousHead):
         return {"loc": loc, "scale": log_scale.clamp(-20, 2).exp()}
 
     def choose(self, arguments: Arguments, noise: Tensor | None) -> Tensor:
-        return self.squash(super().choose(arguments, noise))
+        return self.squash(_normal_sample(arguments, noise))
 
     def squash(self, unbounded: Tensor) -> Tensor:
         return torch.addcmul(self.middle, self.radius, unbounded.tanh())

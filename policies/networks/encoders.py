@@ -55,6 +55,10 @@ class Encoder(nn.Module):
 
     output_size: int
 
+    def inference_fn(self) -> TensorFn:
+        """Return the quickest form of `forward` for today's weights and one leading dimension, with no gradients."""
+        return self.forward
+
     def update_normalization(self, value: Tensor) -> None:
         """Add the values to the encoder's statistics, if it keeps any."""
 
@@ -86,6 +90,10 @@ class VectorEncoder(Encoder):
         elif leaf.dtype == np.uint8 and leaf.high.max() == 255:
             self.scale = 1 / 255
 
+    @property
+    def is_flat_and_unscaled(self) -> bool:
+        return self.leaf_ndim == 1 and self.scale == 1
+
     def forward(self, value: Tensor) -> Tensor:
         features = flatten_last(value, self.leaf_ndim).float()
         if self.normalizer is not None:
@@ -93,6 +101,11 @@ class VectorEncoder(Encoder):
         if self.scale != 1:
             return features * self.scale
         return features
+
+    def inference_fn(self) -> TensorFn:
+        if self.is_flat_and_unscaled and self.normalizer is None:
+            return Tensor.float
+        return self.forward
 
     def update_normalization(self, value: Tensor) -> None:
         if self.normalizer is not None:
@@ -222,7 +235,6 @@ class ImageEncoder(Encoder):
         return features.reshape(*batch_shape, self.output_size)
 
     def inference_fn(self) -> TensorFn:
-        """Return a quicker `forward` for today's weights and one leading dimension, with no gradients."""
         convolutions = [fused_relu(layer) for layer in self.convolutions]
         output_layer = fused_relu(self.output)
 

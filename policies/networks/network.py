@@ -5,7 +5,6 @@ A policy calls its `forward`, a loss its `arguments`, and a collector the functi
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from ...common.keys import Key, Values
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
-from ...specs.leaves import MASK, Array
+from ...specs.leaves import MASK
 from ..interface import ActingNetwork, PolicyFn
 from .body import PREVIOUS_ACTION, Body, BodyFn
 from .encoders import TensorFn
@@ -119,8 +118,7 @@ class Network(nn.Module, ActingNetwork):
 
         # Only the body in torch: the observation is more than one flat vector.
         if not NumpyBody.supports(body):
-            features_fn = functools.partial(_features_as_array, body.inference_fn())
-            return numpy_policy_fn(features_fn, mlp, head, self.masked, noise)
+            return numpy_policy_fn(body.array_features_fn(), mlp, head, self.masked, noise)
 
         # All in NumPy.
         return numpy_policy_fn(NumpyBody(body).features, mlp, head, self.masked, noise)
@@ -154,6 +152,7 @@ class Network(nn.Module, ActingNetwork):
         masked = self.masked
         reads_previous_action = PREVIOUS_ACTION in self.body.state_sizes
         first_argument = head.argument_names[0]
+        action_key = head.action_key
 
         def act(inputs: Values) -> Values:
             encoded = body_fn(inputs)
@@ -167,7 +166,7 @@ class Network(nn.Module, ActingNetwork):
                 outputs["next", *key] = value
             for name, value in arguments.items():
                 outputs[name,] = value
-            outputs[head.action_key] = action
+            outputs[action_key] = action
             if reads_previous_action:
                 outputs[_NEXT_PREVIOUS_ACTION] = head.encode(action)
             return outputs
@@ -181,10 +180,6 @@ class Network(nn.Module, ActingNetwork):
             arguments = {name: outputs[name,] for name in head.argument_names}
             action = outputs[head.action_key].detach()
             outputs[LOG_PROB] = head.distribution(arguments).log_prob(action)
-
-
-def _features_as_array(body_fn: BodyFn, inputs: Values) -> Array:
-    return body_fn(inputs).features.numpy()
 
 
 def _has_mask_for(head: Head, specs: EnvSpecs) -> bool:

@@ -26,20 +26,18 @@ from .normalizer import CLIP
 
 # From a step's inputs, which are tensors, to an array with a row for each env.
 ArrayFn = Callable[[Values], Array]
+# It reads its first argument, and writes the result to its second.
+_Activation = Callable[[Array, Array], object]
 
 # For a layer with more weights than this, NumPy would start threads of its own.
 _MAX_LAYER_WEIGHTS = 128 * 128
 
 
-def _tanh_in_place(values: Array) -> None:
-    np.tanh(values, values)
+def _relu(values: Array, out: Array) -> None:
+    np.maximum(values, 0, out=out)
 
 
-def _relu_in_place(values: Array) -> None:
-    np.maximum(values, 0, out=values)
-
-
-_ACTIVATIONS = {"tanh": _tanh_in_place, "relu": _relu_in_place}
+_ACTIVATIONS: dict[str, _Activation] = {"tanh": np.tanh, "relu": _relu}
 
 
 def _repeat_for_rows(vector: Tensor, num_rows: int) -> Array:
@@ -71,7 +69,7 @@ class NumpyBody:
         encoder, *other_encoders = body.encoders
         if other_encoders or body.state_sizes or type(encoder) is not VectorEncoder:
             return False
-        return encoder.leaf_ndim == 1 and encoder.scale == 1
+        return encoder.is_flat_and_unscaled
 
     def __init__(self, body: Body) -> None:
         (encoder,) = body.encoders
@@ -84,7 +82,7 @@ class NumpyBody:
             self._inverse_std = encoder.normalizer.inverse_std().numpy()
 
     def features(self, inputs: Values) -> Array:
-        values = self._observation.read(inputs).astype(np.float32, copy=False)
+        values = np.asarray(self._observation.read(inputs), np.float32)
         if self._mean is None or self._inverse_std is None:
             return values
         values = (values - self._mean) * self._inverse_std
@@ -100,7 +98,7 @@ class _Layer:
 
     weight: Array
     bias: Array
-    activate: Callable[[Array], None] | None
+    activate: _Activation | None
 
 
 class NumpyMLP:
@@ -126,7 +124,7 @@ class NumpyMLP:
             values = values.dot(layer.weight)
             values += layer.bias
             if layer.activate is not None:
-                layer.activate(values)
+                layer.activate(values, values)
         return values
 
     def forward_tensor(self, features: Tensor) -> Tensor:
