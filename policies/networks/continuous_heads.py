@@ -12,7 +12,7 @@ from torch import Tensor, distributions, nn
 
 from ...common.weights import upgrade_on_loading
 from ...specs.leaves import Leaf
-from .heads import Arguments, Head
+from .heads import DistributionArgs, Head
 
 # A normal distribution of this scale has a log-density of 0 at its mean.
 _NEUTRAL_SCALE = (2 * math.pi) ** -0.5
@@ -62,7 +62,7 @@ class ContinuousHead(Head):
         return super().encode(self.units(action))
 
 
-def _normal_sample(arguments: Arguments, noise: Tensor | None) -> Tensor:
+def _normal_sample(arguments: DistributionArgs, noise: Tensor | None) -> Tensor:
     """With no noise, this is the mean."""
     if noise is None:
         return arguments["loc"]
@@ -79,12 +79,12 @@ class GaussianHead(ContinuousHead):
         super().__init__(leaf, input_size=leaf.size)
         self.log_scale = nn.Parameter(torch.zeros(leaf.shape))
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> Arguments:
+    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         scaler = self.units
         loc = torch.addcmul(scaler.center, scaler.size, self._to_action_shape(output))
         return {"loc": loc, "scale": self.scale().expand_as(loc)}
 
-    def choose(self, arguments: Arguments, noise: Tensor | None) -> Tensor:
+    def choose(self, arguments: DistributionArgs, noise: Tensor | None) -> Tensor:
         return _normal_sample(arguments, noise)
 
     def scale(self) -> Tensor:
@@ -92,7 +92,7 @@ class GaussianHead(ContinuousHead):
         size = self.units.size
         return torch.where(size > 0, size * self.log_scale.exp(), _NEUTRAL_SCALE)
 
-    def distribution(self, arguments: Arguments) -> distributions.Distribution:
+    def distribution(self, arguments: DistributionArgs) -> distributions.Distribution:
         each_component = distributions.Normal(arguments["loc"], arguments["scale"], validate_args=False)
         return distributions.Independent(each_component, len(self.action_shape), validate_args=False)
 
@@ -114,17 +114,17 @@ class SquashedGaussianHead(ContinuousHead):
         self.register_buffer("middle", (low + high) / 2, persistent=False)
         self.register_buffer("radius", (high - low) / 2, persistent=False)
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> Arguments:
+    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         loc, log_scale = output.chunk(2, -1)
         return {"loc": loc, "scale": log_scale.clamp(-20, 2).exp()}
 
-    def choose(self, arguments: Arguments, noise: Tensor | None) -> Tensor:
+    def choose(self, arguments: DistributionArgs, noise: Tensor | None) -> Tensor:
         return self.squash(_normal_sample(arguments, noise))
 
     def squash(self, unbounded: Tensor) -> Tensor:
         return torch.addcmul(self.middle, self.radius, unbounded.tanh())
 
-    def distribution(self, arguments: Arguments) -> distributions.Distribution:
+    def distribution(self, arguments: DistributionArgs) -> distributions.Distribution:
         return _SquashedNormal(self, arguments["loc"], arguments["scale"])
 
 
@@ -169,8 +169,8 @@ class _SquashedNormal(distributions.Distribution):
 
         # The log-density is the normal's, less the log of the slope of each map that is applied to the noise.
         scaled_radius = radius / torch.where(varies, self._head.units.size, 1)
-        # The slope of tanh is 4 times what `log_slope` stands for. That 4 is among the constants.
         log_constants = scaled_radius.log() + math.log(4 * math.sqrt(2 * math.pi))
+        # This is the log of a quarter of tanh's slope. The missing log 4 is among the constants.
         log_slope = 2 * (nn.functional.logsigmoid(2 * sample.unbounded) - sample.unbounded)
         log_density = -0.5 * sample.noise.square() - log_constants - self.scale.log() - log_slope
         # Masking by a product takes fewer operations in the backward pass than `torch.where` does.

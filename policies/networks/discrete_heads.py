@@ -7,7 +7,7 @@ from torch import Tensor, distributions, nn
 
 from ...specs.leaves import Leaf
 from .encoders import flatten_last, one_hot
-from .heads import Arguments, Head
+from .heads import DistributionArgs, Head
 
 # The logit or value of an illegal action. It is finite, since a final observation may have no legal action.
 ILLEGAL = -1e9
@@ -28,7 +28,7 @@ class CategoricalHead(Head):
         # The shape in which the choices are arranged. It is empty for a single choice.
         self.choices_shape = () if self.is_one_hot else leaf.shape
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> Arguments:
+    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         return {"logits": self._scores(output, mask)}
 
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -36,12 +36,12 @@ class CategoricalHead(Head):
         uniform = torch.rand(shape, device=device).clamp_(min=1e-30)
         return uniform.log_().neg_().log_().neg_()
 
-    def choose(self, arguments: Arguments, noise: Tensor | None) -> Tensor:
+    def choose(self, arguments: DistributionArgs, noise: Tensor | None) -> Tensor:
         if noise is None:
             return self._best_action(arguments["logits"])
         return self._best_action(arguments["logits"] + noise)
 
-    def distribution(self, arguments: Arguments) -> distributions.Distribution:
+    def distribution(self, arguments: DistributionArgs) -> distributions.Distribution:
         (logits,) = arguments.values()
         if self.is_one_hot:
             return distributions.OneHotCategorical(logits=logits, validate_args=False)
@@ -94,7 +94,7 @@ class EpsilonGreedyHead(CategoricalHead):
         super().__init__(leaf)
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> Arguments:
+    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         if mask is not None:
             # A final observation may allow no action, and DQN still bootstraps from its value. So all are allowed.
             legal = mask.bool()
@@ -107,7 +107,7 @@ class EpsilonGreedyHead(CategoricalHead):
         explores = torch.rand((*shape[:-1], 1), device=device) < self.epsilon
         return torch.where(explores, scores, 0)
 
-    def choose(self, arguments: Arguments, noise: Tensor | None) -> Tensor:
+    def choose(self, arguments: DistributionArgs, noise: Tensor | None) -> Tensor:
         values = arguments["action_value"]
         if noise is None:
             return self._best_action(values)
@@ -123,18 +123,18 @@ class BernoulliHead(Head):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf, input_size=leaf.size)
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> Arguments:
+    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         return {"logits": self._to_action_shape(output)}
 
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         """Draw logistic noise, which a logit exceeds with the probability that it stands for."""
         return torch.rand(shape, device=device).logit_()
 
-    def choose(self, arguments: Arguments, noise: Tensor | None) -> Tensor:
+    def choose(self, arguments: DistributionArgs, noise: Tensor | None) -> Tensor:
         threshold = 0 if noise is None else noise
         return (arguments["logits"] > threshold).to(self.action_dtype)
 
-    def distribution(self, arguments: Arguments) -> distributions.Distribution:
+    def distribution(self, arguments: DistributionArgs) -> distributions.Distribution:
         each_bit = _AnyDtypeBernoulli(logits=arguments["logits"], validate_args=False)
         return distributions.Independent(each_bit, len(self.action_shape), validate_args=False)
 

@@ -20,7 +20,7 @@ from .encoders import flatten_last
 LOG_PROB: Key = ("action_log_prob",)
 
 # The arguments of an action's distribution by name, such as `logits`, or `loc` and `scale`.
-Arguments = dict[str, Tensor]
+DistributionArgs = dict[str, Tensor]
 NoiseT = TypeVar("NoiseT", Tensor, Array)
 
 
@@ -45,7 +45,7 @@ class Head(nn.Module, ABC):
         self.encoded_size = sum(leaf.choices) if leaf.kind == "index" else leaf.size
 
     @abstractmethod
-    def arguments(self, output: Tensor, mask: Tensor | None) -> Arguments:
+    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         """Compute the distribution's arguments from the MLP's output, and from the action mask if there is one."""
 
     @abstractmethod
@@ -53,11 +53,11 @@ class Head(nn.Module, ABC):
         """Draw all the random numbers that `choose` needs for arguments of this shape."""
 
     @abstractmethod
-    def choose(self, arguments: Arguments, noise: Tensor | None) -> Tensor:
+    def choose(self, arguments: DistributionArgs, noise: Tensor | None) -> Tensor:
         """Return a sample of the action, or the likeliest action if there is no noise."""
 
     @abstractmethod
-    def distribution(self, arguments: Arguments) -> Distribution:
+    def distribution(self, arguments: DistributionArgs) -> Distribution:
         """Return the distribution that `choose` samples from."""
 
     def encode(self, action: Tensor) -> Tensor:

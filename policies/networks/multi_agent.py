@@ -19,7 +19,7 @@ from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import PRESENT, Array
 from ..interface import ActingNetwork, PolicyFn
-from .heads import Arguments, Head
+from .heads import DistributionArgs, Head
 from .layers import module_list
 from .network import Network, NetworkKeys
 from .recurrent import IS_INIT
@@ -116,7 +116,7 @@ class GroupNetwork(nn.Module):
         """Any member's head can make the whole group's distribution, which depends only on its arguments."""
         return self.members[0].head
 
-    def arguments(self, inputs: Values, sequences: bool = False) -> Arguments:
+    def arguments(self, inputs: Values, sequences: bool = False) -> DistributionArgs:
         split = self.splitter.split(inputs)
         results = []
         for member, part in zip(self.members, split.parts, strict=True):

@@ -17,7 +17,7 @@ from ...specs.leaves import MASK
 from ..interface import ActingNetwork, PolicyFn
 from .body import PREVIOUS_ACTION, Body, BodyFn
 from .encoders import TensorFn
-from .heads import LOG_PROB, Arguments, Head, NoiseBuffer
+from .heads import LOG_PROB, DistributionArgs, Head, NoiseBuffer
 from .layers import MLP
 from .numpy_acting import NumpyBody, NumpyMLP, has_numpy_form, numpy_policy_fn
 from .spec_signature import SpecSignature
@@ -80,7 +80,7 @@ class Network(nn.Module, ActingNetwork):
             log_prob=LOG_PROB if head.has_log_prob else None,
         )
 
-    def arguments(self, inputs: Values, sequences: bool = False) -> Arguments:
+    def arguments(self, inputs: Values, sequences: bool = False) -> DistributionArgs:
         """Return the arguments of the action's distribution."""
         features = self.body(inputs, sequences).features
         output = self.mlp(features).float()
@@ -116,7 +116,7 @@ class Network(nn.Module, ActingNetwork):
         if body.state_sizes or not has_numpy_form(head):
             return self._torch_policy_fn(body.inference_fn(), mlp.forward_tensor, noise)
 
-        # Only the body in torch: the observation is more than one flat vector.
+        # Only the body in torch: the observation needs more encoding than a flat vector does.
         if not NumpyBody.supports(body):
             return numpy_policy_fn(body.array_features_fn(), mlp, head, self.masked, noise)
 

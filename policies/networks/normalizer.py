@@ -42,8 +42,8 @@ class Normalizer(nn.Module):
     def inverse_std(self) -> Tensor:
         return torch.rsqrt(self.variance + self.floor)
 
-    def blind(self) -> None:
-        """Output zeros until the first update. Any other guess at the statistics would depend on the units."""
+    def output_zeros_until_updated(self) -> None:
+        """Do so if there are no statistics yet. Any other guess at them would depend on the values' units."""
         if self.count == 0:
             self.variance.fill_(math.inf)
 

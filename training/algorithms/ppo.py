@@ -275,4 +275,4 @@ def _blind_new_normalizers(network: torch.nn.Module) -> None:
     """A normaliser that has no statistics yet gives zeros, until `learn` has shown it the first batch."""
     for module in network.modules():
         if isinstance(module, Normalizer):
-            module.blind()
+            module.output_zeros_until_updated()
