@@ -78,7 +78,8 @@ def assert_alike(ours, theirs, without=()):
 
 @pytest.mark.parametrize("name", ["Collector", "MultiSyncCollector", "MultiAsyncCollector", "AsyncCollector"])
 def test_each_has_the_signature_of_its_namesake_and_is_none(name):
-    ours, theirs = getattr(compat, name), getattr(torchrl.collectors, name)
+    ours = getattr(compat, name)
+    theirs = getattr(torchrl.collectors, name)
     assert inspect.signature(ours.__init__) == inspect.signature(theirs.__init__) and not issubclass(ours, theirs)
 
 
@@ -109,7 +110,8 @@ def test_collector_gives_torchrls_batches(env, policy, options):
 
 @pytest.mark.parametrize("kinds", [(None, None), (compat.ParallelEnv, SerialEnv)])
 def test_the_usual_transforms_take_a_shortcut_to_the_same_batches(kinds):
-    policy, envs = acts(lambda x: x[..., :3].mul(8).round() / 8), list(map(usual, kinds))
+    policy = acts(lambda x: x[..., :3].mul(8).round() / 8)
+    envs = list(map(usual, kinds))
     assert select_step_fn(envs[0]) != envs[0].step_and_maybe_reset
     collectors = compat.Collector, torchrl.collectors.Collector
     assert_alike(*(batches(kind, env, policy, frames_per_batch=30) for kind, env in zip(collectors, envs, strict=True)))
@@ -124,8 +126,8 @@ def recurrent():
     from tensordict.nn import TensorDictSequential
 
     torch.manual_seed(0)
-    memory = LSTMModule(3, 4, in_key="observation", out_key="features")
-    return TensorDictSequential(memory, acts(torch.nn.Linear(4, 1), ["features"]))
+    lstm = LSTMModule(3, 4, in_key="observation", out_key="features")
+    return TensorDictSequential(lstm, acts(torch.nn.Linear(4, 1), ["features"]))
 
 
 @pytest.mark.parametrize(
@@ -184,10 +186,15 @@ def test_collector_dispatches_and_takes_every_form_of_env(form):
 
 @pytest.mark.parametrize("workers", [{}, {"num_collectors": 2, "sync": True}])
 def test_weights_state_hooks_lazy_layers_and_a_factory_of_specs(workers):
-    policy = acts(network := torch.nn.LazyLinear(1))
-    hook = lambda batch: batch.set("seen", batch["action"] * 0 + 1)  # noqa: E731
+    network = torch.nn.LazyLinear(1)
+    policy = acts(network)
+
+    def hook(batch):
+        batch.set("seen", torch.ones_like(batch["action"]))
+
     collector = compat.Collector(pendulum, policy, frames_per_batch=8, post_collect_hook=hook, **workers)
-    batch, state = collector.next(), collector.state_dict()
+    batch = collector.next()
+    state = collector.state_dict()
     torch.testing.assert_close(batch["action"], network(batch["observation"]))
     collector.update_policy_weights_({name: 0 * tensor for name, tensor in policy.state_dict().items()})
     assert batch["seen"].all() and not collector.next()["action"].any()
@@ -203,7 +210,8 @@ def test_weights_state_hooks_lazy_layers_and_a_factory_of_specs(workers):
 
 @pytest.mark.parametrize("workers", [{}, {"num_collectors": 2}, {"num_collectors": 2, "sync": True}])
 def test_start_fills_the_buffer_with_current_weights_until_it_is_paused(workers):
-    buffer, policy = ReplayBuffer(storage=LazyTensorStorage(10_000)), linear()
+    buffer = ReplayBuffer(storage=LazyTensorStorage(10_000))
+    policy = linear()
     collector = compat.Collector(pendulum, policy, frames_per_batch=10, replay_buffer=buffer, **workers)
     collector.start()
     wait_until(lambda: len(buffer) > 20)

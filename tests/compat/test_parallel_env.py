@@ -42,10 +42,12 @@ def test_it_gives_torchrls_specs_seeds_and_steps_also_under_transforms(name):
     )
     assert ours.specs == theirs.specs and ours.base_env.is_gym == (name in ("one-hot", "categorical", "float64"))
     for options in [{"break_when_any_done": False}, {}]:
-        (seed, one), (expected, other) = rollout(ours, **options), rollout(theirs, **options)
+        (seed, one) = rollout(ours, **options)
+        (expected, other) = rollout(theirs, **options)
         assert seed == expected
         assert_same(one, other)
-    rl.check_env_specs(ours.base_env), rl.check_env_specs(ours)
+    rl.check_env_specs(ours.base_env)
+    rl.check_env_specs(ours)
     ours.close()
 
 
@@ -73,19 +75,21 @@ def test_each_env_is_built_once_with_its_own_arguments_and_can_be_reached():
 def test_an_env_that_keeps_its_state_in_the_tensordict():
     env = ParallelEnv(2, rl.PendulumEnv)
     rl.check_env_specs(env)
-    assert_same(rollout(env)[1], (steps := rollout(env)[1]))
+    _, steps = rollout(env)
+    _, again = rollout(env)
+    assert_same(steps, again)
     assert (steps["th"][:, 1:] == steps["next", "th"][:, :-1]).all() and steps["th"][0, 0] != steps["th"][1, 0]
     env.close()
 
 
 def test_a_primer_inside_the_workers_carries_the_policys_state():
-    memory = GRUModule(4, 3, in_key="observation", out_key="features")
+    gru = GRUModule(4, 3, in_key="observation", out_key="features")
 
     def make():
-        return rl.TransformedEnv(ENVS["one-hot"](), rl.Compose(rl.InitTracker(), memory.make_tensordict_primer()))
+        return rl.TransformedEnv(ENVS["one-hot"](), rl.Compose(rl.InitTracker(), gru.make_tensordict_primer()))
 
     env = ParallelEnv(2, make)
-    steps = env.rollout(5, lambda td: env.rand_action(memory(td)), trust_policy=True)
+    steps = env.rollout(5, lambda td: env.rand_action(gru(td)), trust_policy=True)
     assert (
         steps["recurrent_state"][:, 1:].equal(steps["next", "recurrent_state"][:, :-1])
         and steps["recurrent_state"].any()
@@ -100,9 +104,11 @@ def test_text_observations_arrive():
 
 
 def test_it_can_be_sent_to_a_collectors_worker():
-    collector = Collector(env := ParallelEnv(2, counter), frames_per_batch=8, num_collectors=1, sync=True)
+    env = ParallelEnv(2, counter)
+    collector = Collector(env, frames_per_batch=8, num_collectors=1, sync=True)
     assert collector.next().shape == (1, 2, 4)
-    collector.shutdown(), env.close()
+    collector.shutdown()
+    env.close()
 
 
 @pytest.mark.parametrize(("fault", "message"), [("kill", "SIGKILL"), ("nan", "NaN"), ("raise", "boom")])

@@ -34,7 +34,8 @@ def scrambled(specs, factory=actor_critic, **options):
 )
 def test_the_actor_gives_the_log_probability_that_was_collected(env):
     with make(env, policy_factory=partial(scrambled, previous_action=True), num_workers=0) as collector:
-        batch, actor = take(collector), collector.policy.actor
+        batch = take(collector)
+        actor = collector.policy.actor
     log_prob = actor.get_dist(batch.copy()).log_prob(batch["action"])
     torch.testing.assert_close(log_prob, batch["action_log_prob"], rtol=1e-3, atol=1e-3)
 
@@ -50,7 +51,8 @@ def test_samples_follow_the_distribution_that_losses_use(factory, space):
     torch.manual_seed(0)
     policy = scrambled(EnvSpecs(box(2), space), factory, hidden_sizes=[16])
     data = TensorDict({"observation": torch.ones(20_000, 2)}, [20_000])
-    ours, theirs = policy(data.copy())["action"].float(), policy.actor.get_dist(data).sample().float()
+    ours = policy(data.copy())["action"].float()
+    theirs = policy.actor.get_dist(data).sample().float()
     torch.testing.assert_close(torch.std_mean(ours, 0), torch.std_mean(theirs, 0), rtol=0, atol=0.04)
     with set_exploration_type(ExplorationType.DETERMINISTIC):
         assert len(policy(data.copy())["action"].unique(dim=0)) == 1
@@ -61,7 +63,8 @@ def test_samples_follow_the_distribution_that_losses_use(factory, space):
 def test_any_observation_with_numbers_has_an_encoder(space):
     specs = EnvSpecs(space, spaces.Discrete(3))
     assume(any(leaf.kind != "text" for leaf in leaves_of(specs).observation))
-    policy, data = actor_critic(specs), specs.observation_spec.expand(2, 5).rand()
+    policy = actor_critic(specs)
+    data = specs.observation_spec.expand(2, 5).rand()
     assert policy(data)["action"].shape == (2, 5) and policy.critic(data)["state_value"].shape == (2, 5, 1)
 
 
@@ -90,7 +93,8 @@ def test_unrolling_repeats_the_collected_steps(mode, kind):
         init_random_frames=36,
         **mode,
     ) as collector:
-        batch, policy = take(collector, 4), collector.policy
+        batch = take(collector, 4)
+        policy = collector.policy
     assert batch["is_init"][:, 1:].any() and torch.equal(batch["next", "previous_action"].argmax(-1), batch["action"])
     first_states = batch.clone()
     for key in [key for key in batch.keys() if key.startswith("recurrent")]:  # noqa: SIM118
@@ -101,8 +105,10 @@ def test_unrolling_repeats_the_collected_steps(mode, kind):
 
 
 def test_the_cells_equal_torchs():
-    features, state = torch.randn(5, 3), [torch.randn(5, 4), torch.randn(5, 4)]
-    gru, lstm = GRUCore(3, 4), LSTMCore(3, 4)
+    features = torch.randn(5, 3)
+    state = [torch.randn(5, 4), torch.randn(5, 4)]
+    gru = GRUCore(3, 4)
+    lstm = LSTMCore(3, 4)
     for ours, theirs, order in [
         (gru, torch.nn.GRUCell(3, 4), [0, 1, 2]),
         (lstm, torch.nn.LSTMCell(3, 4), [0, 1, 3, 2]),
@@ -121,9 +127,11 @@ def test_statistics_are_frozen_while_collecting_shared_with_the_loss_and_saved(m
     factory = partial(scrambled, normalize_observations=True)
     with make("Pendulum-v1", policy_factory=factory, **mode) as collector:
         policy = collector.policy
-        loss, seen = ClipPPOLoss(policy.actor, policy.critic), []
+        loss = ClipPPOLoss(policy.actor, policy.critic)
+        seen = []
         for _ in range(3):
-            seen.append(batch := take(collector))
+            batch = take(collector)
+            seen.append(batch)
             outputs = loss(batch.copy().update(dict.fromkeys(("advantage", "value_target"), batch["next", "reward"])))
             assert outputs["max_ratio"] == pytest.approx(1, abs=1e-4)
             policy.update_normalization(batch)
@@ -185,7 +193,8 @@ def test_what_a_factory_cannot_build_it_says(factory, action, message):
 def test_a_flat_batch_carries_recurrent_state_only_through_rows_that_follow_each_other(recurrent):
     policy = scrambled(SpecRegistry().get("CartPole-v1"), recurrent=recurrent)
     flat = collect("CartPole-v1", policy, num_workers=0, steps=6).reshape(-1)
-    shuffled, slices = flat[torch.randperm(18)], flat[[1, 2, 3, 8, 9, 10]]
+    shuffled = flat[torch.randperm(18)]
+    slices = flat[[1, 2, 3, 8, 9, 10]]
     slices["observation"].requires_grad_()
     for rows in (shuffled, shuffled.exclude("next"), slices):
         with set_recurrent_mode(True):

@@ -75,10 +75,10 @@ def score_after_training(env, options):
         ppo = PPO(collector.policy, collector.specs, lr=2e-3, epochs=4, minibatch_size=128)
         for number, batch in enumerate(collector, 1):
             ppo.update(batch, 0)
-            if number % 10 == 0 and (
-                (score := evaluate(env, collector.policy, episodes=48).returns.mean()) > 0.85 or number == 50
-            ):
-                return score
+            if number % 10 == 0:
+                score = evaluate(env, collector.policy, episodes=48).returns.mean()
+                if score > 0.85 or number == 50:
+                    return score
 
 
 @pytest.mark.parametrize("task", TASKS)

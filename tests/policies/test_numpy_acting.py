@@ -49,7 +49,8 @@ def test_samples_drawn_in_numpy_follow_the_actors_distribution(action):
     act = policy.network.inference_fn(greedy=False)
     drawn = np.stack([act({("observation",): data["observation"]})["action",] for _ in range(70)])
     assert len(np.unique(drawn, axis=0)) == 70
-    ours, theirs = torch.from_numpy(drawn).float(), policy.actor.get_dist(data).sample([70]).float()
+    ours = torch.from_numpy(drawn).float()
+    theirs = policy.actor.get_dist(data).sample([70]).float()
     torch.testing.assert_close(torch.std_mean(ours, (0, 1)), torch.std_mean(theirs, (0, 1)), rtol=0, atol=0.04)
 
 
@@ -57,8 +58,10 @@ def test_samples_drawn_in_numpy_follow_the_actors_distribution(action):
 @pytest.mark.parametrize("random_frames", [0, 10**6])
 def test_a_batch_from_numpy_holds_what_the_actor_computes(env, random_frames, mode):
     with make(env, policy_factory=scrambled, init_random_frames=random_frames, **mode) as collector:
-        batch, actor = take(collector), collector.policy.actor
-    log_prob = actor.get_dist(expected := batch.copy()).log_prob(batch["action"])
+        batch = take(collector)
+        actor = collector.policy.actor
+    expected = batch.copy()
+    log_prob = actor.get_dist(expected).log_prob(batch["action"])
     for key in actor[1].in_keys:
         torch.testing.assert_close(batch[key], expected[key], rtol=1e-4, atol=1e-4)
     assert torch.allclose(batch["action_log_prob"], log_prob, atol=1e-3) == (not random_frames)
@@ -81,5 +84,6 @@ def test_a_layer_that_the_user_swaps_in_is_called(layer):
     with make("CartPole-v1", policy_factory=scrambled, num_workers=0) as collector:
         assert collector.policy.acting_network() is not None
         collector.policy.network.mlp.layers[-1] = layer()
-        batch, actor = take(collector), collector.policy.actor
+        batch = take(collector)
+        actor = collector.policy.actor
     torch.testing.assert_close(batch["action_log_prob"], actor.get_dist(batch.copy()).log_prob(batch["action"]))
