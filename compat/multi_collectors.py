@@ -22,7 +22,7 @@ from .torchrl_arguments import MultiCollectorArguments, UserPolicy, per_worker, 
 
 
 class _MultiCollector(CompatCollector):
-    """Starts a worker for each env, and keeps the policies in this process of which the workers have copies."""
+    """Starts a worker for each env, and keeps the policies that the workers act with copies of."""
 
     # Whether a batch has a part from every worker, so that the workers share `frames_per_batch` among them.
     _joins_batches: bool

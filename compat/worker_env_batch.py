@@ -27,7 +27,7 @@ class EnvOutputs(NamedTuple):
 
 
 class WorkerEnvBatch:
-    """Running `WorkerEnv`s, which all have the same keys. A mask, where a method takes one, has a flag for each env."""
+    """Starts a `WorkerEnv` from each builder, and steps them as one. A method's `mask` has a flag for each env."""
 
     def __init__(self, builders: Sequence[Callable[[], WorkerEnv]], in_this_process: bool) -> None:
         self._envs = VectorEnv(list(builders), num_workers=0 if in_this_process else "each")
@@ -48,7 +48,7 @@ class WorkerEnvBatch:
         self._input_spaces = {name: action_space[name] for name in first.input_names.values()}
         self._all_envs = np.ones(len(builders), bool)
 
-        self.last_tensors: Values = {}  # Those of the last `reset` or `step`. It is empty until the first reset.
+        self.last_tensors: Values = {}  # What the last `reset` or `step` gave. It is empty until the first reset.
         self._last_non_tensors: dict[int, TensorDictBase] = {}
 
     def reset(self, mask: Array | None, inputs: TensorDictBase | None, keywords: Mapping[str, Any]) -> EnvOutputs:

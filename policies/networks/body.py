@@ -136,6 +136,7 @@ class Body(nn.Module):
         return encoders
 
     def _compute(self, encoders: _EncoderFns, inputs: Values, sequences: bool = False) -> BodyOutput:
+        """This is `forward`, with the given functions in the encoders' place."""
         if not self.state_sizes:
             return BodyOutput(_observation_features(encoders, inputs), {})
 
