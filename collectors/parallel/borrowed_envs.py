@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import gymnasium as gym
 
 from ...specs import EnvRecipe, EnvSource
-from ...specs.live_envs import is_torchrl
+from ...specs.live_envs import is_torchrl, layers
 from ..env_groups.shard import EnvShard, Seeding
+from .ownership import Ownership
 from .shared_envs import SharedEnvs
 from .worker_options import WorkerOptions
+
+# By the `id` of the env. An entry lasts only as long as some borrower does, and that keeps the env alive.
+_ownerships: weakref.WeakValueDictionary[int, Ownership] = weakref.WeakValueDictionary()
 
 
 def borrow_envs(envs: Any, seed: int) -> SharedEnvs:
@@ -29,4 +34,10 @@ def borrow_envs(envs: Any, seed: int) -> SharedEnvs:
         )
     source = EnvSource(EnvRecipe(type(envs).__name__, batched=batched), lambda: envs)
     all_envs = EnvShard((source,) * num_envs, num_envs, borrowed=True)
-    return SharedEnvs(all_envs, WorkerOptions(num_workers=0), Seeding(seed))
+    return SharedEnvs(all_envs, WorkerOptions(num_workers=0), Seeding(seed), ownership=_ownership_of(envs))
+
+
+def _ownership_of(envs: Any) -> Ownership:
+    """All who borrow the same env share one, even through other wrappers."""
+    *_, core = layers(envs)
+    return _ownerships.setdefault(id(core), Ownership())

@@ -196,3 +196,12 @@ def test_ctrl_c_leaves_the_collector_usable_with_its_episodes_interrupted(pause,
         collector.set_env_attr("pause", 0)
         assert_counts(batch := torch.cat([first, next(batches)], 1))
         assert batch["is_init"][:, 30].all() and collector.stats()["frames"] == 180
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+def test_two_rollouts_on_one_vector_env_each_get_true_transitions(opaque):
+    envs = toy_envs.counters(2, opaque=opaque)
+    rollouts = [Rollout(envs, seed=0), Rollout(envs, seed=0)]
+    turns = [[rollout.collect(3) for rollout in rollouts] for _ in range(4)]
+    for batches in zip(*turns, strict=True):
+        assert_counts(torch.cat(batches, 1))
