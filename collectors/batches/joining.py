@@ -25,8 +25,15 @@ def join_times(parts: Sequence[Values]) -> Values:
 def stack_steps(steps: Sequence[Values]) -> Values:
     """Stack the `[envs, ...]` values of single steps into `[envs, steps, ...]`."""
     if len(steps) == 1:
-        return {key: value[:, None] for key, value in steps[0].items()}
+        return {key: _only_step(value) for key, value in steps[0].items()}
     return {key: _stack(values) for key, values in _by_key(steps).items()}
+
+
+def _only_step(value: Any) -> Any:
+    # A view of a tensor from inference mode would still be one, and autograd refuses those.
+    if not isinstance(value, np.ndarray) and value.is_inference():
+        value = value.clone()
+    return value[:, None]
 
 
 def _by_key(parts: Sequence[Values]) -> dict[Key, list[Any]]:

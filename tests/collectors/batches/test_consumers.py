@@ -127,3 +127,11 @@ def test_our_batch_equals_that_of_torchrls_own_collector(mode):
         for key, value in theirs.exclude("collector").items(True, True):
             torch.testing.assert_close(ours[index][key], value, rtol=0, atol=0, msg=str(key))
         assert torch.equal(*(side["collector", "traj_ids"].diff() != 0 for side in (ours[index], theirs)))
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_a_loss_can_be_trained_on_a_batch_of_one_step(env, mode):
+    with make(env, policy_factory=partial(actor_critic, recurrent="gru"), steps=1, **mode) as collector:
+        batch = take(collector)
+        assert not any(value.is_inference() for value in batch.values(True, True))
+        collector.policy.actor.get_dist(batch).log_prob(batch["action"]).sum().backward()
