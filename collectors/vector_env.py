@@ -269,8 +269,11 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             rows = self._rows_of_workers_with(result.lost_envs)
             rewards[rows] = 0
             terminated[rows] = False
-            truncated[rows] = True
-            infos += self._cut_episodes_off(rows)
+            # An env that had just ended its episode has none to cut off, and takes the reset that was due.
+            was_due_reset = self._envs.arrays_before_step[NEEDS_RESET]
+            truncated[rows] = ~was_due_reset[rows]
+            infos += self._cut_episodes_off([row for row in rows if not was_due_reset[row]])
+            infos += self._envs.reset({row: None for row in rows if was_due_reset[row]})
 
         if rewards.shape[1] == 1:
             rewards = rewards[:, 0]

@@ -195,3 +195,16 @@ def test_a_batched_recipe_steps_as_its_own_vector_env_does():
         for _ in range(30):
             for one, other in zip(ours.step(np.ones(4, int))[:4], theirs.step(np.ones(4, int))[:4], strict=True):
                 assert (one == other).all()
+
+
+def test_an_env_that_has_just_ended_resets_when_its_neighbour_raises():
+    makers = [partial(toy_envs.Counter, 2), partial(toy_envs.Faulty, once="once")]
+    with VectorEnv(makers, num_workers=1, max_restarts=1) as envs:
+        envs.reset(seed=0)
+        envs.step([0, 0])
+        assert envs.step([0, 0])[2].tolist() == [True, False]
+        with pytest.warns(RuntimeWarning, match="boom"):
+            observations, _, terminated, truncated, infos = envs.step([0, 0])
+        assert (observations[:, 0] % 100).tolist() == [0, 2]
+        assert not terminated.any() and truncated.tolist() == infos["interrupted"].tolist() == [False, True]
+        assert (envs.step([0, 0])[0][:, 0] % 100).tolist() == [1, 0]
