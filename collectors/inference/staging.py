@@ -13,6 +13,9 @@ from ...specs.leaves import Array
 from ..batches.actions import ActionWriter
 from ..batches.layout import IS_INIT, Arrays, Layout, text_fields
 
+# torch can copy rows of these unsigned types only as the signed ones of the same size.
+_SIGNED_DTYPES = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 class Staging(ABC):
     """Works on the `arrays` of some envs, the first of which has the index `start_index`.
@@ -132,7 +135,11 @@ class DeviceStaging(Staging):
 
     def _with_new_rows(self, tensor: torch.Tensor, key: Key, rows: Array) -> torch.Tensor:
         indices = torch.from_numpy(rows).to(self.device, non_blocking=True)
-        return tensor.index_copy(0, indices, self._upload(key, rows))
+        new_rows = self._upload(key, rows)
+        signed_dtype = _SIGNED_DTYPES.get(tensor.dtype)
+        if signed_dtype is None:
+            return tensor.index_copy(0, indices, new_rows)
+        return tensor.view(signed_dtype).index_copy(0, indices, new_rows.view(signed_dtype)).view(tensor.dtype)
 
     def next_observations(self) -> Values:
         observations = {key: self._upload(key) for key in self._next_keys}

@@ -3,20 +3,35 @@
 from functools import partial
 
 import graph_checks
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 import toy_envs
 from support import acts, assert_same, collect, make, python, script, take
 
+from rollspec.collectors import Rollout
 from rollspec.collectors.inference.staging import DeviceStaging
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe
 from rollspec.training import PPO
 
 needs_card = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+
+
+class Depths(toy_envs.Counter):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = gym.spaces.Box(0, 2**16 - 1, (2,), np.uint16)
+
+    def observe(self):
+        return np.array([self.t, 2**16 - 1 - self.episode], np.uint16)
+
+
 ENVS = [
     partial(toy_envs.Pictures, 40),
     toy_envs.Masked,
+    Depths,
     "MiniGrid-Empty-5x5-v0",
     EnvRecipe("toy_envs:counters", kwargs={"opaque": True}, batched=True),
     [toy_envs.Counter, partial(toy_envs.Faulty, at=9)],
@@ -73,6 +88,17 @@ for check in graph_checks.CHECKS:
 
 def test_the_algorithms_and_graphs_run_on_a_stand_in_device_and_an_observation_goes_there_once():
     assert python(script(ON_A_STAND_IN), warm=True).stdout.split() == ["6"] * 4
+
+
+def test_a_rollout_initialises_cuda_before_it_seeds(monkeypatch):
+    events = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "init", lambda: events.append("init"))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: "init" in events)
+    monkeypatch.setattr(torch.cuda, "get_rng_state_all", list)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: events.append("seed"))
+    Rollout(toy_envs.counters(2), seed=0, device="cuda")
+    assert events[:2] == ["init", "seed"]
 
 
 def test_graphs_are_refused_on_the_cpu():
