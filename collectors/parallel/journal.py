@@ -21,6 +21,7 @@ from ..env_groups.saved_envs import BEFORE_RESET, SavedEnv, TimedCommand, comman
 MAX_STEPS = 30_000  # Of one episode. An Atari episode has at most 27,000.
 MAX_ACTION_BYTES = 4 * 2**20  # Of one episode.
 MAX_CALLS = 1000  # From before the current episode. It holds for each method, so polling one does not push out another.
+MAX_COMMAND_BYTES = 16 * 2**20  # Of the arguments that are kept for one env, apart from each attribute's last value.
 _TRIM_EVERY = 256  # Steps.
 
 
@@ -41,6 +42,9 @@ class _EnvHistory:
         restored_actions: The episode's actions from before it was restored.
         earlier_commands: What still matters of those from before the episode.
         commands: Those of the episode.
+        command_bytes: The size of both together.
+        episode_is_incomplete: Some of the episode's commands have been dropped for their size.
+        calls_are_incomplete: Some calls have been dropped for their size. They may matter to any later episode.
     """
 
     first_step: int = 0
@@ -48,6 +52,9 @@ class _EnvHistory:
     restored_actions: Arrays = dataclasses.field(default_factory=dict)
     earlier_commands: list[EnvCommand] = dataclasses.field(default_factory=list)
     commands: list[TimedCommand] = dataclasses.field(default_factory=list)
+    command_bytes: int = 0
+    episode_is_incomplete: bool = False
+    calls_are_incomplete: bool = False
 
     def num_steps(self, clock: int) -> int:
         restored_steps = len(next(iter(self.restored_actions.values()), ()))
@@ -57,21 +64,50 @@ class _EnvHistory:
         self.first_step = clock
         self.start = start
         self.restored_actions = {}
+        self.episode_is_incomplete = False
         if self.commands:
             self.retire_commands()
 
+    def add_command(self, timed: TimedCommand) -> None:
+        if timed.step == BEFORE_RESET:
+            self.earlier_commands.append(timed.command)
+        else:
+            self.commands.append(timed)
+        self.command_bytes += timed.command.nbytes
+        if self.command_bytes > MAX_COMMAND_BYTES and self._droppable_bytes() > MAX_COMMAND_BYTES:
+            self._drop_large_commands()
+
+    def _all_commands(self) -> list[EnvCommand]:
+        return self.earlier_commands + [timed.command for timed in self.commands]
+
+    def _droppable_bytes(self) -> int:
+        last_values = {command.name: command.nbytes for command in self._all_commands() if command.is_set}
+        return self.command_bytes - sum(last_values.values())
+
+    def _drop_large_commands(self) -> None:
+        """An attribute's earlier values go first, which costs only this episode. Then the calls do."""
+        self.retire_commands()
+        self.episode_is_incomplete = True
+        if self._droppable_bytes() > MAX_COMMAND_BYTES:
+            self.earlier_commands = [command for command in self.earlier_commands if command.is_set]
+            self.command_bytes = sum(command.nbytes for command in self.earlier_commands)
+            self.calls_are_incomplete = True
+
+    def drop_oldest_command(self) -> None:
+        self.command_bytes -= self.commands.pop(0).command.nbytes
+
     def retire_commands(self) -> None:
         """Move the episode's commands before its reset, keeping each attribute's last value and the latest calls."""
-        commands = self.earlier_commands + [timed.command for timed in self.commands]
         counts: Counter[tuple[str, bool]] = Counter()
         kept = []
-        for command in reversed(commands):
+        for command in reversed(self._all_commands()):
             kind = (command.name, command.is_set)
             counts[kind] += 1
             if counts[kind] <= (1 if command.is_set else MAX_CALLS):
                 kept.append(command)
         self.earlier_commands = kept[::-1]
         self.commands = []
+        self.command_bytes = sum(command.nbytes for command in kept)
 
 
 class JournalChanges(NamedTuple):
@@ -132,21 +168,18 @@ class Journal:
 
     def _add_command(self, row: int, command: EnvCommand) -> None:
         history = self._histories[row]
-        history.commands.append(TimedCommand(history.num_steps(self._clock), command))
+        history.add_command(TimedCommand(history.num_steps(self._clock), command))
         self._changed_rows.add(row)
         if self._is_too_long(history):
             # The episode cannot be played again, so it no longer matters at which step a command came.
             history.retire_commands()
         elif len(history.commands) > self._max_steps:
-            del history.commands[0]
+            history.drop_oldest_command()
 
     def _load(self, row: int, saved: SavedEnv) -> None:
         history = _EnvHistory(self._clock)
         for timed in commands_of(saved):
-            if timed.step == BEFORE_RESET:
-                history.earlier_commands.append(timed.command)
-            else:
-                history.commands.append(timed)
+            history.add_command(timed)
         if "lost" not in saved:
             history.start = EpisodeStart(row, saved["seed"], saved["episodes"], saved["origin"], saved.get("options"))
             history.restored_actions = saved["actions"]
@@ -164,6 +197,8 @@ class Journal:
             return {"lost": CANNOT_RESTORE}
         if self._is_too_long(history):
             return {"lost": f"its episode had passed the limit of {self._max_steps} steps"}
+        if history.episode_is_incomplete or history.calls_are_incomplete:
+            return {"lost": f"the arguments of its calls had passed the limit of {MAX_COMMAND_BYTES // 2**20} MB"}
 
         own_actions = {}
         for leaf in layout.action:

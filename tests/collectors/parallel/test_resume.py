@@ -1,5 +1,6 @@
 import io
 import random
+import tracemalloc
 from functools import partial
 from pathlib import Path
 
@@ -185,5 +186,35 @@ def test_saved_weights_are_not_dropped_for_want_of_a_policy():
         with pytest.raises(ValueError, match="set_policy before"):
             collector.load_state_dict(state)
         collector.set_policy(actor_critic(collector.specs))
+        collector.load_state_dict(state)
+        assert_same(take(collector), expected)
+
+
+class Loading(toy_envs.Walk):
+    table = b""
+
+    def load(self, data):
+        self.drift = float(data[0])
+
+
+def test_large_calls_keep_memory_bounded_and_give_up_the_exact_resume():
+    with make(Loading, num_workers=0) as collector:
+        tracemalloc.start()
+        for number in range(60):
+            collector.call_env("load", bytes([number]) * 2**20)
+            take(collector)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < 2 * journal.MAX_COMMAND_BYTES
+        with pytest.warns(UserWarning, match=r"envs \[0, 1, 2\].*limit of 16 MB"):
+            collector.load_state_dict(collector.state_dict())
+
+
+def test_large_values_of_an_attribute_cost_no_exact_resume():
+    with make(Loading, num_envs=1, steps=20, num_workers=0) as collector:
+        for number in range(3):
+            collector.set_env_attr("table", bytes([number]) * 10 * 2**20)
+            take(collector)
+        state, expected = collector.state_dict(), take(collector)
         collector.load_state_dict(state)
         assert_same(take(collector), expected)
