@@ -22,6 +22,7 @@ from ..batches.copying import copy_array_or_tensor
 from ..batches.nesting import pick_leaf
 from ..batches.observations import not_finite_error
 from .interfaces import Info, Seeds, VectorAdapter
+from .vmas_rng import VmasRng
 
 
 class _Step(NamedTuple):
@@ -41,6 +42,7 @@ class _EnvStepper:
         self.num_members: int = env.batch_size.numel()
         self._batch_dims = len(env.batch_size)
         self._current: TensorDictBase = None
+        self._vmas_rng = VmasRng(env)
 
     @cached_property
     def leaves(self) -> Mapping[str, Sequence[Leaf]]:
@@ -51,13 +53,14 @@ class _EnvStepper:
     def reset(self, seed: int | None, options: Mapping[str, Any] | None, mask: Array | None = None) -> Values:
         """Reset the members in the mask, by default all. Return the observations of all."""
         keywords = options or {}
-        if seed is not None:
-            self.env.set_seed(seed)
-        if mask is None or mask.all():
-            self._current = self.env.reset(**keywords)
-        elif mask.any():
-            self._write_reset_keys(mask)
-            self._current = self.env.reset(self._current, **keywords)
+        with self._vmas_rng:
+            if seed is not None:
+                self.env.set_seed(seed)
+            if mask is None or mask.all():
+                self._current = self.env.reset(**keywords)
+            elif mask.any():
+                self._write_reset_keys(mask)
+                self._current = self.env.reset(self._current, **keywords)
         return self._observation(self._current)
 
     def _write_reset_keys(self, mask: Array) -> None:
@@ -80,7 +83,8 @@ class _EnvStepper:
                 value = torch.as_tensor(value, device=env.device).reshape((*env.batch_size, *leaf.shape))
             self._current[leaf.key] = value
 
-        stepped = env.step(self._current)
+        with self._vmas_rng:
+            stepped = env.step(self._current)
         self._current = env.step_mdp(stepped)
         after = stepped["next"]
 

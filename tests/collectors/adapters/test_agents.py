@@ -213,3 +213,14 @@ def test_compat_gives_torchrls_batches(name):
         collector.shutdown()
     assert_same(*batches)
     assert all(batches[0][key].shape == part.shape for key, part in batches[1].items(True))
+
+
+def test_two_vmas_collectors_in_one_process_do_not_disturb_each_other():
+    options = {"num_envs": 2, "num_workers": 0, "steps": 4}
+    with make(vmas, seed=0, **options) as alone:
+        expected = take(alone, 3)
+    with make(vmas, seed=0, **options) as one, make(vmas, seed=1, **options) as other:
+        turns = [(take(one), take(other)) for _ in range(3)]
+    assert_same(torch.cat([own for own, _ in turns], 1), expected)
+    first_observations = expected["agents", "observation"][0, ::4]
+    assert len(first_observations.unique(dim=0)) == 3
