@@ -44,9 +44,6 @@ def _mismatched_names(current: Mapping[str, Tensor], given: Mapping[str, Tensor]
 
 
 def upgrade_on_loading(module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Upgrade a `state_dict` in place. A module with a buffer that an earlier release lacked has this as a pre-hook.
-
-    A pickled policy refers to this function by its module and name, so neither may change.
-    """
+    """Upgrade a `state_dict` in place. A module with a buffer that an earlier release lacked has this as a pre-hook."""
     buffers = dict(module.named_buffers(prefix.removesuffix(".")))
     state_dict.update(upgrade_weights(state_dict, buffers))

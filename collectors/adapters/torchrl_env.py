@@ -15,7 +15,8 @@ from gymnasium.vector import AutoresetMode
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from ...common.keys import Values, as_key, nest
+from ...common.keys import Values, nest
+from ...common.torchrl_conventions import mark_for_reset, outermost_flag_keys
 from ...specs.leaves import MASK, Array, Leaf
 from ...specs.torch_specs import env_leaves
 from ..batches.copying import copy_array_or_tensor
@@ -59,17 +60,10 @@ class _EnvStepper:
             if mask is None or mask.all():
                 self._current = self.env.reset(**keywords)
             elif mask.any():
-                self._write_reset_keys(mask)
+                members = torch.as_tensor(mask, device=self.env.device).reshape(self.env.batch_size)
+                mark_for_reset(self.env, self._current, members)
                 self._current = self.env.reset(self._current, **keywords)
         return self._observation(self._current)
-
-    def _write_reset_keys(self, mask: Array) -> None:
-        env = self.env
-        members = torch.as_tensor(mask, device=env.device)
-        for reset_key, done_keys in zip(env.reset_keys, env.done_keys_groups, strict=True):
-            shape = self._current[done_keys[0]].shape
-            trailing_dims = [1] * (len(shape) - self._batch_dims)
-            self._current[reset_key] = members.reshape(*env.batch_size, *trailing_dims).expand(shape)
 
     @torch.no_grad()
     def step(self, actions: Any, rows: slice | None = None) -> _Step:
@@ -96,10 +90,7 @@ class _EnvStepper:
         return _Step(self._observation(after), reward, terminated, truncated)
 
     def _outermost_flag(self, after: TensorDictBase, name: str) -> Any:
-        """Where flags are nested at several depths, the outermost decide, as they do for TorchRL's own resets."""
-        keys = [as_key(key) for key in self.env.done_keys]
-        depth = min(map(len, keys))
-        flags = [self._as_rows(after[key]).any(1) for key in keys if len(key) == depth and key[-1] == name]
+        flags = [self._as_rows(after[key]).any(1) for key in outermost_flag_keys(self.env, name)]
         return np.any(flags, 0)
 
     def _as_rows(self, value: torch.Tensor) -> Array:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...common.captured_tensors import TensorChanges
 from ...common.errors import WorkerCrashError
 from ...common.keys import Key
 from ...specs.errors import EnvError
@@ -22,7 +23,7 @@ from ..env_groups.attributes import EnvCommand
 from ..env_groups.phases import Phase
 from ..env_groups.protocol import Applied, EnvMetadata, InfoNames, Restored
 from ..env_groups.saved_envs import SavedEnvs
-from ..env_groups.shard import EnvShard, Seeding, TensorChanges
+from ..env_groups.shard import EnvShard, Seeding
 from ..inference.policy_copies import PolicyCopy, PolicyUpdate
 from ..parallel.env_commands import apply_commands, check_commands, gather_info_names
 from ..parallel.interfaces import EnvChanges, ParallelEnvs

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ...common.captured_tensors import TensorChanges
 from ...common.global_rng import get_global_rng_state, set_global_rng_state
 from ...common.keys import Key
 from ...specs import EnvSpecs
@@ -25,7 +26,7 @@ from .protocol import AUTORESET_MODES, Applied, BatchSizeError, EnvMetadata, Inf
 from .report import EnvReport, Reporter
 from .saved_envs import SavedEnvs, SavedRngs
 from .serial import SerialEnvGroup
-from .shard import EnvShard, Seeding, TensorChanges
+from .shard import EnvShard, Seeding
 
 # Added to a restart count, this gives a seed that no restart will ever use.
 _SECOND_SEEDING = 2**32

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, Protocol
 
 from gymnasium.vector import AutoresetMode
 
+from ...common.captured_tensors import TensorChanges
 from ...common.keys import Key, Values
 from ...specs import EnvSpecs
 from ...specs.errors import EnvError
 from .attributes import CommandResult, EnvCommand
 from .saved_envs import SavedEnvs
-from .shard import Seeding, TensorChanges
+from .shard import Seeding
 
 AUTORESET_MODES = (AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED)
 

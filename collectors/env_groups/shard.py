@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...common.captured_tensors import apply_tensor_changes
+from ...common.captured_tensors import TensorChanges, apply_tensor_changes
 from ...common.global_rng import seed_global_rngs
 from ...common.keys import Key
 from ...common.seeds import SeedPurpose, derive_seed
@@ -16,9 +16,6 @@ from ...specs.errors import env_error
 from ...specs.source import captured_by, environ_of
 from ...specs.transfer import pack_source, unpack_source
 from ..adapters.interfaces import EnvAdapter
-
-# New values for the tensors that an env's function has captured, by their positions in `Captured.tensors`.
-TensorChanges = Mapping[int, Any]
 
 
 class BuiltEnv(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ...common.keys import Key, Values, as_key
+from ...common.torchrl_conventions import primers_of
 
 if TYPE_CHECKING:
     from torchrl.envs import TensorDictPrimer
@@ -39,23 +40,11 @@ def zero_where_reset(state: Values, is_init: torch.Tensor) -> Values:
 def initial_state(policy: Any, num_envs: int, device: torch.device) -> Values:
     """Zeros for the state that the policy declares through TorchRL's primers. Any other shows at its first step."""
     state = {}
-    for primer in _primers_of(policy):
+    for primer in primers_of(policy):
         _check_starts_at_zero(primer)
         for key, spec in primer.primers.items(True, True):
             state[as_key(key)] = torch.zeros((num_envs, *spec.shape), dtype=spec.dtype, device=device)
     return state
-
-
-def _primers_of(policy: Any) -> list[TensorDictPrimer]:
-    if not isinstance(policy, torch.nn.Module):
-        return []
-    from torchrl.modules.utils import get_primers_from_module
-
-    found = get_primers_from_module(policy, warn=False)
-    if found is None:
-        return []
-    # Several come as one `Compose`.
-    return list(getattr(found, "transforms", [found]))
 
 
 def _check_starts_at_zero(primer: TensorDictPrimer) -> None:
