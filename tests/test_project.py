@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import graphlib
 import importlib
 import re
 import shutil
@@ -72,9 +73,30 @@ def test_these_use_only_the_public_names_of_collectors_and_specs(folder):
     for path in (ROOT / folder).rglob("*.py"):
         for name in imports(path):
             assert len(name) == 2 or name[:2] not in (["rollspec", "collectors"], ["rollspec", "specs"]), path
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                assert ast.unparse(node.value) in ("self", "super()"), f"{path}: {ast.unparse(node)}"
+
+
+SOURCE_FILES = [path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = {}
+    for path in SOURCE_FILES:
+        targets = [ROOT.joinpath(*name[1:]) for name in imports(path) if name[0] == "rollspec"]
+        graph[path] = [target / "__init__.py" if target.is_dir() else target.with_suffix(".py") for target in targets]
+        # `from . import sibling` names the package, but needs only the sibling.
+        graph[path] = [target for target in graph[path] if target != path.with_name("__init__.py")]
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCE_FILES)
+
+
+def test_private_members_are_reached_only_from_beside_their_public_classes():
+    exempt = sorted(path.name for path in SOURCE_FILES for _ in re.findall("noqa: SLF001", path.read_text()))
+    assert exempt == ["env_specs.py", "rollout.py", "source.py", "vector_env.py"]
+
+
+def test_the_source_has_no_assignment_inside_an_expression():
+    for path in SOURCE_FILES:
+        assert not any(isinstance(node, ast.NamedExpr) for node in ast.walk(ast.parse(path.read_text()))), path
 
 
 def test_these_import_no_torch():
