@@ -21,6 +21,11 @@ def entries(cores):
     yield Entry("CartPole, 640 envs", "rollspec", "CartPole", cores, num_envs=640)
     yield Entry("CartPole, 1,280 steps", "rollspec", "CartPole", cores, {"steps": 1280})
     yield Entry("CartPole, central", "rollspec", "CartPole", cores, {"inference": "central"})
+    yield Entry("CartPole, max_restarts", "rollspec", "CartPole", cores, {"max_restarts": 1})
+    yield Entry("simple_spread", "rollspec", "simple_spread", cores)
+    yield Entry("1 step a batch, 8 HalfCheetah", "rollspec_by_step", "HalfCheetah", cores, num_envs=8)
+    for workload in ("CartPole", "HalfCheetah"):
+        yield Entry(f"VectorEnv.step, {workload}", "vector_steps", workload, cores, {"kind": "rollspec"})
 
 
 if __name__ == "__main__":
