@@ -18,13 +18,13 @@ from ..common.seeds import draw_seed
 from ..specs import EnvSpecs, SpecRegistry
 from ..specs.leaves import Array
 from ..specs.registry import EnvLike
-from .batches.actions import write_vector_actions
-from .batches.layout import NEEDS_RESET, REWARDS, TERMINATED, TRUNCATED
+from .batches.actions import VectorActionWriter
+from .batches.layout import NEEDS_RESET, REWARDS, TERMINATED, TRUNCATED, Arrays
 from .batches.nesting import action_space_of, observation_space_of
 from .batches.observations import vector_observations
 from .env_groups.attributes import call_command, set_command
 from .env_groups.infos import InfoColumns, add_info, batch_infos
-from .env_groups.protocol import EnvMetadata
+from .env_groups.protocol import DISABLED, NEXT_STEP, SAME_STEP, EnvMetadata
 from .env_groups.shard import Seeding
 from .parallel.env_arguments import resolve_envs
 from .parallel.env_commands import run_commands
@@ -139,7 +139,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def autoreset_mode(self) -> AutoresetMode:
         possible = self._first_metadata().autoreset_modes
         if self._asked_mode is None:
-            return AutoresetMode.NEXT_STEP if AutoresetMode.NEXT_STEP in possible else possible[0]
+            return NEXT_STEP if NEXT_STEP in possible else possible[0]
         if self._asked_mode not in possible:
             names = " or ".join(repr(mode.value) for mode in possible)
             raise ValueError(f"this batched env can step only with autoreset_mode={names}. Build it in another mode.")
@@ -213,37 +213,25 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Actions reach the envs as they are. One of the wrong shape, out of range or not finite is a `ValueError`."""
         with self._lock:
+            unshared_actions = self._prepare_step(actions)
             try:
-                self.step_async(actions)
-                return self.step_wait()
-            except (KeyboardInterrupt, SystemExit):
-                self._abandon_step()
+                self._envs.submit(self._workers.indices, unshared_actions)
+                return self._finish_step()
+            except BaseException:
+                self._workers.interrupt()
                 raise
 
     def step_async(self, actions: Any) -> None:
         """Start a step, and return while the workers take it."""
         with self._lock:
-            envs = self._envs
-            self._wait_until_idle()
-            self._check_ownership()
-            if self.autoreset_mode is AutoresetMode.DISABLED and envs.arrays[NEEDS_RESET].any():
-                raise RuntimeError(
-                    f"the episodes of envs {np.flatnonzero(envs.arrays[NEEDS_RESET]).tolist()} have ended, and "
-                    'autoreset is disabled. Call reset(options={"reset_mask": ...}) first.'
-                )
-            envs.transforms.send_tensor_changes()
-            if self._steps_taken > 0 and self._steps_taken % _STEPS_BETWEEN_POOLINGS == 0:
-                envs.transforms.pool_statistics()
-            self._steps_taken += 1
-
-            unshared_actions = write_vector_actions(self._workers.layout, actions, envs.arrays)
+            unshared_actions = self._prepare_step(actions)
             try:
                 # Nobody knows the envs' episodes until `step_wait` has seen this step.
                 self._workers.ownership.revoke()
+                self._envs.submit(self._workers.indices, unshared_actions)
                 self._step_is_running = True
-                envs.submit(self._workers.indices, unshared_actions)
             except BaseException:
-                self._abandon_step()
+                self._workers.interrupt()
                 raise
 
     def step_wait(self) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
@@ -253,10 +241,32 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
                 raise RuntimeError("step_wait needs a step_async before it")
             try:
                 self._step_is_running = False
-                return self._finish_step()
+                result = self._finish_step()
+                self._workers.ownership.claim(self._token)
+                return result
             except BaseException:
-                self._abandon_step()
+                self._workers.interrupt()
                 raise
+
+    def _prepare_step(self, actions: Any) -> Arrays:
+        """Check that the envs can step, and write the actions. Return those that the arrays cannot hold."""
+        envs = self._envs
+        self._wait_until_idle()
+        self._check_ownership()
+        if self.autoreset_mode is DISABLED and envs.arrays[NEEDS_RESET].any():
+            raise RuntimeError(
+                f"the episodes of envs {np.flatnonzero(envs.arrays[NEEDS_RESET]).tolist()} have ended, and "
+                'autoreset is disabled. Call reset(options={"reset_mask": ...}) first.'
+            )
+        envs.transforms.send_tensor_changes()
+        if self._steps_taken > 0 and self._steps_taken % _STEPS_BETWEEN_POOLINGS == 0:
+            envs.transforms.pool_statistics()
+        self._steps_taken += 1
+        return self._action_writer.write(actions)
+
+    @cached_property
+    def _action_writer(self) -> VectorActionWriter:
+        return VectorActionWriter(self._workers.layout, self._envs.arrays)
 
     def _finish_step(self) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         arrays = self._envs.arrays
@@ -277,7 +287,6 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
         if rewards.shape[1] == 1:
             rewards = rewards[:, 0]
-        self._workers.ownership.claim(self._token)
         return self._observations(), rewards, terminated, truncated, batch_infos(infos, self.num_envs)
 
     def _rows_of_workers_with(self, env_indices: list[int]) -> list[int]:
@@ -288,7 +297,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         """These envs' worker was replaced before they stepped, so each episode ends where it was. Return the infos."""
         envs = self._envs
         infos: InfoColumns = {}
-        if self.autoreset_mode is not AutoresetMode.SAME_STEP:
+        if self.autoreset_mode is not SAME_STEP:
             for row in rows:
                 add_info(infos, row, {"interrupted": True})
             envs.end_where_they_were(rows)
@@ -297,10 +306,6 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             final_observation = vector_observations(self._workers.layout, envs.arrays_before_step, row)
             add_info(infos, row, {"final_obs": final_observation, "final_info": {"interrupted": True}})
         return [infos, *envs.reset(dict.fromkeys(rows))]
-
-    def _abandon_step(self) -> None:
-        self._step_is_running = False
-        self._workers.interrupt()
 
     def _observations(self) -> Any:
         return vector_observations(self._workers.layout, self._envs.arrays)
@@ -364,7 +369,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         with self._lock:
             self._wait_until_idle()
             mode = self.autoreset_mode
-            if mode is AutoresetMode.SAME_STEP and any(env.get("over") for env in state["envs"]):
+            if mode is SAME_STEP and any(env.get("over") for env in state["envs"]):
                 raise ValueError("the state has envs that await a reset, so it is of another autoreset_mode")
             check_state_fits(self._envs, state)
             loaded = load_envs(self._envs, state)

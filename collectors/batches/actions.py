@@ -36,7 +36,9 @@ class ActionChecker:
         if values.shape != self._shape:
             raise self._shape_error(values)
         if kind == "box":
-            self._refuse(values, ~np.isfinite(values), "an action should be finite, never NaN")
+            finite = np.isfinite(values)
+            if np.count_nonzero(finite) != finite.size:
+                self._refuse(values, ~finite, "an action should be finite, never NaN")
         elif kind == "index":
             self._check_indices(values)
         elif kind in ("binary", "onehot"):
@@ -106,35 +108,36 @@ def env_bounds(leaf: Leaf) -> tuple[Array, Array]:
     return leaf.low, leaf.high
 
 
-def write_vector_actions(layout: Layout, actions: Any, targets: Arrays) -> Arrays:
-    """Check the actions that were given to a vector env, and write them to `targets` unchanged.
+class VectorActionWriter:
+    """Checks the actions that are given to a vector env, and writes them to `targets` unchanged."""
 
-    Returns:
-        The leaves that were not written, since their target's dtype could not hold them exactly.
-    """
-    unwritten = {}
-    for leaf in layout.action:
-        target = targets[leaf.key]
-        given = pick_leaf(actions, leaf)
-        values = np.array(given, object) if leaf.kind == "text" else as_numbers(leaf.name, given)
+    def __init__(self, layout: Layout, targets: Arrays) -> None:
+        self._targets = targets
+        self._checkers = [(leaf, ActionChecker(leaf, len(targets[leaf.key]), 0, "the")) for leaf in layout.action]
 
-        in_batch_form = values - leaf.start if leaf.shifted else values
-        ActionChecker(leaf, len(target), 0, "the").check(in_batch_form)
+    def write(self, actions: Any) -> Arrays:
+        """Return the leaves that were not written, since their target's dtype could not hold them exactly."""
+        unwritten = {}
+        for leaf, checker in self._checkers:
+            given = pick_leaf(actions, leaf)
+            values = np.array(given, object) if leaf.kind == "text" else as_numbers(leaf.name, given)
+            checker.check(values - leaf.start if leaf.shifted else values)
 
-        if leaf.kind == "box" and values.dtype != target.dtype:
-            unwritten[leaf.key] = values.copy()
-        else:
-            target[...] = values
-    return unwritten
+            target = self._targets[leaf.key]
+            if leaf.kind == "box" and values.dtype != target.dtype:
+                unwritten[leaf.key] = values.copy()
+            else:
+                target[...] = values
+        return unwritten
 
 
 def split_actions(layout: Layout, actions: Arrays) -> Sequence[Any]:
     """Return an action for each row. They are copies, since some envs keep or change what they are given."""
     columns = [action_rows(leaf, actions[leaf.key].copy()) for leaf in layout.action]
-    space = layout.specs.action_space
-    if space is not None and not isinstance(space, spaces.Dict | spaces.Tuple):
+    is_nested = bool(layout.action[0].path)
+    if not is_nested:
         return columns[0]
-    return [join_leaves(space, layout.action, row) for row in zip(*columns, strict=True)]
+    return [join_leaves(layout.specs.action_space, layout.action, row) for row in zip(*columns, strict=True)]
 
 
 def action_rows(leaf: Leaf, values: Any) -> Sequence[Any]:

@@ -14,6 +14,8 @@ from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError
 from ...specs.leaves import Leaf
 
+_FLAT_SPACES = frozenset([spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary])
+
 
 def pick_leaf(value: Any, leaf: Leaf, path: Sequence[Any] | None = None) -> Any:
     """Return the leaf's part of a nested value. It is found by the leaf's own path, unless another is given."""
@@ -30,6 +32,9 @@ def pick_leaf(value: Any, leaf: Leaf, path: Sequence[Any] | None = None) -> Any:
 def join_leaves(space: Space[Any] | None, leaves: Sequence[Leaf], values: Iterable[Any]) -> Any:
     """Nest a value for each leaf as the space does. With no space, dicts follow the leaves' paths."""
     remaining = iter(values)
+    # The usual space is not nested. That is tested first, since `isinstance` is slow for the nested ones.
+    if type(space) in _FLAT_SPACES:
+        return next(remaining)
     if space is None:
         return nest({leaf.path: next(remaining) for leaf in leaves})
     if isinstance(space, spaces.Dict):

@@ -34,18 +34,21 @@ class RolloutBuffer:
         out: Arrays,
         with_reset_steps: bool,
     ) -> None:
-        before = {key: field for key, field in layout.before.items() if key not in skipped_keys}
-        after = {key: field for key, field in layout.after.items() if key not in skipped_keys}
+        before = layout.before
         if with_reset_steps:
-            before[NEEDS_RESET] = layout.step[NEEDS_RESET]
-
+            before = {**before, NEEDS_RESET: layout.step[NEEDS_RESET]}
         num_envs = len(env_arrays[NEEDS_RESET])
         self._arrays: Arrays = {}
-        for key, field in (before | after).items():
-            self._arrays[key] = out[key] if key in out else np.empty((num_envs, max_steps, *field.shape), field.dtype)
-        # Each target has time as its first dimension, which is quicker to index.
-        self._copied_before = [(self._arrays[key].swapaxes(0, 1), env_arrays[key]) for key in before]
-        self._copied_after = [(self._arrays[key].swapaxes(0, 1), env_arrays[key]) for key in after]
+        # These pair each target with its source. A target has time as its first dimension, which is quicker to index.
+        self._copied_before: list[tuple[Array, Array]] = []
+        self._copied_after: list[tuple[Array, Array]] = []
+        for fields, copied in ((before, self._copied_before), (layout.after, self._copied_after)):
+            for key, field in fields.items():
+                if key in skipped_keys:
+                    continue
+                array = out[key] if key in out else np.empty((num_envs, max_steps, *field.shape), field.dtype)
+                self._arrays[key] = array
+                copied.append((array.swapaxes(0, 1), env_arrays[key]))
 
         self._groups = layout.groups
         self._max_steps = max_steps

@@ -70,6 +70,8 @@ class Segment(NamedTuple):
 
     def episodes(self, specs: EnvSpecs) -> list[Episode]:
         """In the order in which they ended, and by env within a step. Those with no row in any batch come last."""
+        if not self.episode_ends:
+            return []
         ends = sorted(self.episode_ends, key=lambda end: (end.step == NO_STEP, end.step, end.episode.env_index))
         leaves = leaves_of(specs)
         episodes = []
@@ -112,9 +114,14 @@ def complete_segment(
         The whole segment, and the counts after it.
     """
     is_init = segment.values[IS_INIT]
-    counts = trajectory_counts[:, None] + is_init[..., 0].cumsum(1)
-    env_indices = np.arange(start_index, start_index + len(counts))
-    traj_ids = (counts - 1) * total_envs + env_indices[:, None]
+    begun = is_init[..., 0]
+    # A sum over one step would change nothing, and it is slow beside all else that such a batch takes.
+    if begun.shape[1] > 1:
+        begun = begun.cumsum(1)
+    counts = trajectory_counts[:, None] + begun
+    # An id is (count - 1) * total_envs + env index.
+    first_offset = start_index - total_envs
+    traj_ids = counts * total_envs + np.arange(first_offset, first_offset + len(counts))[:, None]
 
     values = dict(segment.values)
     values[TRAJ_IDS] = traj_ids

@@ -13,7 +13,7 @@ from ...common.keys import Values
 from ...common.transform_statistics import normalizers
 from ...specs.describe import describe
 from ...specs.errors import BadDataError
-from ...specs.leaves import MASK
+from ...specs.leaves import MASK, Array
 from ...specs.live_envs import is_torchrl, layers, unbatch
 from ...specs.versions import modules_of
 from ..adapters.gymnasium_vector import final_step_of
@@ -23,6 +23,7 @@ from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
 from ..batches.nesting import join_leaves, pick_leaf
 from ..batches.observations import as_numbers, to_batch_form
+from ..env_groups.protocol import DISABLED, NEXT_STEP, SAME_STEP
 from ..processes.heartbeat import Heartbeat
 from .attributes import set_attrs
 from .group import AttrsByEnv, close_all
@@ -31,7 +32,7 @@ from .protocol import AUTORESET_MODES, BatchSizeError, EnvMetadata
 from .report import Reporter
 from .saved_envs import SavedEnv
 from .shard import EnvShard
-from .step_writer import StepWriter
+from .step_writer import StepWriter, true_rows
 
 CANNOT_RESTORE = "a batched env cannot replay one episode"
 
@@ -49,6 +50,7 @@ class BatchedEnvGroup:
         self._first_env = first_env
         self._all_rows = {row: row for row in range(len(shard))}
         self._built_adapter: VectorAdapter | None = None
+        self._resets_are_ours = False  # This group resets a finished member at once, so the env never does that itself.
         self._attrs: AttrsByEnv = ()
         self._unused_seeds: list[int] | None = None  # Those that it was built with, until its first reset.
         self._on_device: Values | None = None
@@ -66,6 +68,7 @@ class BatchedEnvGroup:
         source = self._shard.sources[0]
         adapter = build_vector_env(source, seeds) if source.recipe.batched else self._build_torchrl_envs()
         self._built_adapter = adapter
+        self._resets_are_ours = adapter.autoreset_mode is not SAME_STEP and adapter.can_reset_finished_members
         self._attrs = attrs
         self._unused_seeds = list(seeds)
         if self._shard.borrowed:
@@ -73,7 +76,7 @@ class BatchedEnvGroup:
 
         if adapter.num_envs != len(self._shard):
             raise BadDataError(f"it was asked for num_envs={len(self._shard)}, but has {adapter.num_envs}")
-        if self._shard.reset_options and not self._resets_are_ours():
+        if self._shard.reset_options and not self._resets_are_ours:
             raise BadDataError("it resets its own episodes, so reset_options would reach only the first")
         for row, holder in enumerate(self.attribute_holders(list(self._all_rows))):
             self._heartbeat.begin(Phase.ATTRIBUTES, row)
@@ -95,18 +98,13 @@ class BatchedEnvGroup:
         self._first_env = None
         return adapt_torchrl_envs(envs)
 
-    def _resets_are_ours(self) -> bool:
-        """Whether this group can reset a finished member at once, so that the env never does that itself."""
-        adapter = self._adapter
-        return adapter.autoreset_mode is not AutoresetMode.SAME_STEP and adapter.can_reset_finished_members
-
     def _autoreset_modes(self) -> tuple[AutoresetMode, ...]:
         own_mode = self._adapter.autoreset_mode
-        if not self._resets_are_ours():
+        if not self._resets_are_ours:
             return (own_mode,)
-        if own_mode is AutoresetMode.NEXT_STEP:
+        if own_mode is NEXT_STEP:
             return AUTORESET_MODES
-        return (AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
+        return (SAME_STEP, DISABLED)
 
     def describe(self) -> list[EnvMetadata]:
         env = self._adapter.env
@@ -182,12 +180,12 @@ class BatchedEnvGroup:
         writer = self._writer
         assert writer is not None
         observations, terminated, truncated, infos = self._step_env(writer, actions)
-        finished_rows: list[int] = np.flatnonzero(terminated | truncated).tolist()
+        finished_rows = true_rows(terminated | truncated)
         self._write_next(writer, observations, infos, finished_rows)
 
         # There are three cases for a member that has finished: the env has reset it, we do so now, or it waits.
-        has_reset_itself = self._adapter.autoreset_mode is AutoresetMode.SAME_STEP
-        we_reset_now = mode is AutoresetMode.SAME_STEP and self._resets_are_ours()
+        has_reset_itself = self._adapter.autoreset_mode is SAME_STEP
+        we_reset_now = mode is SAME_STEP and self._resets_are_ours
         if has_reset_itself:
             final_infos = {row: self._write_final_step(writer, row, infos) for row in finished_rows}
         else:
@@ -213,7 +211,7 @@ class BatchedEnvGroup:
             for row in finished_rows:
                 writer.await_reset(row)
 
-    def _step_env(self, writer: StepWriter, actions: Arrays) -> tuple[Any, Any, Any, Info]:
+    def _step_env(self, writer: StepWriter, actions: Arrays) -> tuple[Any, Array, Array, Info]:
         """Write the rewards, and return the observations, the two flags and the infos."""
         self._heartbeat.begin(Phase.STEP)
         layout = writer.layout
@@ -227,10 +225,7 @@ class BatchedEnvGroup:
         if rewards.size != writer.rewards.size:
             raise BadDataError(f"reward has shape {rewards.shape}, but the specs say {writer.rewards.shape}")
         writer.rewards[...] = rewards.reshape(writer.rewards.shape)
-        flags = np.empty((2, len(self._shard)), bool)
-        flags[0] = terminated
-        flags[1] = truncated
-        return observations, flags[0], flags[1], infos
+        return observations, np.asarray(terminated, bool), np.asarray(truncated, bool), infos
 
     def _write_next(self, writer: StepWriter, observations: Any, infos: Info, finished_rows: Collection[int]) -> None:
         for leaf in writer.leaves:
@@ -241,7 +236,7 @@ class BatchedEnvGroup:
                 self._heartbeat.item = row
                 mask = writer.masks.of_member(observations, infos, row)
                 writer.masks.write_next(row, mask, mask, final=row in finished_rows)
-        elif not self._reporter.passes_mask_on:
+        elif infos and not self._reporter.passes_mask_on:
             writer.masks.refuse_unknown_mask(infos)
 
     def _write_final_step(self, writer: StepWriter, row: int, infos: Info) -> dict[str, Any]:

@@ -85,15 +85,16 @@ _FINAL_OBS = "final_obs"  # Gymnasium keeps each env's whole, in an array of obj
 def add_info(columns: InfoColumns, env_index: int, info: Mapping[str, Any]) -> None:
     """Values are copied at once, since envs reuse them."""
     for key, value in info.items():
-        is_nested = isinstance(value, dict) and key != _FINAL_OBS
+        is_immutable = type(value) in _IMMUTABLE_TYPES
+        is_nested = not is_immutable and isinstance(value, dict) and key != _FINAL_OBS
         if key not in columns:
             columns[key] = ([], {} if is_nested else [])
         env_indices, values = columns[key]
         env_indices.append(env_index)
-        if is_nested:
-            add_info(values, env_index, value)
-        elif type(value) in _IMMUTABLE_TYPES:
+        if is_immutable:
             values.append(value)
+        elif is_nested:
+            add_info(values, env_index, value)
         else:
             values.append(snapshot(value))
 
@@ -123,16 +124,24 @@ def _add_columns(infos: dict[Any, Any], columns: InfoColumns, num_envs: int) -> 
         if key not in infos:
             infos[key] = _empty_column(key, values, num_envs)
             infos[f"_{key}"] = np.zeros(num_envs, bool)
-        infos[f"_{key}"][env_indices] = True
+        where = _as_index(env_indices)
+        infos[f"_{key}"][where] = True
         if isinstance(values, dict):
             _add_columns(infos[key], values, num_envs)
         elif isinstance(values, tuple):
             dtype, data = values
-            infos[key][env_indices] = np.frombuffer(data, dtype)
+            infos[key][where] = np.frombuffer(data, dtype)
         else:
             column = infos[key]
             for env_index, value in zip(env_indices, values, strict=True):
                 column[env_index] = value
+
+
+def _as_index(env_indices: list[int]) -> slice | list[int]:
+    """Most keys are in the info of every env of a worker, and a slice is several times quicker to index with."""
+    first = env_indices[0]
+    consecutive = range(first, first + len(env_indices))
+    return slice(first, consecutive.stop) if env_indices == list(consecutive) else env_indices
 
 
 def _empty_column(key: Any, values: Any, num_envs: int) -> Any:

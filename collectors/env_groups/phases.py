@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
-
 from ...common.errors import WorkerCrashError
 from ...specs.errors import EnvError, env_error
 from ..processes.backend import Lost
 from ..processes.heartbeat import FIRST_RUNNING_PHASE
 
 
-class Phase(IntEnum):
+class Phase:
+    """These are plain numbers and no enum, since they are written at every step and reset."""
+
     STARTUP = 0
     CONSTRUCTOR = 1
     ATTRIBUTES = 2
@@ -34,7 +34,7 @@ _WORDS = {
 
 
 def describe_phase(phase: int) -> str:
-    return _WORDS[Phase(phase)]
+    return _WORDS[phase]
 
 
 class CrashedEnvError(EnvError, WorkerCrashError):

@@ -18,7 +18,11 @@ from .attributes import CommandResult, EnvCommand
 from .saved_envs import SavedEnvs
 from .shard import Seeding
 
-AUTORESET_MODES = (AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED)
+# Each step compares with these several times, and in Python 3.11 a member of an enum is slow to look up.
+SAME_STEP = AutoresetMode.SAME_STEP
+NEXT_STEP = AutoresetMode.NEXT_STEP
+DISABLED = AutoresetMode.DISABLED
+AUTORESET_MODES = (SAME_STEP, NEXT_STEP, DISABLED)
 
 
 class EnvMetadata(NamedTuple):

@@ -108,10 +108,11 @@ class Reporter:
             add_info(self._infos, self._start_index + row, info)
 
     def take_report(self, texts: Arrays, picked_infos: Arrays) -> EnvReport | None:
-        parts = (self._restored, self._commands, self._started, self._finished, texts, picked_infos)
-        if not any(parts) and not self._infos:
+        has_episodes = self._started or self._finished or self._restored
+        if not (has_episodes or self._commands or self._infos or texts or picked_infos):
             return None
-        report = EnvReport(*parts, pack_infos(self._infos))
+        infos = pack_infos(self._infos)
+        report = EnvReport(self._restored, self._commands, self._started, self._finished, texts, picked_infos, infos)
         self._restored = []
         self._commands = []
         self._started = []

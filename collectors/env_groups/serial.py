@@ -18,6 +18,7 @@ from ..batches.actions import split_actions
 from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
 from ..batches.masks import MASK_NAME
+from ..env_groups.protocol import NEXT_STEP, SAME_STEP
 from ..processes.heartbeat import Heartbeat
 from .attributes import set_attrs
 from .group import AttrsByEnv, close_all
@@ -113,7 +114,7 @@ class SerialEnvGroup:
         assert writer is not None
         self._used = True
         # An env whose episode has ended does not step. In next-step mode it is reset instead.
-        waiting_rows = [] if mode is AutoresetMode.SAME_STEP else writer.rows_needing_reset()
+        waiting_rows = [] if mode is SAME_STEP else writer.rows_needing_reset()
         rows: Sequence[int] = range(len(self._envs))
         if waiting_rows:
             rows = sorted(set(rows).difference(waiting_rows))
@@ -126,12 +127,12 @@ class SerialEnvGroup:
             self._reporter.add_finished(episode)
 
         finished_rows = [step.row for step in final_steps]
-        if mode is AutoresetMode.SAME_STEP:
+        if mode is SAME_STEP:
             self.reset(dict.fromkeys(finished_rows))
             return
         for row in waiting_rows + finished_rows:
             writer.await_reset(row)
-        if mode is AutoresetMode.NEXT_STEP:
+        if mode is NEXT_STEP:
             self.reset(dict.fromkeys(waiting_rows))
 
     def _step_envs(
@@ -175,7 +176,7 @@ class SerialEnvGroup:
         if reporter.picker is not None:
             reporter.picker.add(row, info)
         if reporter.wants_infos:
-            if final and mode is AutoresetMode.SAME_STEP:
+            if final and mode is SAME_STEP:
                 info = {"final_obs": observation, "final_info": info}
             reporter.add_info(row, info)
 

@@ -155,20 +155,18 @@ class TensorDictForward(Forward):
 
     @contextlib.contextmanager
     def acting(self) -> Iterator[PolicyFn]:
-        from tensordict.nn import InteractionType, set_interaction_type
-        from torchrl.modules import set_recurrent_mode
+        import tensordict.nn
+        import torchrl.modules
 
-        interaction_type = None if self._exploration is None else InteractionType[self._exploration]
-        with contextlib.ExitStack() as modes:
+        interaction_type = None if self._exploration is None else tensordict.nn.InteractionType[self._exploration]
+        with tensordict.nn.set_interaction_type(interaction_type), torchrl.modules.set_recurrent_mode(False):
             if self._copy_settings is None:
                 # Inference mode is quicker, but a tensor that the policy made there and kept could not be trained.
-                modes.enter_context(torch.no_grad())
+                with torch.no_grad():
+                    yield self._call
             else:
-                modes.enter_context(self._copy_settings.applied())
-                modes.enter_context(torch.inference_mode())
-            modes.enter_context(set_interaction_type(interaction_type))
-            modes.enter_context(set_recurrent_mode(False))
-            yield self._call
+                with self._copy_settings.applied(), torch.inference_mode():
+                    yield self._call
 
     def _call(self, inputs: Values) -> Values:
         given = {key: copy_array_or_tensor(value) for key, value in inputs.items()}

@@ -31,6 +31,10 @@ class EnvScope:
     def has_own_rngs(self) -> bool:
         return self._rng is not None
 
+    @property
+    def is_entered(self) -> bool:
+        return bool(self._entered) and self._entered[-1].rng is self._rng
+
     def use_own_rngs(self, seed: int, state: Any = None) -> None:
         """They begin from the saved `state` if there is one, and otherwise from the seed."""
         self._rng = RngScope(seed, state)

@@ -185,6 +185,8 @@ class EnvWorkers:
 
     def wait(self) -> None:
         """Wait until the envs are built. If they have been reset, also check their specs and bind the workers."""
+        if self._is_ready():
+            return
         self.wait_until_built()
         if self.stage is Stage.BUILT and self._have_been_reset:
             with self._closing_on_error(), self.interruptible():
@@ -193,6 +195,9 @@ class EnvWorkers:
                 self.bind(Layout(self.cached_specs.confirm(self.all_envs.sources, self.metadata)))
             for warning in {metadata.warning for metadata in self.metadata if metadata.warning}:
                 warnings.warn(warning, stacklevel=4)
+
+    def _is_ready(self) -> bool:
+        return self.stage is Stage.BOUND and not self._interrupted and not self.pool.closed
 
     def wait_until_bound(self) -> None:
         """As `wait`, but first reset the envs if they never have been."""
@@ -258,7 +263,7 @@ class EnvWorkers:
 
     def results(self, worker_indices: Collection[int]) -> dict[int, Any]:
         """Each worker's reply. For one that has failed it is a `Failure`, and the caller must `replace` that worker."""
-        if self.options.num_workers:
+        if self.options.num_workers or self.scope.is_entered:
             return self.pool.results(worker_indices)
         with self.scope:
             return self.pool.results(worker_indices)

@@ -136,10 +136,13 @@ class Journal:
         action_bytes = sum(layout.step[leaf.key].nbytes for leaf in layout.action)
         self._max_steps = max(1, min(MAX_STEPS, MAX_ACTION_BYTES // max(action_bytes, 1)))
 
+    @property
+    def keeps_actions(self) -> bool:
+        """A batched env's actions would be of no use, since its episodes cannot be played again."""
+        return self._histories[0].start is not None
+
     def add_step(self, actions: Arrays) -> None:
         """Call this before `add_report`, since the episodes that a step has begun come after its actions."""
-        if self._histories[0].start is None:
-            return
         self._actions.append(_Actions(self._clock, {key: value[None].copy() for key, value in actions.items()}))
         self._clock += 1
         if self._clock % _TRIM_EVERY == 0 or self._max_steps < _TRIM_EVERY:

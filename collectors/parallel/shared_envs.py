@@ -83,20 +83,16 @@ class SharedEnvs:
 
     def submit(self, worker_indices: Collection[int], unshared_actions: Arrays | None = None) -> None:
         """Start a step of these workers' envs. `unshared_actions` are those that `arrays` could not hold exactly."""
-        unshared = {leaf.key: self.arrays[leaf.key] for leaf in self.workers.layout.text_action}
-        if unshared_actions:
-            unshared |= unshared_actions
+        unshared = {} if unshared_actions is None else unshared_actions
+        for leaf in self.workers.layout.text_action:
+            unshared[leaf.key] = self.arrays[leaf.key]
         for worker_index in worker_indices:
             self._unshared_actions[worker_index] = unshared
-            self._submit_step(worker_index)
-
-    def _submit_step(self, worker_index: int) -> None:
-        self._step_arrays.begin_step(self.workers.shards[worker_index])
-        step: Request[Any] = STEP
-        unshared = self._unshared_actions[worker_index]
-        if unshared:
-            step = request(EnvWorker.step, take_rows(unshared, self.workers.rows_of(worker_index)))
-        self.workers.submit(worker_index, step)
+            self._step_arrays.begin_step(self.workers.shards[worker_index])
+            step: Request[Any] = STEP
+            if unshared:
+                step = request(EnvWorker.step, take_rows(unshared, self.workers.rows_of(worker_index)))
+            self.workers.submit(worker_index, step)
 
     def finish(self, worker_indices: Collection[int]) -> StepResult:
         """Wait for the step. If a worker has died and its envs can be restored, its replacement takes the step."""
@@ -115,7 +111,7 @@ class SharedEnvs:
                 lost_envs = workers.replace(worker_index, reply)
                 result.lost_envs.extend(lost_envs)
                 if not lost_envs:
-                    self._submit_step(worker_index)
+                    self.submit([worker_index], self._unshared_actions[worker_index])
                     worker_indices.append(worker_index)
         if not result.lost_envs:
             workers.pool.end_retries()

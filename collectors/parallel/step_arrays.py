@@ -19,7 +19,7 @@ from ..batches.layout import (
     take_rows,
 )
 from ..env_groups.env_worker import EnvWorker, SharedArrays
-from ..env_groups.protocol import AUTORESET_MODES
+from ..env_groups.protocol import AUTORESET_MODES, SAME_STEP
 from ..env_groups.report import EnvReport
 from ..env_groups.saved_envs import SavedEnv, SavedEnvs
 from ..env_groups.shard import EnvShard
@@ -48,9 +48,10 @@ class StepArrays:
         self._layout: Layout | None = None
         self._start_index = 0
         self._outcome_keys: list[Key] = []
-        self._mode = (AutoresetMode.SAME_STEP, False)  # What arrays of zeros say.
-        # A shard is known by its start index in these two.
+        self._mode = (SAME_STEP, False)  # What arrays of zeros say.
+        # A shard is known by its start index in these three.
         self._journals: dict[int, Journal] = {}
+        self._action_views: dict[int, Arrays] = {}
         self._stepping: set[int] = set()
 
     def forget(self, shard: EnvShard) -> None:
@@ -64,7 +65,8 @@ class StepArrays:
         self._layout = layout
         self._start_index = all_envs.start_index
         self._outcome_keys = [*(leaf.key for leaf in layout.observation), RETURNS, NEEDS_RESET]
-        self._mode = (AutoresetMode.SAME_STEP, False)
+        self._mode = (SAME_STEP, False)
+        self._action_views = {}
         for journal in self._journals.values():
             journal.fit_limit_to(layout)
 
@@ -98,13 +100,20 @@ class StepArrays:
 
     def end_step(self, shard: EnvShard, unshared_actions: Arrays, report: EnvReport | None) -> None:
         """`unshared_actions` have a row for each env, and go before those in the arrays."""
-        assert self._layout is not None
-        rows = self._rows_of(shard)
-        actions = {}
-        for leaf in self._layout.action:
-            actions[leaf.key] = unshared_actions.get(leaf.key, self.arrays[leaf.key])[rows]
-        self._journals[shard.start_index].add_step(actions)
+        journal = self._journals[shard.start_index]
+        if journal.keeps_actions:
+            actions = self._actions_of(shard)
+            if unshared_actions:
+                actions = actions | take_rows(unshared_actions, self._rows_of(shard))
+            journal.add_step(actions)
         self.add_report(shard, report)
+
+    def _actions_of(self, shard: EnvShard) -> Arrays:
+        if shard.start_index not in self._action_views:
+            assert self._layout is not None
+            all_rows = {leaf.key: self.arrays[leaf.key] for leaf in self._layout.action}
+            self._action_views[shard.start_index] = take_rows(all_rows, self._rows_of(shard))
+        return self._action_views[shard.start_index]
 
     def add_report(self, shard: EnvShard, report: object) -> None:
         self._stepping.discard(shard.start_index)

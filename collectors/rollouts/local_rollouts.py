@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode
 
 from ...common.cuda_graphs import GraphedPolicy
 from ...common.keys import Values
@@ -15,7 +14,8 @@ from ...common.seeds import SeedPurpose, seed_sequence
 from ..batches.carry_over import CarryOver
 from ..batches.layout import Arrays, take_rows
 from ..batches.rollout_buffer import RolloutBuffer
-from ..batches.segment import Segment, complete_segment, truncate_at
+from ..batches.segment import complete_segment, truncate_at
+from ..env_groups.protocol import SAME_STEP
 from ..inference.devices import check_device
 from ..inference.forward import Forward, select_forward
 from ..inference.inference import Inference
@@ -49,7 +49,7 @@ class LocalRollouts(Rollouts):
         self._batch: _Batch | None = None
 
         # These are only for a vector env that cannot reset a member in the step that ends its episode.
-        self._has_reset_steps = AutoresetMode.SAME_STEP not in envs.workers.wait_until_built()[0].autoreset_modes
+        self._has_reset_steps = SAME_STEP not in envs.workers.wait_until_built()[0].autoreset_modes
         self._carry_over: CarryOver | None = None
         self._carried_for: tuple[int, int] | None = None
 
@@ -63,7 +63,7 @@ class LocalRollouts(Rollouts):
         if job.policy is not self._policy_on_device:
             check_device(job.policy, self._device)
             self._policy_on_device = job.policy
-        self._envs.set_mode(AutoresetMode.SAME_STEP)
+        self._envs.set_mode(SAME_STEP)
 
         actor = job.policy if job.choose_actions is None else job.choose_actions
         graphs = self._graphs if job.options.cuda_graph else None
@@ -89,7 +89,7 @@ class LocalRollouts(Rollouts):
     ) -> StepLoop:
         staging = env_slice.staging
         staging.start_batch()
-        recurrent = {key: value[env_slice.rows] for key, value in job.state.recurrent_on(self._device).items()}
+        recurrent = job.state.recurrent_of(env_slice.rows, self._device)
         random_actions = self._open_random_actions(env_slice, job)
         inference = Inference(forward, acting.enter_context(forward.acting()), staging, recurrent, random_actions)
 
@@ -149,13 +149,10 @@ class LocalRollouts(Rollouts):
         if self._carry_over is not None:
             segment, dropped_rows = self._carry_over.take(segment, job.num_steps)
             self._envs.begin_new_trajectories(dropped_rows)
-        return self._completed(job, forward, segment, recurrent)
 
-    def _completed(self, job: RolloutJob, forward: Forward, segment: Segment, recurrent: Values) -> RolloutResult:
         all_envs = self._envs.workers.all_envs
-        segment, counts = complete_segment(
-            segment, job.state.trajectory_counts, all_envs.start_index, all_envs.total_envs
-        )
+        counts_before = job.state.trajectory_counts
+        segment, counts = complete_segment(segment, counts_before, all_envs.start_index, all_envs.total_envs)
         state = job.state._replace(trajectory_counts=counts, recurrent=recurrent)
         return RolloutResult(state, segment, forward.description)
 

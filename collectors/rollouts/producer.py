@@ -5,9 +5,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -150,10 +149,11 @@ class BatchProducer:
         batch_ahead = self._state.batch_ahead
         if batch_ahead is not None and batch_ahead.num_steps != num_steps:
             self._drop_batch_ahead()
-        self._claim_envs()
         if self._state.batch_ahead is None:
             self.start_job(num_steps, choose_actions)
             self.wait_for_job()
+        else:
+            self._claim_envs()
 
         state = self._state
         assert state.batch_ahead is not None
@@ -174,22 +174,28 @@ class BatchProducer:
             self._copy_settings,
             choose_actions,
         )
-        with self._interrupting_on_error():
+        try:
             self.rollouts.envs.transforms.send_tensor_changes()
             self.rollouts.submit(job)
             self._job_is_running = True
+        except BaseException:
+            self._interrupt()
+            raise
 
     def wait_for_job(self) -> None:
         """If a batch has been started, wait for it, and keep it. The workers can be asked nothing else before that."""
         if not self._job_is_running:
             return
-        with self._interrupting_on_error():
+        try:
             self._job_is_running = False
             result = self.rollouts.result()
             self._state = result.state._replace(batch_ahead=result.segment)
             if not self._in_worker:
                 self.rollouts.envs.transforms.pool_statistics()
                 attach_statistics(self._policy, self.workers.starting_points.attrs[0])
+        except BaseException:
+            self._interrupt()
+            raise
         if result.how_policy_ran != self._how_policy_ran:
             self._how_policy_ran = result.how_policy_ran
             _logger.debug("The policy %s.", result.how_policy_ran)
@@ -222,14 +228,6 @@ class BatchProducer:
             self.workers.ownership.revoke()
             self._state = self._state._replace(batch_ahead=None)
 
-    @contextlib.contextmanager
-    def _interrupting_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._interrupt()
-            raise
-
     def _interrupt(self) -> None:
         """The envs have taken steps that the user will not get. To go on from there would leave a hole in the data."""
         self.workers.interrupt()
@@ -261,10 +259,13 @@ class BatchProducer:
         if saved["policy"] is not None and isinstance(self._policy, torch.nn.Module):
             load_weights(self._policy, saved["policy"])
 
-        with self._interrupting_on_error():
+        try:
             self._state = RolloutState.from_dict(saved)
             loaded = load_envs(self.rollouts.envs, saved, self._state.frames)
             self.workers.ownership.claim(self._token)
+        except BaseException:
+            self._interrupt()
+            raise
         attach_statistics(self._policy, self.workers.starting_points.attrs[0])
         return loaded.extra_states
 

@@ -55,9 +55,9 @@ class RolloutState(NamedTuple):
         recurrent = _as_tensors(join_envs([part.recurrent or {} for part in parts]))
         return cls(parts[0].seed, parts[0].frames, trajectory_counts, recurrent)
 
-    def recurrent_on(self, device: torch.device) -> Values:
+    def recurrent_of(self, rows: slice, device: torch.device) -> Values:
         assert self.recurrent is not None
-        return {key: value.to(device) for key, value in _as_tensors(self.recurrent).items()}
+        return {key: as_tensor(value)[rows].to(device) for key, value in self.recurrent.items()}
 
     def to_dict(self) -> dict[str, Any]:
         """These keys are stored in users' checkpoints. A key that is added needs a default in `from_dict`."""
