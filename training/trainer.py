@@ -206,7 +206,8 @@ class Trainer:
         start_time = time.perf_counter()
         progress.batch = next(self._batches)
         collected_time = time.perf_counter()
-        learned = self._algorithm.update(progress.batch, progress.frames / self._collector.total_frames)
+        fraction_done = progress.frames / self._collector.total_frames
+        learned = self._algorithm.update(progress.batch, fraction_done)
         learned_time = time.perf_counter()
 
         progress.frames += self._collector.frames_per_batch

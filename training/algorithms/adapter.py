@@ -23,8 +23,8 @@ class AlgorithmAdapter:
     def settings(self) -> Mapping[str, float]:
         return getattr(self._wrapped, "settings", {})
 
-    def update(self, batch: TensorDictBase, done: float) -> dict[str, float]:
-        metrics: dict[str, float] = self._wrapped.update(batch, done)
+    def update(self, batch: TensorDictBase, fraction_done: float) -> dict[str, float]:
+        metrics: dict[str, float] = self._wrapped.update(batch, fraction_done)
         return metrics
 
     def tune(self, name: str, value: float) -> None:

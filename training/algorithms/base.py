@@ -87,7 +87,12 @@ class Algorithm(ABC):
         self.step.optimizer = optimizer
 
     def update(self, batch: TensorDictBase, done: float) -> dict[str, float]:
-        """Learn from a batch, and return metrics. `done` is the share of the run that came before it."""
+        """Learn from a batch, and return metrics.
+
+        Args:
+            batch: As the collector gave it.
+            done: The share of the run that came before the batch, from 0 to 1. It is not an episode's flag.
+        """
         settings = apply_schedules(self.settings, self._schedules, done)
         _configure_optimizer(self.optimizer, settings)
         self._loss_outputs = []
@@ -98,13 +103,13 @@ class Algorithm(ABC):
         return loss_metrics | other_metrics | settings
 
     @abstractmethod
-    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
+    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
         """Call `optimize` on minibatches, and return any metrics besides the loss's. `update` calls this.
 
         Args:
             batch: As the collector gave it.
             settings: Their values for this batch, with schedules and live tuning applied.
-            done: The share of the run that came before the batch.
+            fraction_done: The share of the run that came before the batch.
         """
 
     def optimize(self, minibatch: Values, *, batch_dims: int = 1, diagnostics: bool = True) -> None:

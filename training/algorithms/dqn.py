@@ -79,9 +79,9 @@ class DQN(OffPolicyAlgorithm):
         self._epsilon = epsilon  # The policy's own tensor, so writing it changes how the policy acts.
         self._epsilon.fill_(1.0)
 
-    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
-        super().learn(batch, settings, done)
-        self._epsilon.fill_(self._epsilon_at(done, settings["final_epsilon"]))
+    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
+        super().learn(batch, settings, fraction_done)
+        self._epsilon.fill_(self._epsilon_at(fraction_done, settings["final_epsilon"]))
         return {"epsilon": float(self._epsilon)}
 
     def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
@@ -89,8 +89,8 @@ class DQN(OffPolicyAlgorithm):
         if self.num_updates % self._target_update_every == 0:
             self._target_updater.step()
 
-    def _epsilon_at(self, done: float, final_epsilon: float) -> float:
+    def _epsilon_at(self, fraction_done: float, final_epsilon: float) -> float:
         if not self._exploration_fraction:
             return final_epsilon
-        share_left = max(0.0, 1 - done / self._exploration_fraction)
+        share_left = max(0.0, 1 - fraction_done / self._exploration_fraction)
         return share_left + (1 - share_left) * final_epsilon

@@ -58,7 +58,7 @@ class OffPolicyAlgorithm(Algorithm):
         self._learning_starts = whole_number("learning_starts", learning_starts, 0)
         self._updates_per_frame = check_setting("updates_per_frame", updates_per_frame)
 
-    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
+    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
         """Store the batch, and take as many gradient steps as its frames have earned."""
         self._value_estimator.gamma.fill_(settings["gamma"])
         frames_before = self.replay_buffer.num_frames

@@ -132,7 +132,7 @@ class PPO(Algorithm):
         self._batch_dims = 2 if self._is_recurrent else 1
         _blind_new_normalizers(self.loss if specs.groups else self._actor_critics[0].actor)
 
-    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
+    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
         for loss in self._torchrl_losses():
             for name in self._coefficient_names:
                 getattr(loss, name).fill_(settings[name])

@@ -74,9 +74,9 @@ class SAC(OffPolicyAlgorithm):
         # TorchRL makes this a buffer when it is first read. It must exist before a checkpoint's weights are loaded.
         self.loss.target_entropy  # noqa: B018
 
-    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], done: float) -> dict[str, float]:
+    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
         self._target_weights = _find_target_weights(self.loss)  # The user may have replaced the loss.
-        return super().learn(batch, settings, done)
+        return super().learn(batch, settings, fraction_done)
 
     def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
         self.optimize(minibatch)

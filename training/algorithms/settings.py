@@ -8,9 +8,9 @@ from typing import Any
 
 # Each maps the share of the run that is done to a factor on the setting's value.
 _SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1.0,
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "constant": lambda fraction_done: 1.0,
+    "linear": lambda fraction_done: 1 - fraction_done,
+    "cosine": lambda fraction_done: (1 + math.cos(math.pi * fraction_done)) / 2,
 }
 _FRACTIONS = {"gamma", "lmbda", "tau", "clip_epsilon", "final_epsilon", "exploration_fraction"}
 
@@ -34,10 +34,12 @@ def check_schedules(schedules: Mapping[str, str], settings: Mapping[str, float])
             )
 
 
-def apply_schedules(settings: Mapping[str, float], schedules: Mapping[str, str], done: float) -> dict[str, float]:
+def apply_schedules(
+    settings: Mapping[str, float], schedules: Mapping[str, str], fraction_done: float
+) -> dict[str, float]:
     """Return each setting's value once this share of the run is done."""
     scheduled = {}
     for name, value in settings.items():
         schedule = _SCHEDULES[schedules.get(name, "constant")]
-        scheduled[name] = value * schedule(done)
+        scheduled[name] = value * schedule(fraction_done)
     return scheduled
