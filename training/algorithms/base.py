@@ -63,20 +63,27 @@ class Algorithm(ABC):
         if compile not in ("auto", True, False, "graph"):
             raise ValueError(f"compile must be auto, true, false or graph, not {compile!r}")
 
-        parameters = [parameter for parameter in loss.parameters() if parameter.requires_grad]
+        parameters = _trainable_parameters(loss)
         if compile == "auto":
             compile = _is_worth_tracing(parameters)
-        optimizer = torch.optim.AdamW(parameters, eps=adam_epsilon, fused=True)
-        self.step = make_step(loss, optimizer, max_grad_norm, compile=compile)
+        self._default_optimizer = torch.optim.AdamW(parameters, eps=adam_epsilon, fused=True)
+        self.step = make_step(loss, self._default_optimizer, max_grad_norm, compile=compile)
         self._loss_outputs: list[Values] = []  # One entry for each call of `optimize` in the current update.
 
     @property
     def loss(self) -> LossModule:
+        """The loss, which may be replaced. The default optimiser then trains the new one's parameters."""
         return self.step.loss
 
     @loss.setter
     def loss(self, loss: LossModule) -> None:
         self.step.loss = loss
+        if self.optimizer is self._default_optimizer:
+            _replace_parameters(self.optimizer, _trainable_parameters(loss))
+        self._prepare_loss()
+
+    def _prepare_loss(self) -> None:  # noqa: B027
+        """Make a loss that has replaced the first ready for its first step. By default it needs nothing."""
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -143,6 +150,19 @@ class Algorithm(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_weights(self.loss, state["loss"])
         self.optimizer.load_state_dict(state["optimizer"])
+
+
+def _trainable_parameters(loss: LossModule) -> list[Tensor]:
+    return [parameter for parameter in loss.parameters() if parameter.requires_grad]
+
+
+def _replace_parameters(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
+    """Make these the optimiser's first group. Those that it had already keep their moments."""
+    first_group, *added_groups = optimizer.param_groups
+    in_added_groups = {parameter for group in added_groups for parameter in group["params"]}
+    for dropped in set(first_group["params"]) - set(parameters):
+        optimizer.state.pop(dropped, None)
+    first_group["params"] = [parameter for parameter in parameters if parameter not in in_added_groups]
 
 
 def _is_worth_tracing(parameters: Sequence[Tensor]) -> bool:

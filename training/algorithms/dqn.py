@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
-from torchrl.objectives import DQNLoss, HardUpdate
+from torchrl.objectives import DQNLoss, HardUpdate, LossModule
 
 from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...specs import EnvSpecs
-from .losses import LossFactory, build_loss, policy_part
+from .losses import LossFactory, build_loss, has_target_networks, policy_part, unwrap_loss
 from .off_policy import OffPolicyAlgorithm
 from .settings import check_setting
 
@@ -72,8 +72,7 @@ class DQN(OffPolicyAlgorithm):
             max_grad_norm=max_grad_norm,
             compile=compile,
         )
-        # With an interval of 0 it copies at every call, so `num_updates` is the only count that has to be saved.
-        self._target_updater = HardUpdate(self.loss, value_network_update_interval=0)
+        self._target_updater = _make_target_updater(self.loss)
         self._target_update_every = whole_number("target_update_every", target_update_every, 1)
         self._exploration_fraction = check_setting("exploration_fraction", exploration_fraction)
         self._epsilon = epsilon  # The policy's own tensor, so writing it changes how the policy acts.
@@ -86,11 +85,25 @@ class DQN(OffPolicyAlgorithm):
 
     def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
         self.optimize(minibatch)
-        if self.num_updates % self._target_update_every == 0:
+        is_copy_due = self.num_updates % self._target_update_every == 0
+        if is_copy_due and self._target_updater is not None:
             self._target_updater.step()
+
+    def _prepare_loss(self) -> None:
+        super()._prepare_loss()
+        self._target_updater = _make_target_updater(self.loss)
 
     def _epsilon_at(self, fraction_done: float, final_epsilon: float) -> float:
         if not self._exploration_fraction:
             return final_epsilon
         share_left = max(0.0, 1 - fraction_done / self._exploration_fraction)
         return share_left + (1 - share_left) * final_epsilon
+
+
+def _make_target_updater(loss: LossModule) -> HardUpdate | None:
+    """Return None for a loss that has no target network."""
+    loss = unwrap_loss(loss)
+    if not has_target_networks(loss):
+        return None
+    # With an interval of 0 it copies at every call, so `num_updates` is the only count that has to be saved.
+    return HardUpdate(loss, value_network_update_interval=0)

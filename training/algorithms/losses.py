@@ -1,4 +1,4 @@
-"""What an algorithm's constructor needs to build its TorchRL loss from the user's policy."""
+"""Functions with which an algorithm builds its TorchRL loss from the user's policy, and looks inside a loss."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import nn
 from torchrl.objectives import LossModule
 
 # A class of loss, a partial of one, or any function that takes the networks and returns a loss.
@@ -34,3 +35,19 @@ def build_loss(factory: LossFactory, *networks: Any, **defaults: Any) -> LossMod
         if is_taken and name not in fixed_keywords(factory):
             keywords[name] = value
     return factory(*networks, **keywords)
+
+
+def has_target_networks(loss: nn.Module) -> bool:
+    """Whether this is a TorchRL loss that keeps delayed copies of some of its networks."""
+    return isinstance(loss, LossModule) and any(name.startswith("target_") for name, _ in loss.named_children())
+
+
+def unwrap_loss(loss: nn.Module) -> LossModule:
+    """Return the TorchRL loss that has the target networks, which the user may have wrapped in a module of their own.
+
+    A loss that has no target networks anywhere is returned as it is.
+    """
+    for module in loss.modules():
+        if has_target_networks(module):
+            return module
+    return loss

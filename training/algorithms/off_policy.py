@@ -13,6 +13,7 @@ from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...specs import EnvSpecs
 from .base import Algorithm
+from .losses import unwrap_loss
 from .replay_buffer import ReplayBuffer, without_transitions
 from .settings import check_setting
 
@@ -49,8 +50,7 @@ class OffPolicyAlgorithm(Algorithm):
         **options: Any,
     ) -> None:
         super().__init__(loss, settings, **options)
-        # TorchRL builds the estimator when it is first read. It must exist before a checkpoint's weights are loaded.
-        self._value_estimator = loss.value_estimator
+        self._set_gamma(self.settings["gamma"])
         self._device = next(loss.parameters()).device
         self.replay_buffer = ReplayBuffer(specs, whole_number("buffer_size", buffer_size, 1))
         self.num_updates = 0
@@ -60,7 +60,7 @@ class OffPolicyAlgorithm(Algorithm):
 
     def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
         """Store the batch, and take as many gradient steps as its frames have earned."""
-        self._value_estimator.gamma.fill_(settings["gamma"])
+        self._set_gamma(settings["gamma"])
         frames_before = self.replay_buffer.num_frames
         self.replay_buffer.add(batch)
         num_steps = self._steps_earned(frames_before, self.replay_buffer.num_frames)
@@ -72,6 +72,13 @@ class OffPolicyAlgorithm(Algorithm):
     @abstractmethod
     def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
         """Call `optimize` on a minibatch from the replay buffer, and move any target networks."""
+
+    def _prepare_loss(self) -> None:
+        self._set_gamma(self.settings["gamma"])
+
+    def _set_gamma(self, gamma: float) -> None:
+        """TorchRL builds the estimator when it is first read, which must be before a checkpoint is loaded."""
+        unwrap_loss(self.loss).value_estimator.gamma.fill_(gamma)
 
     def _steps_earned(self, frames_before: int, frames_after: int) -> int:
         if frames_after < self._learning_starts:

@@ -15,7 +15,7 @@ from ...common.keys import Values
 from ...common.migrations.weights import upgrade_weights
 from ...common.weights import load_weights, weights_of
 from ...specs import EnvSpecs
-from .losses import LossFactory, build_loss, policy_part
+from .losses import LossFactory, build_loss, has_target_networks, policy_part, unwrap_loss
 from .off_policy import OffPolicyAlgorithm
 from .settings import check_setting
 
@@ -69,13 +69,11 @@ class SAC(OffPolicyAlgorithm):
             compile=compile,
         )
         self._tau = check_setting("tau", tau)
-        SoftUpdate(self.loss, tau=self._tau)  # Building it gives the target networks their first values.
+        _initialize_loss(self.loss, self._tau)
         self._target_weights = _find_target_weights(self.loss)
-        # TorchRL makes this a buffer when it is first read. It must exist before a checkpoint's weights are loaded.
-        self.loss.target_entropy  # noqa: B018
 
     def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
-        self._target_weights = _find_target_weights(self.loss)  # The user may have replaced the loss.
+        self._target_weights = _find_target_weights(self.loss)  # The user may have replaced the loss, or moved it.
         return super().learn(batch, settings, fraction_done)
 
     def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
@@ -84,6 +82,10 @@ class SAC(OffPolicyAlgorithm):
         if targets:
             # One call moves them all. `SoftUpdate.step` would take as long as a small network's gradient.
             move_towards(targets, sources, self._tau)
+
+    def _prepare_loss(self) -> None:
+        super()._prepare_loss()
+        _initialize_loss(self.loss, self._tau)
 
     def inherit(self, state: Mapping[str, Any]) -> None:
         """Take another SAC's critics and entropy weight. They live in the loss, and new ones would undo the actor."""
@@ -122,6 +124,14 @@ def _build_sac_loss(factory: LossFactory, policy: Any, specs: EnvSpecs) -> LossM
     return build_loss(factory, actor, qvalues, **defaults)
 
 
+def _initialize_loss(loss: LossModule, tau: float) -> None:
+    """Give the target networks their first values, and create every tensor that a checkpoint will load into."""
+    loss = unwrap_loss(loss)
+    if has_target_networks(loss):
+        SoftUpdate(loss, tau=tau)  # Its constructor copies the trained networks. `gradient_step` moves them after that.
+    getattr(loss, "target_entropy", None)  # TorchRL makes this a buffer when it is first read.
+
+
 class _TargetWeights(NamedTuple):
     """The tensors of a loss's target networks, and in the same order the trained tensors that they follow."""
 
@@ -130,7 +140,7 @@ class _TargetWeights(NamedTuple):
 
 
 def _find_target_weights(loss: LossModule) -> _TargetWeights:
-    weights = weights_of(loss)
+    weights = weights_of(unwrap_loss(loss))
     found = _TargetWeights([], [])
     for name, target in weights.items():
         if not name.startswith("target_"):

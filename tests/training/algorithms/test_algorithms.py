@@ -5,9 +5,10 @@ import torch
 import toy_envs
 from gymnasium import spaces
 from support import make, take
-from torchrl.objectives import A2CLoss, ClipPPOLoss
+from torchrl.objectives import A2CLoss, ClipPPOLoss, DQNLoss
 
 from rollspec.collectors import evaluate
+from rollspec.common.weights import weights_of
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.training import DQN, PPO, SAC
 from rollspec.training.algorithms.advantages import AdvantageEstimator
@@ -164,6 +165,47 @@ def test_rewards_are_scaled_by_the_spread_of_discounted_returns():
 def test_another_loss_plugs_in():
     _, metrics, _ = trained("CartPole-v1", actor_critic, partial(PPO, loss=A2CLoss, epochs=1), 1)
     assert "loss_objective" in metrics and "clip_fraction" not in metrics
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, data):
+        return self.inner(data)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("env", "factory", "algorithm"),
+    [("CartPole-v1", q_network, partial(DQN, target_update_every=3)), ("Pendulum-v1", soft_actor_critic, SAC)],
+)
+def test_a_replaced_loss_is_trained_exactly_as_the_first_would_be(env, factory, algorithm, wrapped):
+    algorithm = partial(algorithm, gamma=0.5, learning_starts=0, updates_per_frame=0.05, minibatch_size=8)
+    losses = []
+
+    def build(policy, specs, replace):
+        learner, other = algorithm(policy, specs), algorithm(policy, specs, gamma=0.9)
+        if replace:
+            learner.loss = Wrapped(other.loss) if wrapped else other.loss
+        losses.append(other.loss if replace else learner.loss)
+        return learner
+
+    for replace in (False, True):
+        trained(env, partial(factory, hidden_sizes=[4]), partial(build, replace=replace), 2)
+    first, replaced = map(weights_of, losses)
+    assert any(name.startswith("target_") for name in first) and losses[1].value_estimator.gamma == 0.5
+    torch.testing.assert_close(replaced, first, rtol=0, atol=0)
+
+
+def test_a_replaced_loss_needs_no_target_network():
+    def build(policy, specs):
+        dqn = DQN(policy, specs, learning_starts=0, updates_per_frame=0.05, target_update_every=1, compile=False)
+        dqn.loss = DQNLoss(policy.qvalue, action_space="categorical", delay_value=False)
+        return dqn
+
+    assert trained("CartPole-v1", q_network, build, 1)[1]["loss"] > 0
 
 
 @pytest.mark.parametrize(
