@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +66,8 @@ class PPO(Algorithm):
         sequence_length: For a recurrent policy: steps that gradients flow through. By default a batch's.
         accumulation: Compute each minibatch's gradient in this many parts, to save memory.
         mixed_precision: Run the loss under bfloat16 autocast.
-        loss: Called with the actor, the critic, and those of `ClipPPOLoss`'s keywords that it takes.
+        loss: Called with the actor, the critic, and those of `ClipPPOLoss`'s keywords that it takes. A
+            coefficient that it lacks, or that a partial has fixed, is left as it is, even if `schedules` names it.
         compile: As for `LossStep`. "auto" traces on the CPU, for under a million parameters.
     """
 
@@ -103,12 +104,9 @@ class PPO(Algorithm):
         # A coefficient that a user's loss lacks, or was given a value for, is not logged, scheduled or tuned.
         self._coefficient_names = [name for name in coefficients if _is_adjustable(name, losses[0], loss)]
         settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda}
-        schedules = dict(schedules) if schedules else {}
-        for name, value in coefficients.items():
-            if name in self._coefficient_names:
-                settings[name] = value
-            else:
-                schedules.pop(name, None)
+        settings |= {name: coefficients[name] for name in self._coefficient_names}
+        # A preset schedules `clip_epsilon`, and must also work with such a loss. So that schedule is no error.
+        schedules = _without(schedules, coefficients.keys() - self._coefficient_names)
 
         accumulation = whole_number("accumulation", accumulation, 1)
         super().__init__(
@@ -130,7 +128,7 @@ class PPO(Algorithm):
         self._loss_keys = _keys_read_by_loss(self._actor_critics)
         self._is_recurrent = ("is_init",) in self._loss_keys and _has_recurrent_state(policy)
         self._batch_dims = 2 if self._is_recurrent else 1
-        _blind_new_normalizers(self.loss if specs.groups else self._actor_critics[0].actor)
+        _zero_new_normalizers(self.loss if specs.groups else self._actor_critics[0].actor)
 
     def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
         for loss in self._torchrl_losses():
@@ -161,21 +159,38 @@ class PPO(Algorithm):
             for pair, loss in zip(self._actor_critics, self._torchrl_losses(), strict=True):
                 samples = with_rounded_log_probs(samples, pair.actor, loss, samples_per_minibatch, self._batch_dims)
 
-        # The order inside a single minibatch cannot matter to `ClipPPOLoss`, so that is prepared only once.
-        must_shuffle = num_minibatches > 1 or self._has_custom_loss
-        minibatches: Iterable[Values]
-        if not must_shuffle:
-            minibatches = [self._normalize_advantages(samples)]
-        for epoch in range(self._epochs):
-            if must_shuffle:
-                minibatches = map(self._normalize_advantages, shuffle_and_split(samples, num_minibatches))
-            # Diagnostics come from the last epoch alone, to save time. A user's loss reports from all.
-            diagnostics = epoch == self._epochs - 1 or self._has_custom_loss
-            if not self._has_custom_loss:
+        if self._has_custom_loss:
+            self._run_plain_epochs(samples, num_minibatches)
+        else:
+            self._run_quick_epochs(samples, num_minibatches, settings["entropy_coeff"])
+
+    def _run_plain_epochs(self, samples: Values, num_minibatches: int) -> None:
+        """Train a loss of the user's, about which nothing is assumed."""
+        for _ in range(self._epochs):
+            for minibatch in self._shuffled_minibatches(samples, num_minibatches):
+                self.optimize(minibatch, batch_dims=self._batch_dims)
+
+    def _run_quick_epochs(self, samples: Values, num_minibatches: int, entropy_coeff: float) -> None:
+        """Train `ClipPPOLoss`. To save time, its diagnostics are computed in the last epoch alone."""
+        for epoch, minibatches in enumerate(self._minibatches_by_epoch(samples, num_minibatches), start=1):
+            diagnostics = epoch == self._epochs
+            for loss in self._torchrl_losses():
                 # With a coefficient of 0, the entropy is only a diagnostic.
-                self._set_entropy_bonus(diagnostics or settings["entropy_coeff"] > 0)
+                loss.entropy_bonus = diagnostics or entropy_coeff > 0
             for minibatch in minibatches:
                 self.optimize(minibatch, batch_dims=self._batch_dims, diagnostics=diagnostics)
+
+    def _minibatches_by_epoch(self, samples: Values, num_minibatches: int) -> list[Iterable[Values]]:
+        if num_minibatches == 1:
+            # The order inside a single minibatch cannot matter to `ClipPPOLoss`, so that is prepared only once.
+            only_minibatch = self._normalize_advantages(samples)
+            return [[only_minibatch] for _ in range(self._epochs)]
+        return [self._shuffled_minibatches(samples, num_minibatches) for _ in range(self._epochs)]
+
+    def _shuffled_minibatches(self, samples: Values, num_minibatches: int) -> Iterator[Values]:
+        """Yield one epoch's minibatches. Nothing is shuffled or copied until the first is asked for."""
+        for minibatch in shuffle_and_split(samples, num_minibatches):
+            yield self._normalize_advantages(minibatch)
 
     def _to_samples(self, batch: TensorDictBase) -> Values:
         """A sample is a frame; for a recurrent policy, a sequence of frames."""
@@ -195,12 +210,8 @@ class PPO(Algorithm):
                 minibatch = pair.advantages.normalize(minibatch)
         return minibatch
 
-    def _set_entropy_bonus(self, enabled: bool) -> None:
-        for loss in self._torchrl_losses():
-            vars(loss)["entropy_bonus"] = enabled  # A module's own `__setattr__` is slow.
-
     def _torchrl_losses(self) -> list[LossModule]:
-        """One for each pair. They are looked up each time, since the user may replace `loss`."""
+        """Return the loss of each actor and critic. They are looked up each time, since the user may replace `loss`."""
         loss = self.loss
         return list(loss.losses) if isinstance(loss, GroupLosses) else [loss]
 
@@ -255,6 +266,12 @@ def _is_adjustable(coefficient: str, loss: LossModule, factory: LossFactory) -> 
     return is_tensor and coefficient not in fixed_keywords(factory)
 
 
+def _without(schedules: Mapping[str, str] | None, names: Collection[str]) -> dict[str, str]:
+    if not schedules:
+        return {}
+    return {name: schedule for name, schedule in schedules.items() if name not in names}
+
+
 def _keys_read_by_loss(actor_critics: Sequence[_ActorCritic]) -> list[Key]:
     """The keys of a batch that `ClipPPOLoss` needs."""
     keys = []
@@ -271,8 +288,8 @@ def _has_recurrent_state(policy: Any) -> bool:
     return any(len(primer.primers.keys()) > 0 for primer in primers_of(policy))
 
 
-def _blind_new_normalizers(network: torch.nn.Module) -> None:
-    """A normaliser that has no statistics yet gives zeros, until `learn` has shown it the first batch."""
+def _zero_new_normalizers(network: torch.nn.Module) -> None:
+    """Have each normaliser that has no statistics yet output zeros, until `learn` has shown it the first batch."""
     for module in network.modules():
         if isinstance(module, Normalizer):
             module.output_zeros_until_updated()
