@@ -16,7 +16,7 @@ from ..common.runs import check_unused
 from ..common.seeds import SeedPurpose, derive_seed
 from ..common.serializable import from_serializable, to_serializable
 from .algorithms.adapter import adapt
-from .callbacks.base import Progress, is_checkpoint_due
+from .callbacks.base import Progress, has_passed_multiple
 from .callbacks.episode_replays import EpisodeReplayCallback, EpisodeReplayOptions
 from .callbacks.evaluation import EvaluationCallback
 from .callbacks.evaluator import EvalOptions, Evaluator
@@ -100,7 +100,7 @@ def train(
         all_callbacks = Callbacks(
             tuning=TuningCallback(adapt(learner), run, log),
             user=UserCallbacks(callbacks),
-            evaluation=EvaluationCallback(evaluator, run.checkpoints, log, checkpoint_every),
+            evaluation=EvaluationCallback(evaluator, run.checkpoints, log),
             episode_replays=EpisodeReplayCallback(replay_options, evaluator, run, log),
         )
         trainer = Trainer(collector, learner, run, log, all_callbacks, checkpoint_every, keep_checkpoints)
@@ -123,7 +123,7 @@ class Callbacks(NamedTuple):
 
     tuning: TuningCallback
     user: UserCallbacks
-    evaluation: EvaluationCallback  # It follows the user's, which may change the policy or the envs.
+    evaluation: EvaluationCallback
     episode_replays: EpisodeReplayCallback
 
 
@@ -193,12 +193,20 @@ class Trainer:
                 metrics = self._collect_and_learn()
                 for callback in self._callbacks:
                     callback.after_update(progress, metrics)
+                is_checkpoint_due = self._is_checkpoint_due()
+                if is_checkpoint_due:
+                    for callback in self._callbacks:
+                        callback.before_checkpoint(progress, metrics)
 
                 metrics["seconds"] = self._log.seconds
                 self._log.add_metrics(metrics)
-                if is_checkpoint_due(progress, self._checkpoint_every):
+                if is_checkpoint_due:
                     self._save()
                 progress_bar.update(metrics)
+
+    def _is_checkpoint_due(self) -> bool:
+        is_last_batch = self._progress.frames >= self._collector.total_frames
+        return is_last_batch or has_passed_multiple(self._progress, self._checkpoint_every)
 
     def _collect_and_learn(self) -> dict[str, Any]:
         """Take one batch, and return its metrics."""

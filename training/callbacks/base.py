@@ -31,7 +31,10 @@ class Progress:
 
 
 class Callback:
-    """The hooks, in the order of a run. Each does nothing unless it is overridden."""
+    """The base class of rollspec's own callbacks. Its hooks are in the order of a run, and by default do nothing.
+
+    A user's callback gets only `before_training`, `after_update` and `after_checkpoint`, through `UserCallbacks`.
+    """
 
     def before_training(self, progress: Progress) -> None:
         """Once in each process, after any checkpoint has been loaded."""
@@ -41,6 +44,9 @@ class Callback:
 
     def after_update(self, progress: Progress, metrics: dict[str, Any]) -> None:
         """After the algorithm has learned from each batch. What is added to `metrics` is logged with them."""
+
+    def before_checkpoint(self, progress: Progress, metrics: dict[str, Any]) -> None:
+        """After `after_update`, if a checkpoint is due. One that a signal asks for is written without this."""
 
     def after_checkpoint(self, progress: Progress, path: Path) -> None:
         """After a numbered checkpoint has been written. A run that is killed here does not repeat it."""
@@ -52,8 +58,3 @@ class Callback:
 def has_passed_multiple(progress: Progress, every: int) -> bool:
     """Whether the last batch took the frame count to a multiple of `every`, or past one."""
     return progress.frames % every < progress.collector.frames_per_batch
-
-
-def is_checkpoint_due(progress: Progress, every: int) -> bool:
-    is_last_batch = progress.frames >= progress.collector.total_frames
-    return is_last_batch or has_passed_multiple(progress, every)

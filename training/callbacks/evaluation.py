@@ -12,30 +12,30 @@ from ..runs.checkpoint_folder import CheckpointFolder
 from ..runs.checkpoints import BestScore, read_checkpoint
 from ..runs.stored_policy import restore_policy
 from ..tracking.run_log import RunLog
-from .base import Callback, Progress, is_checkpoint_due
+from .base import Callback, Progress
 from .evaluator import Evaluator
 
 
 class EvaluationCallback(Callback):
-    """Owns the best score so far. Each checkpoint stores that, and `CheckpointFolder` writes `best.pt` by it."""
+    """The owner of the best score so far. It decides which checkpoint is the best, and writes no file.
 
-    def __init__(self, evaluator: Evaluator, checkpoints: CheckpointFolder, log: RunLog, checkpoint_every: int) -> None:
+    Each checkpoint stores its `state_dict`. `CheckpointFolder` makes `best.pt` follow that, also after a kill.
+    """
+
+    def __init__(self, evaluator: Evaluator, checkpoints: CheckpointFolder, log: RunLog) -> None:
         self._evaluator = evaluator
         self._checkpoints = checkpoints
         self._log = log
-        self._checkpoint_every = checkpoint_every
         self._best_score: float | None = None
         self._best_frames: int | None = None
-        self._evaluation_settings = ""  # Those under which the best score was measured.
+        self._evaluation_settings = ""  # The settings under which the best score was measured.
         self._best_file_is_outdated = False  # Whether `best.pt` was chosen under settings that have changed since.
 
     def before_training(self, progress: Progress) -> None:
         if not self._checkpoints.has_best():
             self._forget_best()  # Any checkpoint that had the saved score is lost.
 
-    def after_update(self, progress: Progress, metrics: dict[str, Any]) -> None:
-        if not is_checkpoint_due(progress, self._checkpoint_every):
-            return
+    def before_checkpoint(self, progress: Progress, metrics: dict[str, Any]) -> None:
         self._forget_best_if_settings_changed()
         if not self._evaluator.options.episodes:
             return
