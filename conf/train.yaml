@@ -23,7 +23,7 @@ checkpoint:
 eval:
   episodes: 10  # at each checkpoint; 0 makes the last checkpoint the best
   final_episodes: 100  # for the summary: the best checkpoint, on seeds that did not choose it
-  key: null  # a final-info key to choose the best by, in place of the return
+  key: null  # length or a final-info key, to choose the best by in place of the return
   greedy: true
   num_envs: 16
   max_steps: 30_000

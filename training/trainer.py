@@ -96,7 +96,6 @@ def train(
         learner = algorithm(collector.policy, collector.specs)  # The envs may still be starting meanwhile.
         log = RunLog(run, Trackers(trackers, collector.specs.groups), Loggers(loggers), episode_keys)
         collector.wait_for_envs()
-        evaluator.check_env_attrs()
         all_callbacks = Callbacks(
             tuning=TuningCallback(adapt(learner), run, log),
             user=UserCallbacks(callbacks),
@@ -167,13 +166,14 @@ class Trainer:
         return summary
 
     def _start(self, inputs: RunInputs) -> None:
-        """Resume from the folder's latest checkpoint, if it has one. No file changes until that has loaded."""
+        """Resume from the folder's latest checkpoint, if it has one. No file changes until all has been checked."""
         if isinstance(inputs.start.inherited_state, Mapping):
             self._algorithm.inherit(inputs.start.inherited_state)
         resume_point = self._run.checkpoints.find_resume_point()
         checkpoint = resume_point.checkpoint
         if checkpoint is not None:
             self._load_checkpoint(checkpoint)
+        self._callbacks.evaluation.check_options(self._progress)
 
         self._run.checkpoints.repair(resume_point, self._keep_checkpoints)
         self._log.open(describe_run(self._collector, inputs), checkpoint)

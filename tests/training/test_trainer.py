@@ -15,6 +15,7 @@ from support import SAMPLES, At, make, python, rows, run, script
 from rollspec.collectors import evaluate
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.training import DQN, PPO, SAC, load_policy, train
+from rollspec.training.callbacks.evaluator import EvalOptions, Evaluator
 
 RUNS = {
     "ppo": {
@@ -102,6 +103,30 @@ def test_an_evaluation_that_fails_costs_no_checkpoint_and_wrong_options_fail_at_
         with pytest.raises(ValueError, match=next(iter(options))):
             run("other", evaluation=options)
         assert not Path("other/run.json").exists()
+
+
+@pytest.mark.parametrize("episodes", [0, 2])
+def test_a_key_that_the_final_evaluation_would_fail_on_is_refused_before_training(episodes):
+    with pytest.raises(ValueError, match=r"evaluation's key.*'scor'.*'score'"):
+        run(evaluation={"key": "scor", "episodes": episodes})
+    assert not Path("run/run.json").exists()
+
+
+class ScoredAtTheEnd(toy_envs.Counter):
+    def info(self):
+        return {"score": 1.0} if self.t == self.length else {}
+
+
+def test_an_episode_that_was_cut_off_does_not_count_against_a_key():
+    with make(ScoredAtTheEnd, policy_factory=actor_critic, num_workers=0) as collector:
+        Evaluator(collector, EvalOptions(key="score", max_steps=2)).check_key(collector.policy)
+
+
+def test_the_best_checkpoint_can_be_chosen_by_length():
+    summary = run(env="CartPole-v1", batches=4, evaluation={"key": "length", "episodes": 2, "final_episodes": 2})
+    lengths = [float(row["eval_length_mean"]) for row in rows("run/metrics.csv") if row["eval_length_mean"]]
+    assert torch.load("run/checkpoints/best.pt")["best"]["score"] == max(lengths) and len(lengths) == 2
+    assert summary["eval_length_standard_error"] == summary["eval_return_standard_error"]
 
 
 def test_resuming_with_other_settings():

@@ -31,6 +31,11 @@ class EvaluationCallback(Callback):
         self._evaluation_settings = ""  # The settings under which the best score was measured.
         self._best_file_is_outdated = False  # Whether `best.pt` was chosen under settings that have changed since.
 
+    def check_options(self, progress: Progress) -> None:
+        """Raise `ValueError` for an option that would otherwise fail only at an evaluation."""
+        self._evaluator.check_env_attrs()
+        self._evaluator.check_key(progress.collector.policy)
+
     def before_training(self, progress: Progress) -> None:
         if not self._checkpoints.has_best():
             self._forget_best()  # Any checkpoint that had the saved score is lost.

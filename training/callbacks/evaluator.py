@@ -5,7 +5,9 @@ The evaluation callback decides when. Episode replays are played under the same 
 
 from __future__ import annotations
 
+import dataclasses
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,9 +23,11 @@ from ...common.transform_statistics import without_statistics
 from ...specs import EnvSource
 from ..runs.description import distinct_envs, env_recipes
 
-# Each stands for a set of seeds. The final evaluation has its own, so that choosing the best cannot flatter it.
+# These number two sets of seeds. The final evaluation has its own, so that choosing the best cannot flatter it.
 _CHECKPOINT_SEEDS = 0
 _FINAL_SEEDS = 1
+
+_LENGTH = "length"
 
 
 @dataclass
@@ -32,7 +36,7 @@ class EvalOptions:
 
     episodes: int = 10  # At each checkpoint. With 0, the last checkpoint is the best.
     final_episodes: int = 100  # Of the best checkpoint, for the summary.
-    key: str | None = None  # A final-info key to choose the best by, in place of the return.
+    key: str | None = None  # "length" or a final-info key, to choose the best by in place of the return.
     greedy: bool = True
     num_envs: int = 16
     max_steps: int | None = 30_000
@@ -64,6 +68,27 @@ class Evaluator:
             except AttributeError as error:
                 raise ValueError(f"in the evaluation's env_attrs: {error}") from None
 
+    def check_key(self, policy: Any) -> None:
+        """Raise `ValueError` now for a key that the final evaluation would fail on, after all of the training.
+
+        Only a finished episode shows what its final info holds, so this plays one on each distinct env.
+        """
+        key = self.options.key
+        if key in (None, _LENGTH) or not self.options.final_episodes:
+            return
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                # An untrained policy samples here, since its likeliest action may never end an episode.
+                result = self._play(policy, len(distinct_envs(self._collector)), _CHECKPOINT_SEEDS, greedy=False)
+        except Exception:
+            return  # This says nothing of the key. The first checkpoint's evaluation reports it.
+        if self.options.max_steps in result.lengths.tolist():
+            return  # An episode was cut off, and its true end might have had the key.
+        try:
+            result.summary(key)
+        except ValueError as error:
+            raise ValueError(f"the evaluation's key must be in the final info of every episode, but {error}") from None
+
     def env_attrs(self) -> dict[str, Any]:
         """What to set on the new envs."""
         return {**self._collector.env_attrs[0], **self._own_env_attrs}
@@ -75,28 +100,28 @@ class Evaluator:
 
     def checkpoint_metrics(self, policy: Any) -> dict[str, float]:
         """Evaluate on seeds that are the same at every checkpoint."""
-        result = self._play(policy, self.options.episodes, _CHECKPOINT_SEEDS)
+        result = self._play(policy, self.options.episodes, _CHECKPOINT_SEEDS, self.options.greedy)
         return self._metrics(result)
 
     def final_metrics(self, policy: Any) -> dict[str, float]:
-        result = self._play(policy, self.options.final_episodes, _FINAL_SEEDS)
+        result = self._play(policy, self.options.final_episodes, _FINAL_SEEDS, self.options.greedy)
         return {"eval_episodes": len(result.seeds), **self._metrics(result)}
 
     def score(self, metrics: Mapping[str, float]) -> float:
         """The one metric by which checkpoints are ranked."""
         return metrics[_metric_name(self.options.key, "mean")]
 
-    def _play(self, policy: Any, num_episodes: int, seeds: int) -> Evaluation:
+    def _play(self, policy: Any, num_episodes: int, seed_set: int, greedy: bool) -> Evaluation:
         envs = self.envs()
         return evaluate(
             envs,
             policy,
             episodes=num_episodes,
-            seed=derive_seed(self._collector.seed, SeedPurpose.EVALUATION, 0, seeds),
+            seed=derive_seed(self._collector.seed, SeedPurpose.EVALUATION, 0, seed_set),
             num_envs=None if isinstance(envs, list) else self.options.num_envs,
             # In another process, these envs cannot disturb the ones that are training.
             num_workers=1 if can_fork() else 0,
-            greedy=self.options.greedy,
+            greedy=greedy,
             max_steps=self.options.max_steps,
             # The policy brings the statistics that it was trained under, which may be older than the collector's.
             env_attrs=without_statistics(self.env_attrs()),
@@ -104,17 +129,12 @@ class Evaluator:
         )
 
     def _metrics(self, result: Evaluation) -> dict[str, float]:
-        keys: list[str | None] = [None]  # None stands for the return.
-        if self.options.key is not None:
-            keys.append(self.options.key)
-        keys += [f"return_{group}" for group in result.group_returns]
-
-        metrics = {"eval_length_mean": float(result.lengths.mean())}
-        for key in keys:
-            summary = result.summary(key)
-            metrics[_metric_name(key, "mean")] = summary["mean"]
-            if len(result.seeds) > 1:
-                metrics[_metric_name(key, "standard_error")] = summary["standard_error"]
+        group_keys = [f"return_{group}" for group in result.group_returns]
+        metrics = {_metric_name(_LENGTH, "mean"): float(result.lengths.mean())}
+        for key in [*_reported_keys(self.options), *group_keys]:
+            summary = _summarize(result, key)
+            for statistic in _reported_statistics(len(result.seeds)):
+                metrics[_metric_name(key, statistic)] = summary[statistic]
         return metrics
 
     def settings_text(self) -> str:
@@ -142,13 +162,26 @@ def final_metric_names(options: EvalOptions) -> list[str]:
     """Name what `Evaluator.final_metrics` will add to a run's summary, apart from the metrics of groups of agents."""
     if options.final_episodes == 0:
         return []
-    keys = [None, options.key] if options.key else [None]
-    names = ["eval_episodes", "eval_length_mean"]
-    for key in keys:
-        names.append(_metric_name(key, "mean"))
-        if options.final_episodes > 1:
-            names.append(_metric_name(key, "standard_error"))
-    return names
+    names = ["eval_episodes", _metric_name(_LENGTH, "mean")]
+    for key in _reported_keys(options):
+        names += [_metric_name(key, statistic) for statistic in _reported_statistics(options.final_episodes)]
+    return list(dict.fromkeys(names))
+
+
+def _reported_keys(options: EvalOptions) -> list[str | None]:
+    """None stands for the return."""
+    return [None] if options.key is None else [None, options.key]
+
+
+def _reported_statistics(num_episodes: int) -> list[str]:
+    return ["mean", "standard_error"] if num_episodes > 1 else ["mean"]
+
+
+def _summarize(result: Evaluation, key: str | None) -> dict[str, float]:
+    """Return the statistics of one key. "length" is the number of steps, unless the final infos have such an entry."""
+    if key == _LENGTH and not any(_LENGTH in info for info in result.infos):
+        return dataclasses.replace(result, returns=result.lengths).summary()
+    return result.summary(key)
 
 
 def _metric_name(key: str | None, statistic: str) -> str:
