@@ -12,8 +12,9 @@ import torch
 import toy_envs
 from support import SAMPLES, At, make, python, rows, run, script
 
-from rollspec.collectors import evaluate
+from rollspec.collectors import Replay, evaluate
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
+from rollspec.specs import EnvRecipe
 from rollspec.training import DQN, PPO, SAC, load_policy, train
 from rollspec.training.callbacks.evaluator import EvalOptions, Evaluator
 
@@ -127,6 +128,36 @@ def test_the_best_checkpoint_can_be_chosen_by_length():
     lengths = [float(row["eval_length_mean"]) for row in rows("run/metrics.csv") if row["eval_length_mean"]]
     assert torch.load("run/checkpoints/best.pt")["best"]["score"] == max(lengths) and len(lengths) == 2
     assert summary["eval_length_standard_error"] == summary["eval_return_standard_error"]
+
+
+class Unpaid(toy_envs.Counter):
+    """It has no attribute `pay`, and pays 1 in all."""
+
+    def __init__(self):
+        super().__init__()
+        del self.pay
+
+    def step(self, action):
+        self.t += 1
+        return self.observe(), 1.0, True, False, {}
+
+
+@pytest.mark.filterwarnings("error:.*failed")
+@pytest.mark.parametrize(
+    ("other_env", "its_return"), [(EnvRecipe("toy_envs:Counter", kwargs={"length": 2}), 2), (Unpaid, 1)]
+)
+def test_each_env_is_evaluated_with_its_own_attributes(other_env, its_return):
+    class Pay:
+        def before_training(self, progress):
+            progress.collector.set_env_attr("pay", 10.0, indices=[0])
+
+    evaluation = {"episodes": 1, "final_episodes": 3}
+    summary = run(
+        env=["toy_envs:Counter", other_env], batches=1, callbacks=[Pay()], evaluation=evaluation, replays={"count": 2}
+    )
+    assert summary["eval_return_mean"] == pytest.approx((50 + its_return + 50) / 3)
+    returns = [sum(Replay.read(path).rewards).item() for path in Path("run/replays").iterdir()]
+    assert sorted(returns) == [its_return, 50]
 
 
 def test_resuming_with_other_settings():

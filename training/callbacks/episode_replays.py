@@ -64,23 +64,28 @@ class EpisodeReplayCallback(Callback):
             )
 
     def _write_episodes(self, progress: Progress, checkpoint_path: Path) -> list[Path]:
-        env_attrs = self._evaluator.env_attrs()
+        paths = []
+        for index, part in enumerate(self._evaluator.plan(self._options.count)):
+            paths += record_replays(
+                part.envs,
+                progress.collector.policy,
+                self._run.replays_path,
+                prefix=_file_prefix(progress),
+                episodes=part.num_episodes,
+                seed=self._options.seed + index,
+                greedy=self._evaluator.options.greedy,
+                max_steps=self._evaluator.options.max_steps,
+                env_attrs=part.env_attrs | self._opponent_attrs(checkpoint_path),
+                reset_options=progress.collector.reset_options,
+            )
+        return paths
+
+    def _opponent_attrs(self, checkpoint_path: Path) -> dict[str, list[str]]:
+        if self._options.opponent is None:
+            return {}
         if self._options.opponent == SELF:
-            env_attrs[OPPONENTS] = [str(checkpoint_path.resolve())]
-        elif self._options.opponent is not None:
-            env_attrs[OPPONENTS] = [self._options.opponent]
-        return record_replays(
-            self._evaluator.envs(),
-            progress.collector.policy,
-            self._run.replays_path,
-            prefix=_file_prefix(progress),
-            episodes=self._options.count,
-            seed=self._options.seed,
-            greedy=self._evaluator.options.greedy,
-            max_steps=self._evaluator.options.max_steps,
-            env_attrs=env_attrs,
-            reset_options=progress.collector.reset_options,
-        )
+            return {OPPONENTS: [str(checkpoint_path.resolve())]}
+        return {OPPONENTS: [self._options.opponent]}
 
 
 def _file_prefix(progress: Progress) -> str:

@@ -8,9 +8,11 @@ from __future__ import annotations
 import dataclasses
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...collectors import Evaluation, MultiSyncCollector, evaluate
 from ...common.arguments import whole_number
@@ -52,6 +54,14 @@ class EvalOptions:
             self.key = None
 
 
+class EnvEpisodes(NamedTuple):
+    """A number of episodes to play on some envs, and the attributes to set on those first."""
+
+    envs: EnvSource | list[EnvSource]
+    env_attrs: dict[str, Any]
+    num_episodes: int
+
+
 class Evaluator:
     """Plays episodes on new envs that are built and set as the collector's are. It keeps no state."""
 
@@ -89,14 +99,30 @@ class Evaluator:
         except ValueError as error:
             raise ValueError(f"the evaluation's key must be in the final info of every episode, but {error}") from None
 
-    def env_attrs(self) -> dict[str, Any]:
-        """What to set on the new envs."""
-        return {**self._collector.env_attrs[0], **self._own_env_attrs}
-
-    def envs(self) -> EnvSource | list[EnvSource]:
-        """One source if the collector's envs are all alike, and otherwise a list of the distinct ones."""
+    def plan(self, num_episodes: int) -> list[EnvEpisodes]:
+        """Share the episodes among the distinct envs. There is one part, unless the envs' attributes differ."""
         sources = distinct_envs(self._collector)
-        return sources[0] if len(sources) == 1 else sources
+        attrs_by_source = self._attrs_by_source()
+        if len(sources) == 1:
+            return [EnvEpisodes(sources[0], attrs_by_source[0], num_episodes)]
+        if _are_all_alike(attrs_by_source):
+            return [EnvEpisodes(sources, attrs_by_source[0], num_episodes)]
+
+        parts = []
+        for index, source in enumerate(sources[:num_episodes]):
+            own_episodes = range(index, num_episodes, len(sources))
+            parts.append(EnvEpisodes(source, attrs_by_source[index], len(own_episodes)))
+        return parts
+
+    def _attrs_by_source(self) -> list[dict[str, Any]]:
+        """For each distinct env, return the attributes of its first copy in training, and over them our own."""
+        source_ids = [id(source) for source in self._collector.sources]
+        attrs_by_env = self._collector.env_attrs
+        attrs_by_source = []
+        for source in distinct_envs(self._collector):
+            first_copy = source_ids.index(id(source))
+            attrs_by_source.append({**attrs_by_env[first_copy], **self._own_env_attrs})
+        return attrs_by_source
 
     def checkpoint_metrics(self, policy: Any) -> dict[str, float]:
         """Evaluate on seeds that are the same at every checkpoint."""
@@ -112,21 +138,24 @@ class Evaluator:
         return metrics[_metric_name(self.options.key, "mean")]
 
     def _play(self, policy: Any, num_episodes: int, seed_set: int, greedy: bool) -> Evaluation:
-        envs = self.envs()
-        return evaluate(
-            envs,
-            policy,
-            episodes=num_episodes,
-            seed=derive_seed(self._collector.seed, SeedPurpose.EVALUATION, 0, seed_set),
-            num_envs=None if isinstance(envs, list) else self.options.num_envs,
-            # In another process, these envs cannot disturb the ones that are training.
-            num_workers=1 if can_fork() else 0,
-            greedy=greedy,
-            max_steps=self.options.max_steps,
-            # The policy brings the statistics that it was trained under, which may be older than the collector's.
-            env_attrs=without_statistics(self.env_attrs()),
-            reset_options=self._collector.reset_options,
-        )
+        results = []
+        for index, part in enumerate(self.plan(num_episodes)):
+            result = evaluate(
+                part.envs,
+                policy,
+                episodes=part.num_episodes,
+                seed=derive_seed(self._collector.seed, SeedPurpose.EVALUATION, index, seed_set),
+                num_envs=None if isinstance(part.envs, list) else self.options.num_envs,
+                # In another process, these envs cannot disturb the ones that are training.
+                num_workers=1 if can_fork() else 0,
+                greedy=greedy,
+                max_steps=self.options.max_steps,
+                # The policy brings the statistics that it was trained under, which may be older than the collector's.
+                env_attrs=without_statistics(part.env_attrs),
+                reset_options=self._collector.reset_options,
+            )
+            results.append(result)
+        return _join(results)
 
     def _metrics(self, result: Evaluation) -> dict[str, float]:
         group_keys = [f"return_{group}" for group in result.group_returns]
@@ -142,9 +171,12 @@ class Evaluator:
 
         Checkpoints store this text. Any change to its form would make every resumed run forget its best score.
         """
-        env_attrs = without_statistics(self.env_attrs())
-        # Self-play changes the training envs' opponents all the time, so only the evaluation's own count.
-        env_attrs[OPPONENTS] = self._own_env_attrs.get(OPPONENTS)
+        compared_attrs = []
+        for attrs in self._attrs_by_source():
+            # Self-play changes the training envs' opponents all the time, so only the evaluation's own count.
+            compared_attrs.append(without_statistics(attrs) | {OPPONENTS: self._own_env_attrs.get(OPPONENTS)})
+        are_alike = len({_as_text(attrs) for attrs in compared_attrs}) == 1
+        env_attrs = compared_attrs[0] if are_alike else compared_attrs
 
         recipes = env_recipes(self._collector)
         if recipes is not None:
@@ -155,7 +187,31 @@ class Evaluator:
         settings: list[Any] = [options.episodes, options.key, options.greedy, options.max_steps, env_attrs, recipes]
         if self._collector.reset_options:
             settings.append(self._collector.reset_options)
-        return json.dumps(conceal(jsonable(settings)), sort_keys=True, default=lambda value: type(value).__name__)
+        return _as_text(settings)
+
+
+def _as_text(value: Any) -> str:
+    """Return JSON text that is the same in every process. It has no secrets, and of other objects only the type."""
+    return json.dumps(conceal(jsonable(value)), sort_keys=True, default=lambda other: type(other).__name__)
+
+
+def _are_all_alike(attrs_by_source: Sequence[Mapping[str, Any]]) -> bool:
+    """Compare the attributes as text, since `==` cannot compare arrays."""
+    texts = {json.dumps(jsonable(without_statistics(attrs)), sort_keys=True, default=repr) for attrs in attrs_by_source}
+    return len(texts) == 1
+
+
+def _join(results: Sequence[Evaluation]) -> Evaluation:
+    group_returns = {}
+    for group in results[0].group_returns:
+        group_returns[group] = np.concatenate([result.group_returns[group] for result in results])
+    return Evaluation(
+        returns=np.concatenate([result.returns for result in results]),
+        lengths=np.concatenate([result.lengths for result in results]),
+        seeds=[seed for result in results for seed in result.seeds],
+        infos=[info for result in results for info in result.infos],
+        group_returns=group_returns,
+    )
 
 
 def final_metric_names(options: EvalOptions) -> list[str]:
