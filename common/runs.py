@@ -1,12 +1,14 @@
-"""Finding and reading a run's `run.json`. It is here because commands do that before they import torch."""
+"""A run's `run.json`: its keys, and finding and reading it. Commands do that before they import torch."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 from .files import read_json
 from .migrations.run_description import upgrade_run_description
+from .origins import FactoryDescription
 
 FORMAT = "rollspec-run"
 VERSION = 2
@@ -14,15 +16,38 @@ VERSION = 2
 _OUTPUTS = ("metrics.csv", "episodes.csv", "tuning.csv", "summary.json", "checkpoints/best.pt", "checkpoints/0*.pt")
 
 
+class RunDescription(TypedDict):
+    """The keys of `run.json`. A file from an earlier release may lack some of them."""
+
+    envs: list[dict[str, Any]] | None  # Recipes. None if a function builds any env.
+    specs: dict[str, Any]
+    policy: FactoryDescription | None
+    policy_specs: NotRequired[dict[str, Any]]  # Those that the policy was built from, if they are not `specs`.
+    algorithm: FactoryDescription | None
+    init_from: str | None
+    total_frames: int
+    batch: list[int]  # Its shape.
+    seed: int
+    reset_options: dict[str, Any] | None
+    evaluation: dict[str, Any]
+    config: Mapping[str, Any] | None
+    loggers: NotRequired[dict[str, Any]]  # `RunLog` adds their state, once they are open.
+
+
 def is_run(folder: Path) -> bool:
     return (folder / "run.json").exists()
 
 
-def read_run(folder: Path) -> dict[str, Any]:
-    """Return the folder's `run.json`, in the terms of the current version."""
+def check_is_run(folder: Path) -> None:
     if not is_run(folder):
         raise ValueError(f"{folder} is not a run folder: it has no run.json")
-    return upgrade_run_description(read_json(folder / "run.json", FORMAT, VERSION))
+
+
+def read_run(folder: Path) -> RunDescription:
+    """Return the folder's `run.json`, in the terms of the current version."""
+    check_is_run(folder)
+    stored = read_json(folder / "run.json", FORMAT, VERSION)
+    return cast(RunDescription, upgrade_run_description(stored))
 
 
 def run_of(checkpoint: Path) -> Path:

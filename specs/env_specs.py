@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class EnvSpecs:
-    """What one env observes, accepts and pays. Equality is exact.
+    """The shapes, dtypes and bounds of what one env observes, accepts and pays.
+
+    Two specs are equal if those are exactly the same. The agents' names, and which keys are a TorchRL env's counters,
+    are not compared.
 
     The `*_space` fields are gymnasium's, and None for a TorchRL or a PettingZoo env. The `*_spec`
     properties are TorchRL's, unbatched and keyed as the batch is; torch is imported when one is first read.

@@ -26,7 +26,7 @@ from .callbacks.user_callbacks import UserCallbacks
 from .runs.checkpoints import Checkpoint
 from .runs.description import RunInputs, describe_run
 from .runs.folder import Folder, RunFolder
-from .runs.start import prepare_policy
+from .runs.start import choose_start
 from .signals import DeferredSignals
 from .tracking.loggers import Loggers, LoggerSource
 from .tracking.progress_bar import ProgressBar
@@ -82,7 +82,7 @@ def train(
     """
     run = RunFolder(folder)
     _check_can_train(collector, run, resume, init_from)
-    start = prepare_policy(collector, run, resume, init_from)
+    start = choose_start(collector, run, resume, init_from)
 
     if not checkpoint_every:
         checkpoint_every = max(collector.total_frames // 10, 1)

@@ -1,34 +1,16 @@
-"""What `run.json` says of a run: enough to build its envs and its policy again, and to compare it with others."""
+"""Making a run's `run.json`, which has enough to build its envs and policy again, and to compare it with others."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple
 
 from ...collectors import MultiSyncCollector
-from ...common.origins import FactoryDescription
+from ...common.runs import RunDescription
 from ...common.serializable import jsonable
 from ...specs import EnvSource
 from .policy_source import describe_factory
 from .start import Start
-
-
-class RunDescription(TypedDict):
-    """The keys of `run.json`. A file from an earlier release may lack some of them."""
-
-    envs: list[dict[str, Any]] | None  # Recipes. None if a function builds any env.
-    specs: dict[str, Any]
-    policy: FactoryDescription | None
-    policy_specs: NotRequired[dict[str, Any]]  # Those that the policy was built from, if they are not `specs`.
-    algorithm: FactoryDescription | None
-    init_from: str | None
-    total_frames: int
-    batch: list[int]  # Its shape.
-    seed: int
-    reset_options: dict[str, Any] | None
-    evaluation: dict[str, Any]
-    config: Mapping[str, Any] | None
-    loggers: NotRequired[dict[str, Any]]  # `RunLog` adds their state, once they are open.
 
 
 class RunInputs(NamedTuple):

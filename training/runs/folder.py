@@ -42,8 +42,8 @@ class RunFolder:
     def has_description(self) -> bool:
         return runs.is_run(self.path)
 
-    def description(self) -> dict[str, Any]:
-        """`run.json`, whose keys `RunDescription` lists. Raises `ValueError` if there is none."""
+    def description(self) -> runs.RunDescription:
+        """Read `run.json`. Raises `ValueError` if there is none."""
         return runs.read_run(self.path)
 
     def write_description(self, description: Mapping[str, Any]) -> None:
@@ -84,6 +84,6 @@ def locate(run: Folder, checkpoint: str | int) -> CheckpointLocation:
     path = Path(run)
     if path.is_file():
         return CheckpointLocation(RunFolder(runs.run_of(path)), path)
+    runs.check_is_run(path)
     folder = RunFolder(path)
-    folder.description()  # For a folder that holds no run, this raises the better error.
     return CheckpointLocation(folder, folder.checkpoints.find(checkpoint))

@@ -77,7 +77,7 @@ def source_of_collector(collector: MultiSyncCollector) -> PolicySource:
     warnings.warn(
         "this policy is not as a factory made it, so only load_policy(run, factory=...) can open the run's "
         "checkpoints. For `rollspec eval` and the like, give the collector an importable policy_factory.",
-        stacklevel=4,  # The caller of `train`.
+        stacklevel=5,  # The caller of `train`, in a new run.
     )
     return PolicySource(None, specs)
 

@@ -1,15 +1,25 @@
-"""The three ways in which a run starts: afresh, from another run's policy, or from where it stopped."""
+"""The three ways in which a run starts. `train` calls `choose_start`, which sees to it that the collector has a policy.
+
+| the run | the collector has a factory | it has a ready-built policy | it has neither |
+|---|---|---|---|
+| is new | the factory's policy | that policy | `train` refuses |
+| has `init_from` | the factory's, built for the other run's specs | that policy | the other run's |
+| is resumed | the factory's, built for the run's stored specs | that policy | the run's own |
+
+With `init_from`, the other run's weights are loaded here. A resumed run's are loaded later, by `Trainer`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...collectors import MultiSyncCollector
+from ...common.runs import RunDescription
 from ...common.secrets import conceal
 from ...specs import EnvSpecs
 from .folder import Folder, RunFolder
 from .policy_source import (
+    PolicyFactory,
     PolicySource,
     build_policy,
     describe_factory,
@@ -29,41 +39,59 @@ class Start(NamedTuple):
     inherited_state: Any = None  # If so, the `state_dict` of that run's algorithm.
 
 
-def prepare_policy(collector: MultiSyncCollector, run: RunFolder, resume: bool, init_from: Folder | None) -> Start:
-    """Make sure that the collector has the policy to train. A resumed run's weights are loaded later, by `Trainer`."""
+def choose_start(collector: MultiSyncCollector, run: RunFolder, resume: bool, init_from: Folder | None) -> Start:
+    """A resumed run that has written no checkpoint yet takes the weights of `init_from` again."""
     has_own_weights = resume and bool(run.checkpoints.numbered())
     if init_from is not None and not has_own_weights:
-        source, algorithm_state = warm_start(collector, init_from)
-        return Start(source, str(init_from), is_warm_start=True, inherited_state=algorithm_state)
-
+        return _start_from_other_run(collector, init_from)
     if resume:
-        description = run.description()
-        source = _rebuild_policy(collector, description)
-        return Start(source, str(init_from) if init_from else description.get("init_from"))
+        return _start_resumed(collector, run.description(), init_from)
+    return _start_afresh(collector)
 
+
+def _start_afresh(collector: MultiSyncCollector) -> Start:
     source = source_of_collector(collector)
     pass_on_statistics(collector)
     return Start(source)
 
 
-def _rebuild_policy(collector: MultiSyncCollector, description: Mapping[str, Any]) -> PolicySource:
-    """Give the collector the policy that its run began with, where it would otherwise have another or none."""
-    stored = source_of_run(description)
-    factory = collector.policy_factory
-    if factory is None:
-        if collector.policy is None and stored.factory is not None:
-            collector.set_policy(build_policy(import_factory(stored.factory), stored.specs))
-        return stored
+def _start_from_other_run(collector: MultiSyncCollector, init_from: Folder) -> Start:
+    source, algorithm_state = warm_start(collector, init_from)
+    return Start(source, str(init_from), is_warm_start=True, inherited_state=algorithm_state)
 
+
+def _start_resumed(collector: MultiSyncCollector, description: RunDescription, init_from: Folder | None) -> Start:
+    source = source_of_run(description)
+    if collector.policy_factory is not None:
+        source = _resume_with_factory(collector, collector.policy_factory, description)
+    elif collector.policy is None and source.factory is not None:
+        collector.set_policy(build_policy(import_factory(source.factory), source.specs))
+    return Start(source, str(init_from) if init_from else description.get("init_from"))
+
+
+def _resume_with_factory(
+    collector: MultiSyncCollector, factory: PolicyFactory, description: RunDescription
+) -> PolicySource:
+    """Check that the factory is the run's own, and have it build the network that the run began with."""
+    stored = source_of_run(description)
     given = conceal(describe_factory(factory))
     if stored.factory and given and stored.factory != given:
         # The run's earlier checkpoints would be loaded into another network.
         raise ValueError(f"a resumed run keeps its policy, which is {stored.factory}, not {given}")
-    # The policy must be built from the specs that it was first built from. After fine-tuning, those are another
-    # env's. If another release stored them, they may give another network even though they compare as equal.
+
+    # On another env the policy is left as it is, and loading the checkpoint reports the mismatch.
     is_same_env = EnvSpecs.from_dict(description["specs"]) == collector.specs
-    if is_same_env and stored.specs.to_dict() != collector.specs.to_dict():
+    if is_same_env and not _give_same_network(stored.specs, collector.specs):
         collector.set_policy(build_policy(factory, stored.specs))
     if given is None:
         return stored
     return PolicySource(given, stored.specs)
+
+
+def _give_same_network(specs: EnvSpecs, other: EnvSpecs) -> bool:
+    """Whether a factory is sure to build the same network from both.
+
+    After fine-tuning, a policy's specs are another env's. And `==` is not enough: it ignores which keys are counters,
+    which an earlier release did not store, and a built-in policy reads every key that is not one.
+    """
+    return specs.to_dict() == other.to_dict()

@@ -9,10 +9,11 @@ import torch
 from torchrl.data import Composite, TensorSpec
 
 from ...collectors import MultiSyncCollector, PolicyRunner
+from ...common.runs import RunDescription
 from ...common.transform_statistics import STATISTICS, fits_reading, statistics_of
 from ...policies.interface import BuiltInPolicy
 from ...specs import EnvSpecs, SpecMismatchError
-from .checkpoints import read_checkpoint
+from .checkpoints import Checkpoint, read_checkpoint
 from .folder import Folder, locate
 from .policy_source import (
     PolicySource,
@@ -40,17 +41,7 @@ def warm_start(collector: MultiSyncCollector, init_from: Folder) -> WarmStart:
     checkpoint = read_checkpoint(path)
     other_source = source_of_run(description)
 
-    factory = collector.policy_factory
-    if factory is not None:
-        source = PolicySource(describe_factory(factory), other_source.specs)
-        collector.set_policy(policy_from(description, checkpoint, factory))
-    elif collector.policy is None:
-        source = other_source
-        collector.set_policy(policy_from(description, checkpoint))
-    else:
-        source = source_of_collector(collector)
-        restore_policy(collector.policy, checkpoint)
-
+    source = _take_over_policy(collector, description, checkpoint)
     try:
         _check_fits_env(collector.policy, source.specs, collector.specs)
     except SpecMismatchError as error:
@@ -60,6 +51,23 @@ def warm_start(collector: MultiSyncCollector, init_from: Folder) -> WarmStart:
         _check_same_options(collector.policy, other_source, init_from)
     pass_on_statistics(collector)
     return WarmStart(source, checkpoint.get("algorithm"))
+
+
+def _take_over_policy(
+    collector: MultiSyncCollector, description: RunDescription, checkpoint: Checkpoint
+) -> PolicySource:
+    """Give the collector a policy with the checkpoint's weights, and return what that policy was built from."""
+    other_source = source_of_run(description)
+    factory = collector.policy_factory
+    if factory is not None:
+        collector.set_policy(policy_from(description, checkpoint, factory))
+        return PolicySource(describe_factory(factory), other_source.specs)
+    if collector.policy is None:
+        collector.set_policy(policy_from(description, checkpoint))
+        return other_source
+    source = source_of_collector(collector)
+    restore_policy(collector.policy, checkpoint)
+    return source
 
 
 def pass_on_statistics(collector: MultiSyncCollector) -> None:
@@ -98,7 +106,7 @@ def _check_fits_env(policy: Any, built_for: EnvSpecs, specs: EnvSpecs) -> None:
     elif built_for.full_action_spec != specs.full_action_spec:
         warnings.warn(
             "the actions' bounds differ from the other run's, and the policy goes on aiming at those",
-            stacklevel=5,  # The caller of `train`.
+            stacklevel=6,  # The caller of `train`.
         )
 
 

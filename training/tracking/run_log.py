@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ...collectors import Episode
+from ...common.runs import RunDescription
 from ..runs.checkpoints import Checkpoint, LogState
-from ..runs.description import RunDescription
 from ..runs.folder import RunFolder
 from ..runs.tables import Table, TableContents
 from .episode_rows import EpisodeRow, episode_row
