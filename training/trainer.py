@@ -15,7 +15,7 @@ from ..common.global_rng import RngScope, get_global_rng_state, set_global_rng_s
 from ..common.runs import check_unused
 from ..common.seeds import SeedPurpose, derive_seed
 from ..common.serializable import from_serializable, to_serializable
-from .algorithms.adapter import adapt
+from .algorithms.adapter import AnyAlgorithm, adapt
 from .callbacks.base import Progress, has_passed_multiple
 from .callbacks.episode_replays import EpisodeReplayCallback, EpisodeReplayOptions
 from .callbacks.evaluation import EvaluationCallback
@@ -96,13 +96,15 @@ def train(
         learner = algorithm(collector.policy, collector.specs)  # The envs may still be starting meanwhile.
         log = RunLog(run, Trackers(trackers, collector.specs.groups), Loggers(loggers), episode_keys)
         collector.wait_for_envs()
+        adapted = adapt(learner)
         all_callbacks = Callbacks(
-            tuning=TuningCallback(adapt(learner), run, log),
+            tuning=TuningCallback(adapted, run, log),
             user=UserCallbacks(callbacks),
             evaluation=EvaluationCallback(evaluator, run.checkpoints, log),
             episode_replays=EpisodeReplayCallback(replay_options, evaluator, run, log),
         )
-        trainer = Trainer(collector, learner, run, log, all_callbacks, checkpoint_every, keep_checkpoints)
+        first_progress = Progress(run.path, collector, learner, frames=int(collector.stats()["frames"]))
+        trainer = Trainer(first_progress, adapted, run, log, all_callbacks, checkpoint_every, keep_checkpoints)
         return trainer.train(inputs, show_progress=progress)
 
 
@@ -131,23 +133,23 @@ class Trainer:
 
     def __init__(
         self,
-        collector: MultiSyncCollector,
-        algorithm: Any,
+        progress: Progress,
+        algorithm: AnyAlgorithm,
         run: RunFolder,
         log: RunLog,
         callbacks: Callbacks,
         checkpoint_every: int,
         keep_checkpoints: int,
     ) -> None:
-        self._collector = collector
-        self._algorithm = adapt(algorithm)
+        self._progress = progress
+        self._collector = progress.collector
+        self._algorithm = algorithm
         self._run = run
         self._log = log
         self._callbacks = callbacks
         self._checkpoint_every = checkpoint_every
         self._keep_checkpoints = keep_checkpoints
-        self._batches = iter(collector)
-        self._progress = Progress(run.path, collector, algorithm, frames=int(collector.stats()["frames"]))
+        self._batches = iter(progress.collector)
         self._has_unsaved_updates = False
 
     def train(self, inputs: RunInputs, show_progress: bool) -> dict[str, Any]:
@@ -258,7 +260,7 @@ class Trainer:
             "frames": self._progress.frames,
             "policy": policy_weights,
             "collector": collector_state,
-            "env_attrs": collector_state["envs"][0]["attrs"],
+            "env_attrs": _storable_attrs(self._collector.env_attrs[0]),
             "algorithm": self._algorithm.state_dict(),
             **self._log.state_dict(),
             "best": self._callbacks.evaluation.state_dict(),
@@ -278,3 +280,12 @@ class Trainer:
         self._callbacks.evaluation.load_state_dict(checkpoint["best"])
         self._callbacks.tuning.load_state_dict(checkpoint["tuning"])
         self._callbacks.user.load_state_dict(checkpoint["callbacks"])
+
+
+def _storable_attrs(env_attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out any value that only pickle could store. The collector warns of those when the run is resumed."""
+    storable = {}
+    for name, value in env_attrs.items():
+        with contextlib.suppress(TypeError):
+            storable[name] = to_serializable(value)
+    return storable

@@ -147,8 +147,9 @@ class CheckpointFolder:
         return _StoredBest(checkpoint["frames"], checkpoint["best"]["yardstick"])
 
     def _write_best(self, checkpoint: Checkpoint) -> None:
-        algorithm_state = state_for_best_checkpoint(checkpoint["algorithm"])
-        write_checkpoint(self._best_path, {**checkpoint, "algorithm": algorithm_state})
+        best = checkpoint.copy()
+        best["algorithm"] = state_for_best_checkpoint(checkpoint["algorithm"])
+        write_checkpoint(self._best_path, best)
 
     def _remove_old(self, keep: int) -> None:
         for path in self.numbered()[:-keep]:

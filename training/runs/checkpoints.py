@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import zipfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypedDict, cast
 
@@ -38,20 +37,22 @@ class LogState(TypedDict):
     loggers: dict[str, Any]
 
 
-class Checkpoint(LogState):
-    """All that a run needs to go on exactly. `Trainer` puts it together.
-
-    A file that self-play writes for an opponent has only `frames` and `policy`.
-    """
+class PolicyCheckpoint(TypedDict):
+    """The part of a checkpoint that a policy is loaded from. It is all that self-play writes for an opponent."""
 
     frames: int
     policy: dict[str, Tensor]
-    collector: dict[str, Any]  # Its `state_dict`, without the policy.
+
+
+class Checkpoint(PolicyCheckpoint, LogState):
+    """The contents of a run's checkpoint: all that it needs to go on exactly. `Trainer` puts it together."""
+
+    collector: dict[str, Any]  # The collector's `state_dict`, without the policy.
     algorithm: Any
     env_attrs: dict[str, Any]  # What has been set on the first env, for evaluating without a collector.
     best: BestScore
     tuning: dict[str, Any]
-    callbacks: dict[str, Any]  # Of the user's callbacks.
+    callbacks: dict[str, Any]  # The states of the user's callbacks.
     streams: dict[str, Any]  # The global random generators, which the algorithm draws from.
 
 
@@ -59,7 +60,7 @@ class DamagedError(ValueError):
     """A file is cut short or corrupt."""
 
 
-def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
+def write_checkpoint(path: Path, checkpoint: PolicyCheckpoint) -> None:
     """Write the whole file or none of it. Raises `OSError`."""
     had_checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
