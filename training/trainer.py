@@ -249,7 +249,7 @@ class Trainer:
         path = self._write_checkpoint()
         # A resumed run does not repeat what follows, so that must not draw from the algorithm's random generators.
         with RngScope(derive_seed(self._collector.seed, SeedPurpose.LEARNER, self._progress.frames)):
-            self._log.add_file(path)
+            self._log.add_file(self._progress.frames, path)
             for callback in self._callbacks:
                 callback.after_checkpoint(self._progress, path)
 

@@ -25,6 +25,7 @@ def main(argv: Sequence[str]) -> None:
     args = _parse_arguments(argv)
     # These are slow, so they come after --help and any error in the arguments.
     from ...collectors import evaluate, record_replays
+    from ...training.callbacks.episode_replays import replay_prefix
     from ..stored_run import StoredRun
 
     setup = StoredRun(args.run, args.checkpoint).play_setup(args)
@@ -45,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
             policy,
             args.replays,
             episodes=min(_MAX_EPISODE_REPLAYS, args.episodes),
-            prefix=f"{setup.frames:012d}-",
+            prefix=replay_prefix(setup.frames),
             **episode_options,
         )
 

@@ -37,7 +37,7 @@ class SpecSignature:
                 differences.append(f"{'.'.join(key)} was {expected}, but here it is {found}")
         if differences:
             raise SpecMismatchError(
-                f"the policy was built for other specs: {'; '.join(differences)}. Build it from this env's specs."
+                f"the policy was built for other specs: {'; '.join(differences)}. This env needs a policy of its own."
             )
 
 

@@ -46,7 +46,7 @@ class EpisodeReplayCallback(Callback):
 
     def before_training(self, progress: Progress) -> None:
         """Make up for a process that was killed between its last checkpoint and that checkpoint's episodes."""
-        files = self._run.replays_path.glob(f"{_file_prefix(progress)}*")
+        files = self._run.replays_path.glob(f"{replay_prefix(progress.frames)}*")
         episodes = {path.name.split(".")[0] for path in files}  # One episode may have several files.
         if self._run.checkpoints.numbered() and len(episodes) < self._options.count:
             self.after_checkpoint(progress, self._run.checkpoints.find("latest"))
@@ -57,7 +57,7 @@ class EpisodeReplayCallback(Callback):
         try:
             replay_paths = self._write_episodes(progress, path)
             if self._options.video:
-                self._log.add_file(_render_gif(replay_paths[0]))
+                self._log.add_file(progress.frames, _render_gif(replay_paths[0]))
         except Exception as error:
             warnings.warn(
                 f"recording replays at {progress.frames} frames failed, and training goes on: {error}", stacklevel=1
@@ -70,7 +70,7 @@ class EpisodeReplayCallback(Callback):
                 part.envs,
                 progress.collector.policy,
                 self._run.replays_path,
-                prefix=_file_prefix(progress),
+                prefix=replay_prefix(progress.frames),
                 episodes=part.num_episodes,
                 seed=self._options.seed + index,
                 greedy=self._evaluator.options.greedy,
@@ -88,8 +88,9 @@ class EpisodeReplayCallback(Callback):
         return {OPPONENTS: [self._options.opponent]}
 
 
-def _file_prefix(progress: Progress) -> str:
-    return f"{padded_frames(progress.frames)}-"
+def replay_prefix(frames: int) -> str:
+    """Return what the file names of the episode replays at this frame count begin with."""
+    return f"{padded_frames(frames)}-"
 
 
 def _render_gif(replay_path: Path) -> Path:

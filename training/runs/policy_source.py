@@ -54,9 +54,14 @@ def build_policy(factory: PolicyFactory, specs: EnvSpecs) -> Any:
     """Build a policy whose weights are about to be replaced, and leave torch's random generator as it was."""
     with torch.random.fork_rng(devices=[]):
         policy = factory(specs)
-        PolicyRunner(policy, specs)  # This gives lazy layers their shapes.
+        initialize_and_check(policy, specs)
     note_origin(policy, describe_factory(factory), specs.to_dict())
     return policy
+
+
+def initialize_and_check(policy: Any, specs: EnvSpecs) -> None:
+    """Give any lazy layers their shapes. Raises `SpecMismatchError` if a built-in policy cannot act under the specs."""
+    PolicyRunner(policy, specs)  # Its constructor does both.
 
 
 def source_of_run(description: Mapping[str, Any]) -> PolicySource:

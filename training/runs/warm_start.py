@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torchrl.data import Composite, TensorSpec
 
-from ...collectors import MultiSyncCollector, PolicyRunner
+from ...collectors import MultiSyncCollector
 from ...common.runs import RunDescription
 from ...common.transform_statistics import STATISTICS, fits_reading, statistics_of
 from ...policies.interface import BuiltInPolicy
@@ -20,6 +20,7 @@ from .policy_source import (
     build_policy,
     describe_factory,
     import_factory,
+    initialize_and_check,
     same_architecture,
     source_of_collector,
     source_of_run,
@@ -45,8 +46,7 @@ def warm_start(collector: MultiSyncCollector, init_from: Folder) -> WarmStart:
     try:
         _check_fits_env(collector.policy, source.specs, collector.specs)
     except SpecMismatchError as error:
-        reason = str(error).removesuffix(" Build it from this env's specs.")
-        raise SpecMismatchError(f"{init_from} does not fit {collector.sources[0].label}: {reason}") from None
+        raise SpecMismatchError(f"{init_from} does not fit {collector.sources[0].label}: {error}") from None
     if source.factory != other_source.factory:
         _check_same_options(collector.policy, other_source, init_from)
     pass_on_statistics(collector)
@@ -79,7 +79,12 @@ def pass_on_statistics(collector: MultiSyncCollector) -> None:
     if not fits_reading(statistics, reading):
         raise SpecMismatchError("the policy was trained under VecNormV2, and this env does not have the same")
     collector.set_env_attr(STATISTICS, statistics)
-    collector.set_seed(collector.seed)  # This resets the envs, so that their first observations are normalised too.
+    _reset_envs(collector)  # Their first observations must be normalised too.
+
+
+def _reset_envs(collector: MultiSyncCollector) -> None:
+    """A collector has no `reset`, but setting its seed has that effect."""
+    collector.set_seed(collector.seed)
 
 
 def _check_same_options(policy: Any, other_source: PolicySource, init_from: Folder) -> None:
@@ -98,7 +103,7 @@ def _check_same_options(policy: Any, other_source: PolicySource, init_from: Fold
 
 def _check_fits_env(policy: Any, built_for: EnvSpecs, specs: EnvSpecs) -> None:
     """Raise `SpecMismatchError` if a policy that was built for other specs cannot act under these."""
-    PolicyRunner(policy, specs)  # A built-in policy knows which keys it reads, and checks them here.
+    initialize_and_check(policy, specs)
     _check_same_scale(built_for.observation_spec, specs.observation_spec)
     if not isinstance(policy, BuiltInPolicy):
         _check_has_every_key(built_for.observation_spec, specs.observation_spec)

@@ -41,10 +41,9 @@ class LoggerAdapter:
         for row in rows:
             self.logger.log_metrics(dict(row.metrics), step=row.frames)
 
-    def log_file(self, path: Path) -> None:
-        """TorchRL's loggers take no files but videos. A video's name begins with its frame count."""
+    def log_file(self, frames: int, path: Path) -> None:
+        """TorchRL's loggers take no files but videos."""
         if path.suffix == ".gif":
-            frames = int(path.name.split("-")[0])
             self._log_video(path, frames)
 
     def _log_video(self, path: Path, frames: int) -> None:

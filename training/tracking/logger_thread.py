@@ -22,8 +22,9 @@ class ParametersMessage(NamedTuple):
 
 
 class FileMessage(NamedTuple):
-    """A checkpoint or a video."""
+    """A checkpoint or a video, and the frame count at which it was made."""
 
+    frames: int
     path: Path
 
 
@@ -100,9 +101,9 @@ class LoggerThread:
         match messages:
             case [ParametersMessage(parameters)]:
                 self._adapter.log_parameters(parameters)
-            case [FileMessage(path)]:
+            case [FileMessage(frames, path)]:
                 if os.path.exists(path):  # An old checkpoint may have been removed during an outage.
-                    self._adapter.log_file(path)
+                    self._adapter.log_file(frames, path)
             case _:
                 self._adapter.log_rows([message for message in messages if isinstance(message, MetricsRow)])
 

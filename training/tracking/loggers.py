@@ -78,8 +78,8 @@ class Loggers:
                 numbers[name] = value
         self._send(MetricsRow(frames, numbers))
 
-    def log_file(self, path: Path) -> None:
-        self._send(FileMessage(path.resolve()))
+    def log_file(self, frames: int, path: Path) -> None:
+        self._send(FileMessage(frames, path.resolve()))
 
     def _send(self, message: Message) -> None:
         for thread in self._threads:

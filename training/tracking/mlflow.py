@@ -110,7 +110,7 @@ class MLflowAdapter(LoggerAdapter):
         self._last_timestamp = max(self._last_timestamp + 1, int(time.time() * 1000))
         return self._last_timestamp
 
-    def log_file(self, path: Path) -> None:
+    def log_file(self, frames: int, path: Path) -> None:
         self._client.log_artifact(self.run_id, os.fspath(path), path.parent.name)
 
     def close(self, summary: Summary | None) -> None:

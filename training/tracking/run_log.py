@@ -109,9 +109,9 @@ class RunLog:
         rows = [{"frames": frames, "name": name, "value": value} for name, value in changes.items()]
         self._tables["tuning"].append(rows)
 
-    def add_file(self, path: Path) -> None:
+    def add_file(self, frames: int, path: Path) -> None:
         """Offer the loggers a checkpoint or a video."""
-        self._loggers.log_file(path)
+        self._loggers.log_file(frames, path)
 
     def add_final_evaluation(self, frames: int, metrics: Mapping[str, float]) -> None:
         """Give these to the loggers, under names that set them apart from the evaluations during the run."""
