@@ -75,19 +75,18 @@ class RngScope:
 
     def __enter__(self) -> None:
         if self._depth == 0:
-            self._outside.take()
             if self._can_resume:
-                self._inside.restore()
+                self._inside.swap_in(save_into=self._outside)
             else:
+                self._outside.take()
                 self._start()
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if self._depth == 0:
-            self._inside.take()
+            self._outside.swap_in(save_into=self._inside)
             self._can_resume = True
-            self._outside.restore()
 
     def state(self) -> dict[str, Any]:
         """Return the `state` from which a new scope would go on as this one will."""
@@ -114,7 +113,7 @@ class _Snapshot:
         self._torch_cuda: list[Tensor] | None = None
 
     def take(self) -> None:
-        """Copy the present states. This moves NumPy's generator on, so the caller must then restore, set or seed it."""
+        """Copy the present states. This moves NumPy's generator on, so the caller must then set or seed it."""
         self._python = random.getstate()
         self._numpy.take()
         torch = sys.modules.get("torch")
@@ -123,8 +122,9 @@ class _Snapshot:
             if torch.cuda.is_initialized():
                 self._torch_cuda = torch.cuda.get_rng_state_all()
 
-    def restore(self) -> None:
-        """Set the states. As with a `NumpySnapshot`, call this only straight after some snapshot's `take`."""
+    def swap_in(self, save_into: _Snapshot) -> None:
+        """Copy the present states into another snapshot, and then set the generators to this one's."""
+        save_into.take()
         random.setstate(self._python)
         self._numpy.restore()
         if self._torch_cpu is not None:

@@ -6,13 +6,12 @@ import copy
 import pkgutil
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from ..common.opponents import copy_of, is_checkpoint
+from ..common.opponents import find_checkpoint, is_checkpoint
 from ..specs.leaves import Array
 
 # Given an observation, a flat action mask or None, and a random generator, a player returns its action.
@@ -46,14 +45,13 @@ class Players:
         return function
 
     def _from_checkpoint(self, name: str, rng: np.random.Generator) -> Player:
-        if copy_of(name).is_file():
-            name = str(copy_of(name))
-        elif not Path(name).is_file():
+        path = find_checkpoint(name)
+        if path is None:
             # A run that has been moved and resumed plays its episodes again before it can name the new paths.
             warnings.warn(f"the opponent {name} does not exist, so a random player takes its place", stacklevel=1)
             return self.make(RANDOM, rng)
         checkpoint_player: Callable[[str], Player] = pkgutil.resolve_name(_CHECKPOINT_PLAYER)
-        return checkpoint_player(name)
+        return checkpoint_player(path)
 
     def _play_randomly(self, observation: Any, mask: Array | None, rng: np.random.Generator) -> Any:
         space = self._action_space
