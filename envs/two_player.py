@@ -41,8 +41,8 @@ class TwoPlayer(gym.Env[Any, Any]):
     ) -> None:
         pettingzoo = require("pettingzoo", 'pip install "rollspec[pettingzoo]"')
         self.game = pkgutil.resolve_name(game)(**kwargs)
-        self.opponents = opponents
-        self.side = side
+        self._opponents = _checked_opponents(opponents)
+        self._side = _checked_side(side)
         self.opponent_actions: list[Any] = []  # What the opponent has played in this episode.
         self.scripted_actions: list[Any] | None = None  # An episode replay sets this, in place of any opponent.
 
@@ -68,9 +68,7 @@ class TwoPlayer(gym.Env[Any, Any]):
 
     @side.setter
     def side(self, side: int | None) -> None:
-        if side not in (None, 0, 1):
-            raise ValueError(f"side must be 0, 1 or None, not {side!r}")
-        self._side = side
+        self._side = _checked_side(side)
 
     @property
     def opponents(self) -> Sequence[str]:
@@ -78,10 +76,7 @@ class TwoPlayer(gym.Env[Any, Any]):
 
     @opponents.setter
     def opponents(self, opponents: Sequence[str]) -> None:
-        names = [opponents] if isinstance(opponents, str) else list(opponents)
-        if not names or not all(is_player_name(name) for name in names):
-            raise ValueError(f'opponents are "random", checkpoint files or import paths, not {opponents!r}')
-        self._opponents = names
+        self._opponents = _checked_opponents(opponents)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -146,6 +141,19 @@ class TwoPlayer(gym.Env[Any, Any]):
         num_played = len(self.opponent_actions)
         action = np.array(self.scripted_actions[num_played], self.action_space.dtype)
         return action[()]  # An array with no dimensions becomes a scalar.
+
+
+def _checked_side(side: int | None) -> int | None:
+    if side not in (None, 0, 1):
+        raise ValueError(f"side must be 0, 1 or None, not {side!r}")
+    return side
+
+
+def _checked_opponents(opponents: Sequence[str]) -> list[str]:
+    names = [opponents] if isinstance(opponents, str) else list(opponents)
+    if not names or not all(is_player_name(name) for name in names):
+        raise ValueError(f'opponents are "random", checkpoint files or import paths, not {opponents!r}')
+    return names
 
 
 def _have_same_spaces(game: Any, first_agent: Any, second_agent: Any) -> bool:

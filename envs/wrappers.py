@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -15,8 +15,9 @@ class KeepEntries(gym.ObservationWrapper[Any, Any, Any]):
     def __init__(self, env: gym.Env[Any, Any], indices: Sequence[int]) -> None:
         super().__init__(env)
         self._indices = list(indices)
-        box: Any = env.observation_space
-        self.observation_space = gym.spaces.Box(box.low[self._indices], box.high[self._indices], dtype=box.dtype)
+        box = cast(gym.spaces.Box, env.observation_space)
+        dtype = box.low.dtype.type
+        self.observation_space = gym.spaces.Box(box.low[self._indices], box.high[self._indices], dtype=dtype)
 
     def observation(self, observation: Any) -> Any:
         return observation[self._indices]
@@ -27,7 +28,7 @@ class Silhouettes(gym.ObservationWrapper[Any, Any, Any]):
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
-        box: Any = env.observation_space
+        box = cast(gym.spaces.Box, env.observation_space)
         height_and_width = box.shape[:2]
         self.observation_space = gym.spaces.Box(0, 255, height_and_width, np.uint8)
 
@@ -38,5 +39,5 @@ class Silhouettes(gym.ObservationWrapper[Any, Any, Any]):
 
 def without_state(env: Any) -> Any:
     """Keep a PettingZoo parallel env's global `state()` out of the batch, as when that is large or slow."""
-    env.state = lambda: None
+    env.state = lambda: None  # This hides the method on this one env. A state of None counts as no state.
     return env

@@ -24,6 +24,7 @@ from ..common.keys import Key
 from ..specs import EnvSpecs
 from .interface import BuiltInPolicy
 from .networks.heads import LOG_PROB, Head
+from .networks.layers import set_unregistered
 from .networks.multi_agent import GroupNetwork
 from .networks.network import Network
 
@@ -85,8 +86,7 @@ class Actor(ProbabilisticTensorDictSequential, BuiltInPolicy):
         )
         super().__init__(ArgumentsModule(network), sampler)
         self.out_keys: list[str | Key] = [*self.out_keys, *keys.next_state]
-        # Assigning it would register it a second time, and its weights would be stored twice.
-        self.__dict__.update(_network=network)
+        set_unregistered(self, _network=network)
 
     def forward(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
         if args or kwargs:

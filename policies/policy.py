@@ -1,7 +1,6 @@
 """The policies that the factories return: TensorDict modules around a network, with the parts that a loss takes.
 
-Those parts share the policy's weights. They are set through `__dict__`, since assigning them would register them as
-submodules, and every weight would be stored twice.
+Those parts share the policy's weights. They are not its submodules, or every weight would be stored twice.
 """
 
 from __future__ import annotations
@@ -23,7 +22,7 @@ from .actor import Actor, ArgumentsModule, state_primer, write_action
 from .critics import ActionCritic, Critic, GroupCritic
 from .interface import ActingNetwork, BuiltInPolicy
 from .networks.discrete_heads import EpsilonGreedyHead
-from .networks.layers import MLP, module_list
+from .networks.layers import MLP, module_list, set_unregistered
 from .networks.multi_agent import MultiAgentNetwork
 from .networks.network import Network, NetworkKeys
 
@@ -94,7 +93,7 @@ class ActorCritic(Policy):
     def __init__(self, network: Network, value: MLP) -> None:
         super().__init__(network, [network.keys])
         self.value = value
-        self.__dict__.update(actor=Actor(network), critic=Critic(network.body, value))
+        set_unregistered(self, actor=Actor(network), critic=Critic(network.body, value))
 
 
 class QPolicy(Policy):
@@ -109,7 +108,7 @@ class QPolicy(Policy):
         self.action_space = action_space
         out_keys = [unravel_key(network.head.action_key), "action_value", "chosen_action_value"]
         take_best = QValueModule(action_space, out_keys=out_keys)
-        self.__dict__.update(qvalue=TensorDictSequential(ArgumentsModule(network), take_best))
+        set_unregistered(self, qvalue=TensorDictSequential(ArgumentsModule(network), take_best))
 
     @property
     def epsilon(self) -> Tensor:
@@ -130,7 +129,7 @@ class SoftActorCritic(Policy):
 
     def __init__(self, network: Network, qvalues: list[ActionCritic]) -> None:
         super().__init__(network, [network.keys])
-        self.__dict__.update(actor=Actor(network), qvalues=qvalues)
+        set_unregistered(self, actor=Actor(network), qvalues=qvalues)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         """torch calls this for `to`, `cuda` and the like, which must reach the `qvalues` too."""
@@ -164,7 +163,7 @@ class MultiAgentActorCritic(Policy):
             self.groups[group.splitter.group] = ActorAndCritic(Actor(group), critic)
         if len(self.groups) == 1:
             (only_group,) = self.groups.values()
-            self.__dict__.update(actor=only_group.actor, critic=only_group.critic)
+            set_unregistered(self, actor=only_group.actor, critic=only_group.critic)
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         super().update_normalization(batch)

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from unittest import mock
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -15,6 +14,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from ...common.runs import is_run
+from ...common.temporary import temporary_attribute
 from ..jobs.config_files import reading_files_as_saved
 from ..jobs.job import run_job
 from ..jobs.objective import ObjectiveValue
@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
 
     hydra_app = hydra.main("pkg://rollspec.conf", config_name, version_base="1.3")(_run_job_with_short_errors)
     hydra_argv = [sys.argv[0], *arguments]  # Hydra reads its arguments only from `sys.argv`.
-    with mock.patch.object(sys, "argv", hydra_argv), reading_files_as_saved(), restoring_process_state():
+    with temporary_attribute(sys, "argv", hydra_argv), reading_files_as_saved(), restoring_process_state():
         hydra_app()
 
 

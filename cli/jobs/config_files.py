@@ -11,7 +11,6 @@ import io
 import re
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import yaml
 from hydra.core.plugins import Plugins
@@ -19,6 +18,8 @@ from hydra.errors import CompactHydraException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+
+from ...common.temporary import temporary_attribute
 
 _PACKAGE_HEADER = re.compile(rb"^\W*#\s*@\s*package:?\s+([\w.]+)", re.MULTILINE)
 _INDENTING_TAB = re.compile(rb"^ *\t", re.MULTILINE)
@@ -28,7 +29,7 @@ def reading_files_as_saved() -> contextlib.AbstractContextManager[object]:
     """Inside this block, Hydra loads a config from a folder with `_load_config`."""
     source_classes: list[Any] = Plugins.instance().discover(ConfigSource)
     (file_source_class,) = [source_class for source_class in source_classes if source_class.scheme() == "file"]
-    return mock.patch.object(file_source_class, "load_config", _load_config)
+    return temporary_attribute(file_source_class, "load_config", _load_config)
 
 
 def _load_config(source: ConfigSource, config_path: str) -> ConfigResult:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import sys
 from collections.abc import Iterator
-from unittest import mock
+
+from ...common.temporary import temporary_attribute, temporary_environ
 
 
 @contextlib.contextmanager
@@ -17,8 +17,8 @@ def restoring_process_state() -> Iterator[None]:
     The threads are put back only if torch had been imported when the block began.
     """
     with (
-        mock.patch.dict(os.environ),
-        mock.patch.object(sys, "path", list(sys.path)),
+        temporary_environ({}),
+        temporary_attribute(sys, "path", list(sys.path)),
         _restoring_root_logger(),
         _restoring_torch_threads(),
     ):

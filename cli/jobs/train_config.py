@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
-from unittest import mock
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from ...common.arguments import closest_name
 from ...common.secrets import conceal
+from ...common.temporary import temporary_attribute
 from .interpolations import secret_variables
 
 AUTO = "auto"  # As the value of `resume`, this goes on in the job's own folder if that has a run.
@@ -72,7 +72,7 @@ def resolve_config(composed: DictConfig) -> TrainConfig:
     # A `_target_` may name a module beside the user's configs, also when the run is later resumed or evaluated.
     folders = [str(Path(folder).resolve()) for folder in [*composed.python_path, *user_folders]]
     python_path = without_repeats(folders)
-    with mock.patch.object(sys, "path", sys.path + python_path):  # A resolver may build the env.
+    with temporary_attribute(sys, "path", sys.path + python_path):  # A resolver may build the env.
         resolved: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     if set(resolved["checkpoint"]) != {"every", "keep"}:
         raise ValueError(f"checkpoint has the keys every and keep, not {', '.join(resolved['checkpoint'])}")

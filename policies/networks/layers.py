@@ -1,4 +1,4 @@
-"""The MLPs of the built-in policies, and how their other layers are initialised and listed."""
+"""The MLPs of the built-in policies, and functions that initialise other layers and attach them to a module."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ def init_orthogonal(layer: LayerT, gain: float = math.sqrt(2)) -> LayerT:
 def module_list(modules: Iterable[ModuleT]) -> Sequence[ModuleT]:
     """Return an `nn.ModuleList`, under a type that says what it holds."""
     return cast(Sequence[ModuleT], nn.ModuleList(modules))
+
+
+def set_unregistered(module: nn.Module, **attributes: object) -> None:
+    """Set attributes that do not become submodules, so that their weights are not stored under those names too."""
+    vars(module).update(attributes)
 
 
 class MLP(nn.Module):

@@ -12,10 +12,10 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 from torchrl.record.loggers import MLFlowLogger
 
+from ...common.temporary import temporary_environ
 from .logger_adapters import LoggerAdapter, MetricsRow, Parameters, Summary
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def build_mlflow_logger(factory: Any, earlier_run_id: str | None) -> MLFlowLogge
     if earlier_run_id and _has_run(mlflow.MlflowClient(tracking_uri), earlier_run_id):
         variables["MLFLOW_RUN_ID"] = earlier_run_id
     # This also undoes what the logger writes into the environment, which is its tracking URI.
-    with mock.patch.dict(os.environ, variables):
+    with temporary_environ(variables):
         return factory()
 
 
