@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
 Key = tuple[str, ...]
 Values = dict[Key, Any]  # Each value is a tensor or an array. Text is in arrays of objects.
 

@@ -13,12 +13,11 @@ from typing import Any, Literal
 
 import numpy as np
 from gymnasium import Space, spaces
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
+from ..common.keys import Array as Array
 from ..common.keys import Key as Key
 from .space_json import decode_array, encode_array
-
-Array = NDArray[Any]
 
 MASK_NAME = "action_mask"  # What an env calls its action mask, in its observation or its info.
 MASK: Key = (MASK_NAME,)  # Where a batch has it.

@@ -133,7 +133,7 @@ class Network(nn.Module, ActingNetwork):
     def check(self, outputs: Values) -> None:
         # The action itself may not show it, since `argmax` makes a valid action of NaN.
         name = self.head.argument_names[0]
-        if torch.as_tensor(outputs[name,]).isnan().any():
+        if torch.as_tensor(outputs[(name,)]).isnan().any():
             raise ValueError(f"the policy's {name}, and so its action, hold NaN. Has training diverged?")
 
     @torch.no_grad()
@@ -141,7 +141,7 @@ class Network(nn.Module, ActingNetwork):
         head = self.head
         outputs[head.action_key] = torch.as_tensor(outputs[head.action_key])
         for name in head.argument_names:
-            outputs[name,] = torch.as_tensor(outputs[name,])
+            outputs[(name,)] = torch.as_tensor(outputs[(name,)])
         self.check(outputs)
         self._add_log_prob(outputs)
 
@@ -165,7 +165,7 @@ class Network(nn.Module, ActingNetwork):
             for key, value in encoded.next_state.items():
                 outputs["next", *key] = value
             for name, value in arguments.items():
-                outputs[name,] = value
+                outputs[(name,)] = value
             outputs[action_key] = action
             if reads_previous_action:
                 outputs[_NEXT_PREVIOUS_ACTION] = head.encode(action)
@@ -177,7 +177,7 @@ class Network(nn.Module, ActingNetwork):
         """Add the action's log-probability, unless `on_random_action` has given one."""
         head = self.head
         if head.has_log_prob and LOG_PROB not in outputs:
-            arguments = {name: outputs[name,] for name in head.argument_names}
+            arguments = {name: outputs[(name,)] for name in head.argument_names}
             action = outputs[head.action_key].detach()
             outputs[LOG_PROB] = head.distribution(arguments).log_prob(action)
 

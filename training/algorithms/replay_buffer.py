@@ -12,11 +12,10 @@ from torch import Tensor
 from torchrl.data import Composite, NonTensor, TensorSpec
 
 from ...common.files import check_format
-from ...common.keys import Key, Values, as_key
+from ...common.keys import Array, Key, Values, as_key
 from ...common.machine import usable_memory
 from ...common.migrations.replay_buffer import Version1Transitions, is_version_1
 from ...specs import EnvSpecs
-from .column import Array
 from .minibatches import split_by_size
 from .transition_storage import FORMAT, VERSION, TransitionStorage
 

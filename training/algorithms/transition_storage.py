@@ -2,7 +2,7 @@
 
 A transition's next observation is usually the observation of the same env's following transition, so each row has a
 link in place of a copy. A link of 0 or more is the following row. Where no row follows, as at the end of an episode or
-of a batch, the next observation is a "final" one: it is kept apart, and the link is `~place` for its place there.
+of a batch, the next observation is a "final" one: it is kept apart, and a negative link gives its place there.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ...common.keys import Key
-from .column import Array, Column
+from ...common.keys import Array, Key
+from .column import Column
 
 FORMAT = "rollspec-transitions"
 VERSION = 2
@@ -51,7 +51,7 @@ class TransitionStorage:
         links = self._links[rows]
         is_final = links < 0
         following_rows = np.maximum(links, 0)
-        final_places = ~links[is_final]
+        final_places = _places_of(links[is_final])
         transitions = {}
         for key, column in self._columns.items():
             if key in self._next_keys:
@@ -101,7 +101,7 @@ class TransitionStorage:
 
     def _link_last_rows(self, new_rows: Array, new_observations: list[Array]) -> None:
         """Where an env goes on from its last stored row, link that row to the new one, and drop its final copy."""
-        places = ~self._links[self._last_rows]
+        places = _places_of(self._links[self._last_rows])
         final_observations = [self._columns[key].read(places) for key in self._next_keys]
         goes_on = _equal_rows(final_observations, new_observations)
         self._place_is_used[places[goes_on]] = False
@@ -109,7 +109,8 @@ class TransitionStorage:
 
     def _free_places_of(self, overwritten_rows: Array) -> None:
         links = self._links[overwritten_rows]
-        self._place_is_used[~links[links < 0]] = False
+        is_final = links < 0
+        self._place_is_used[_places_of(links[is_final])] = False
 
     def _claim_places(self, count: int) -> Array:
         num_lacking = count - np.count_nonzero(~self._place_is_used)
@@ -122,7 +123,7 @@ class TransitionStorage:
     def _write(self, rows: Array, transitions: Transitions, is_final: Array) -> None:
         places = self._claim_places(int(is_final.sum()))
         self._links[rows] = np.roll(rows, -1)
-        self._links[rows[is_final]] = ~places
+        self._links[rows[is_final]] = _links_to(places)
         for key, column in self._columns.items():
             if key in self._next_keys:
                 column.write(places, transitions[key][is_final])
@@ -167,6 +168,16 @@ class TransitionStorage:
         self._links[:count] = state["links"].numpy()
         self._place_is_used = state["finals"].numpy().copy()
         self._last_rows = state["open"].numpy().copy()
+
+
+def _links_to(places: Array) -> Array:
+    """Return the links to these places among the final observations."""
+    return -1 - places
+
+
+def _places_of(links: Array) -> Array:
+    """Undo `_links_to`."""
+    return -1 - links
 
 
 def _equal_rows(arrays: Sequence[Array], others: Sequence[Array]) -> Array:

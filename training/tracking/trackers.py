@@ -49,9 +49,11 @@ class Tracker:
             if not isinstance(value, int | float) or math.isnan(value):
                 return
             numbers.append(float(value))
-        self._recent.append(numbers)
         if self._statistic == "best":
-            self._recent = deque([max(self._recent)])
+            # Only the best entry is kept, so that it never leaves the window.
+            numbers = max([*self._recent, numbers])
+            self._recent.clear()
+        self._recent.append(numbers)
 
     def is_empty(self) -> bool:
         return not self._recent
