@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...common.cuda_graphs import CudaGraphRunner, TensorFunction
-from .operations import Trace, Value, as_result_list, replace_each
+from .operations import Trace, TraceValue, as_result_list, replace_each
 
 # It takes the tensors of `Trace.inputs`, and returns those of `Trace.returned`.
 TraceRunner: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -84,10 +84,12 @@ def _external_tensors(trace: Trace) -> list[Tensor]:
 
 def _interpret(trace: Trace, inputs_and_externals: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Run the operations one by one, and return the tensors of `Trace.returned`."""
-    tensors: dict[Value | None, Tensor] = dict(zip(trace.inputs + trace.externals, inputs_and_externals, strict=True))
+    tensors: dict[TraceValue | None, Tensor] = dict(
+        zip(trace.inputs + trace.externals, inputs_and_externals, strict=True)
+    )
     for operation in trace.operations:
-        args = replace_each(Value, tensors.__getitem__, operation.args)
-        kwargs = replace_each(Value, tensors.__getitem__, operation.kwargs)
+        args = replace_each(TraceValue, tensors.__getitem__, operation.args)
+        kwargs = replace_each(TraceValue, tensors.__getitem__, operation.kwargs)
         result = operation.operator(*args, **kwargs)
         tensors.update(zip(operation.results, as_result_list(result), strict=True))
 

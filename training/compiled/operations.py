@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Value:
+class TraceValue:
     """A variable of the trace: the place of one tensor, which each run fills anew. Values are compared by identity.
 
     Attributes:
@@ -35,7 +35,7 @@ class Operation:
 
     Attributes:
         operator: What is called.
-        args: Its arguments, with a `Value` in the place of each tensor.
+        args: Its arguments, with a `TraceValue` in the place of each tensor.
         kwargs: Its keyword arguments, likewise.
         writes: The arguments that it changes in place.
         results: What it returns, in order, with None for each item that is not a tensor.
@@ -44,16 +44,16 @@ class Operation:
     operator: Operator
     args: list[Any]
     kwargs: dict[str, Any]
-    writes: list[Value]
-    results: list[Value | None]
+    writes: list[TraceValue]
+    results: list[TraceValue | None]
 
     @property
-    def reads(self) -> list[Value]:
+    def reads(self) -> list[TraceValue]:
         """All of the arguments that are tensors, whether or not it also writes to them."""
         return values_in([self.args, self.kwargs])
 
     @property
-    def tensor_results(self) -> list[Value]:
+    def tensor_results(self) -> list[TraceValue]:
         return [result for result in self.results if result is not None]
 
     @property
@@ -67,7 +67,7 @@ class Guard(NamedTuple):
     The trace holds only for a run in which this value has that number again.
     """
 
-    value: Value
+    value: TraceValue
     expected: bool | int | float
 
 
@@ -83,20 +83,20 @@ class Trace:
         guards: What must hold for it to do the same again.
     """
 
-    inputs: list[Value]
-    externals: list[Value]
+    inputs: list[TraceValue]
+    externals: list[TraceValue]
     operations: list[Operation]
-    outputs: list[Value]
+    outputs: list[TraceValue]
     guards: list[Guard]
 
     @property
-    def returned(self) -> list[Value]:
+    def returned(self) -> list[TraceValue]:
         """What a run returns: the outputs, and then the value of each guard."""
         return self.outputs + [guard.value for guard in self.guards]
 
 
-def values_in(arguments: Any) -> list[Value]:
-    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
+def values_in(arguments: Any) -> list[TraceValue]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, TraceValue)]
 
 
 def replace_each(kind: type[T], replace: Callable[[T], object], arguments: Any) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 import torch
 
 from ...common.internals import is_view
-from .operations import Guard, Operation, Trace, Value, replace_each
+from .operations import Guard, Operation, Trace, TraceValue, replace_each
 
 _aten = torch.ops.aten
 
@@ -101,21 +101,21 @@ class _Replacements:
     """The earlier values that stand in for the results of removed operations."""
 
     def __init__(self) -> None:
-        self._values: dict[Value, Value] = {}
+        self._values: dict[TraceValue, TraceValue] = {}
         self._storages: dict[Hashable, Hashable] = {}
 
-    def add(self, removed_values: list[Value], earlier_values: list[Value]) -> None:
+    def add(self, removed_values: list[TraceValue], earlier_values: list[TraceValue]) -> None:
         for removed, earlier in zip(removed_values, earlier_values, strict=True):
             self._values[removed] = earlier
             self._storages[removed.storage] = earlier.storage
 
-    def get(self, value: Value) -> Value:
+    def get(self, value: TraceValue) -> TraceValue:
         """Return the value's replacement, or the value itself if it was not removed."""
         return self._values.get(value, value)
 
     def apply_to(self, operation: Operation) -> None:
-        operation.args = replace_each(Value, self.get, operation.args)
-        operation.kwargs = replace_each(Value, self.get, operation.kwargs)
+        operation.args = replace_each(TraceValue, self.get, operation.args)
+        operation.kwargs = replace_each(TraceValue, self.get, operation.kwargs)
         # A view of a removed value now shows the memory of its replacement, and later passes must know that.
         for result in operation.tensor_results:
             result.storage = self._storages.get(result.storage, result.storage)
@@ -128,13 +128,13 @@ class _EarlierResults:
     Any other operation is looked up by its operator and its arguments.
     """
 
-    def __init__(self, initial_values: list[Value]) -> None:
-        self._by_elements: dict[Hashable, Value] = {}
-        self._by_call: dict[Hashable, list[Value]] = {}
+    def __init__(self, initial_values: list[TraceValue]) -> None:
+        self._by_elements: dict[Hashable, TraceValue] = {}
+        self._by_call: dict[Hashable, list[TraceValue]] = {}
         for value in initial_values:
             self._by_elements.setdefault(_elements_key(value), value)
 
-    def find(self, operation: Operation) -> list[Value] | None:
+    def find(self, operation: Operation) -> list[TraceValue] | None:
         if not _makes_one_view(operation):
             return self._by_call.get(_call_key(operation))
         (view,) = operation.tensor_results
@@ -153,14 +153,14 @@ def _makes_one_view(operation: Operation) -> bool:
     return is_view(operation.operator) and len(operation.tensor_results) == 1
 
 
-def _elements_key(value: Value) -> Hashable:
+def _elements_key(value: TraceValue) -> Hashable:
     tensor = value.tensor
     return value.storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _call_key(operation: Operation) -> Hashable:
     # As text, the arguments can be hashed, and 1, 1.0 and True differ.
-    arguments = replace_each(Value, lambda value: f"value {id(value)}", [operation.args, operation.kwargs])
+    arguments = replace_each(TraceValue, lambda value: f"value {id(value)}", [operation.args, operation.kwargs])
     return operation.operator, repr(arguments)
 
 
@@ -212,16 +212,16 @@ def _positions_to_overwrite(operation: Operation) -> list[int]:
     positions = [0]
     if operation.operator in _COMMUTATIVE and not operation.kwargs:  # `add` scales its second argument by `alpha`.
         positions.append(1)
-    return [position for position in positions if isinstance(operation.args[position], Value)]
+    return [position for position in positions if isinstance(operation.args[position], TraceValue)]
 
 
-def _can_hold_result(argument: Value, operation: Operation) -> bool:
+def _can_hold_result(argument: TraceValue, operation: Operation) -> bool:
     """Whether it is laid out as the result is, and shares no memory with the other argument."""
     (result,) = operation.tensor_results
     storages = [value.storage for value in operation.reads]
     return storages.count(argument.storage) == 1 and _layout_of(argument) == _layout_of(result)
 
 
-def _layout_of(value: Value) -> Hashable:
+def _layout_of(value: TraceValue) -> Hashable:
     tensor = value.tensor
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from ...common.cuda_graphs import TensorFunction
 from ...common.internals import Operator, intercept_operators, is_conversion_to_number, written_arguments
 from .interpreter import make_runner
-from .operations import Guard, Operation, Trace, Value, as_result_list, replace_each, values_in
+from .operations import Guard, Operation, Trace, TraceValue, as_result_list, replace_each, values_in
 from .passes import optimize
 
 _aten = torch.ops.aten
@@ -75,8 +75,8 @@ class _Tracer:
     """Makes one trace, by standing between a function and torch's operators."""
 
     def __init__(self) -> None:
-        self._values: dict[int, Value] = {}  # The keys are the ids of tensors.
-        self._externals: list[Value] = []
+        self._values: dict[int, TraceValue] = {}  # The keys are the ids of tensors.
+        self._externals: list[TraceValue] = []
         self._operations: list[Operation] = []
         self._guards: list[Guard] = []
 
@@ -111,7 +111,7 @@ class _Tracer:
             self._add_operation(operator, traced_args, traced_kwargs, result)
         return result
 
-    def _add_guard(self, value: Value, number: bool | int | float) -> None:
+    def _add_guard(self, value: TraceValue, number: bool | int | float) -> None:
         # A float that is computed would hardly ever be the same twice.
         if isinstance(number, float) and not value.is_constant:
             raise TracingError("it turns a tensor into a Python number")
@@ -128,19 +128,19 @@ class _Tracer:
         results = [self._new_value(item) if isinstance(item, Tensor) else None for item in as_result_list(result)]
         self._operations.append(Operation(operator, args, kwargs, writes, results))
 
-    def _value_of(self, tensor: Tensor) -> Value:
+    def _value_of(self, tensor: Tensor) -> TraceValue:
         """Return a tensor's value. A tensor that is neither an input nor the result of an operation is external."""
         if id(tensor) not in self._values:
             self._externals.append(self._new_value(tensor))
         return self._values[id(tensor)]
 
-    def _new_value(self, tensor: Tensor) -> Value:
+    def _new_value(self, tensor: Tensor) -> TraceValue:
         if tensor.layout is not torch.strided:
             raise TracingError("it uses a sparse tensor")
         # Values keep their tensors alive, so no id and no address is used twice during tracing.
         address = tensor.untyped_storage().data_ptr()
         storage = address if address != 0 else object()  # Empty tensors all have the address 0, and share nothing.
-        value = Value(tensor, storage)
+        value = TraceValue(tensor, storage)
         self._values[id(tensor)] = value
         return value
 
