@@ -52,10 +52,10 @@ class ArgumentsModule(TensorDictModuleBase):
         keys = network.keys
         self.network = network
         self.in_keys = unravel_key_list(keys.inputs)
-        self.out_keys = unravel_key_list(list(keys.arguments.values()))
+        self.out_keys = unravel_key_list(list(keys.distribution_args.values()))
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        arguments = self.network.arguments(data, bool(recurrent_mode()))
+        arguments = self.network.distribution_args(data, bool(recurrent_mode()))
         return data.update(dict(zip(self.out_keys, arguments.values(), strict=True)))
 
 
@@ -77,7 +77,7 @@ class Actor(ProbabilisticTensorDictSequential, BuiltInPolicy):
     def __init__(self, network: Network | GroupNetwork) -> None:
         keys = network.keys
         sampler = ProbabilisticTensorDictModule(
-            in_keys={name: unravel_key(key) for name, key in keys.arguments.items()},
+            in_keys={name: unravel_key(key) for name, key in keys.distribution_args.items()},
             out_keys=[unravel_key(keys.action)],
             distribution_class=_DistributionFactory(network.head),
             default_interaction_type=InteractionType.RANDOM,
@@ -96,8 +96,8 @@ class Actor(ProbabilisticTensorDictSequential, BuiltInPolicy):
     def get_dist(self, tensordict: TensorDictBase, *_args: Any, **_kwargs: Any) -> Distribution:
         """Return the action's distribution, and write its arguments to the TensorDict."""
         network = self._network
-        arguments = network.arguments(tensordict, bool(recurrent_mode()))
-        for name, key in network.keys.arguments.items():
+        arguments = network.distribution_args(tensordict, bool(recurrent_mode()))
+        for name, key in network.keys.distribution_args.items():
             tensordict.set(key, arguments[name])
         return network.head.distribution(arguments)
 

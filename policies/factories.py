@@ -25,9 +25,9 @@ from .networks.layers import MLP, RowScorer
 from .networks.multi_agent import GroupNetwork, MultiAgentNetwork
 from .networks.network import Network
 from .networks.spec_signature import SpecSignature
-from .policy import ActorCritic, MultiAgentActorCritic, Policy, QPolicy, SoftActorCritic
+from .policy import ActorCritic, MultiAgentActorCritic, NetworkPolicy, QPolicy, SoftActorCritic
 
-FactoryT = TypeVar("FactoryT", bound=Callable[..., Policy])
+FactoryT = TypeVar("FactoryT", bound=Callable[..., NetworkPolicy])
 
 _ON_POLICY_HIDDEN_SIZES = (64, 64)
 _OFF_POLICY_HIDDEN_SIZES = (256, 256)
@@ -37,7 +37,7 @@ def _factory(build: FactoryT) -> FactoryT:
     """Make the function check that it is given specs, and note on its policy how to build that again."""
 
     @functools.wraps(build)
-    def factory(specs: EnvSpecs, **options: Any) -> Policy:
+    def factory(specs: EnvSpecs, **options: Any) -> NetworkPolicy:
         if not isinstance(specs, EnvSpecs):
             raise TypeError(
                 f"a policy is built from specs, such as collector.specs or SpecRegistry().get(env), not {specs!r}"

@@ -29,7 +29,7 @@ from .networks.network import Network, NetworkKeys
 _NETWORKS_PREFIX = f"{networks.__name__}."
 
 
-class Policy(TensorDictModuleBase, BuiltInPolicy):
+class NetworkPolicy(TensorDictModuleBase, BuiltInPolicy):
     """Writes an action: a sample, or the likeliest action under any exploration type but `RANDOM`."""
 
     def __init__(self, network: Network | MultiAgentNetwork, keys_by_group: Sequence[NetworkKeys]) -> None:
@@ -70,7 +70,7 @@ class Policy(TensorDictModuleBase, BuiltInPolicy):
             self.network.signature.check(specs)
 
     def _overrides_forward(self) -> bool:
-        return type(self).forward is not Policy.forward
+        return type(self).forward is not NetworkPolicy.forward
 
 
 def _is_built_in(module: nn.Module) -> bool:
@@ -84,7 +84,7 @@ def _is_built_in(module: nn.Module) -> bool:
     return module_class is nn.ModuleList or module_class.__module__.startswith(_NETWORKS_PREFIX)
 
 
-class ActorCritic(Policy):
+class ActorCritic(NetworkPolicy):
     """A policy with an `actor` and a `critic` for TorchRL's on-policy losses."""
 
     actor: Actor
@@ -96,7 +96,7 @@ class ActorCritic(Policy):
         set_unregistered(self, actor=Actor(network), critic=Critic(network.body, value))
 
 
-class QPolicy(Policy):
+class QPolicy(NetworkPolicy):
     """An epsilon-greedy policy with a `qvalue` for `DQNLoss`."""
 
     network: Network
@@ -118,7 +118,7 @@ class QPolicy(Policy):
         return head.epsilon
 
 
-class SoftActorCritic(Policy):
+class SoftActorCritic(NetworkPolicy):
     """A policy with an `actor` and a list of two `qvalues` for `SACLoss`, which trains its own copy of those.
 
     The `qvalues` are not among the policy's weights, since a collector needs none of them.
@@ -146,7 +146,7 @@ class ActorAndCritic(NamedTuple):
     critic: GroupCritic
 
 
-class MultiAgentActorCritic(Policy):
+class MultiAgentActorCritic(NetworkPolicy):
     """A policy for several agents, whose `groups` has an `actor` and a `critic` under each group's name.
 
     If there is only one group, the policy has them itself too.

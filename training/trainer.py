@@ -28,7 +28,7 @@ from .runs.description import RunInputs, describe_run
 from .runs.folder import Folder, RunFolder
 from .runs.start import choose_start
 from .signals import DeferredSignals
-from .tracking.loggers import Loggers, LoggerSource
+from .tracking.loggers import LoggerOrFactory, Loggers
 from .tracking.progress_bar import ProgressBar
 from .tracking.run_log import RunLog
 from .tracking.trackers import TrackerOptions, Trackers
@@ -47,7 +47,7 @@ def train(
     replays: Mapping[str, Any] | None = None,
     trackers: Mapping[str, TrackerOptions | None] | None = None,
     episode_keys: Sequence[str] = (),
-    loggers: Sequence[LoggerSource] = (),
+    loggers: Sequence[LoggerOrFactory] = (),
     callbacks: Sequence[Any] = (),
     config: Mapping[str, Any] | None = None,
     progress: bool = True,

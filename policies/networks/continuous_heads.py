@@ -79,7 +79,7 @@ class GaussianHead(ContinuousHead):
         super().__init__(leaf, input_size=leaf.size)
         self.log_scale = nn.Parameter(torch.zeros(leaf.shape))
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
+    def distribution_args(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         scaler = self.units
         loc = torch.addcmul(scaler.center, scaler.size, self._to_action_shape(output))
         return {"loc": loc, "scale": self.scale().expand_as(loc)}
@@ -114,7 +114,7 @@ class SquashedGaussianHead(ContinuousHead):
         self.register_buffer("middle", (low + high) / 2, persistent=False)
         self.register_buffer("radius", (high - low) / 2, persistent=False)
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
+    def distribution_args(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         loc, log_scale = output.chunk(2, -1)
         return {"loc": loc, "scale": log_scale.clamp(-20, 2).exp()}
 

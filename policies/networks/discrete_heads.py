@@ -28,7 +28,7 @@ class CategoricalHead(Head):
         # The shape in which the choices are arranged. It is empty for a single choice.
         self.choices_shape = () if self.is_one_hot else leaf.shape
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
+    def distribution_args(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         return {"logits": self._scores(output, mask)}
 
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -94,7 +94,7 @@ class EpsilonGreedyHead(CategoricalHead):
         super().__init__(leaf)
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
+    def distribution_args(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         if mask is not None:
             # A final observation may allow no action, and DQN still bootstraps from its value. So all are allowed.
             legal = mask.bool()
@@ -123,7 +123,7 @@ class BernoulliHead(Head):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf, input_size=leaf.size)
 
-    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
+    def distribution_args(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         return {"logits": self._to_action_shape(output)}
 
     def noise(self, shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -45,7 +45,7 @@ class Head(nn.Module, ABC):
         self.encoded_size = sum(leaf.choices) if leaf.kind == "index" else leaf.size
 
     @abstractmethod
-    def arguments(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
+    def distribution_args(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         """Compute the distribution's arguments from the MLP's output, and from the action mask if there is one."""
 
     @abstractmethod

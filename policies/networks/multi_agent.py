@@ -116,11 +116,11 @@ class GroupNetwork(nn.Module):
         """Any member's head can make the whole group's distribution, which depends only on its arguments."""
         return self.members[0].head
 
-    def arguments(self, inputs: Values, sequences: bool = False) -> DistributionArgs:
+    def distribution_args(self, inputs: Values, sequences: bool = False) -> DistributionArgs:
         split = self.splitter.split(inputs)
         results = []
         for member, part in zip(self.members, split.parts, strict=True):
-            results.append(member.arguments(part, sequences and split.has_time))
+            results.append(member.distribution_args(part, sequences and split.has_time))
         return split.join_by_key(results)
 
     def forward(self, inputs: Values, greedy: bool, sequences: bool = False) -> Values:
@@ -166,7 +166,7 @@ def _keys_in_batch(member: NetworkKeys, splitter: GroupSplitter) -> NetworkKeys:
         body_inputs=[batch_key(key) for key in member.body_inputs],
         mask=None if member.mask is None else batch_key(member.mask),
         state_shapes={batch_key(key): (splitter.num_agents, *shape) for key, shape in member.state_shapes.items()},
-        arguments={name: batch_key(key) for name, key in member.arguments.items()},
+        distribution_args={name: batch_key(key) for name, key in member.distribution_args.items()},
         action=batch_key(member.action),
         log_prob=None if member.log_prob is None else batch_key(member.log_prob),
     )

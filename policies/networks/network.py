@@ -1,6 +1,6 @@
 """The network that chooses one agent's actions, from a flat dict of tensors to a flat dict of tensors.
 
-A policy calls its `forward`, a loss its `arguments`, and a collector the function that `inference_fn` returns.
+A policy calls its `forward`, a loss its `distribution_args`, and a collector the function that `inference_fn` returns.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class NetworkKeys(NamedTuple):
     body_inputs: list[Key]
     mask: Key | None
     state_shapes: dict[Key, tuple[int, ...]]  # The state is read here, and written under "next".
-    arguments: dict[str, Key]  # Those of the action's distribution, by name.
+    distribution_args: dict[str, Key]  # The arguments of the action's distribution, such as `logits`, by name.
     action: Key
     log_prob: Key | None
 
@@ -49,7 +49,7 @@ class NetworkKeys(NamedTuple):
 
     @property
     def outputs(self) -> list[Key]:
-        keys = [*self.arguments.values(), self.action]
+        keys = [*self.distribution_args.values(), self.action]
         if self.log_prob is not None:
             keys.append(self.log_prob)
         return keys + self.next_state
@@ -75,17 +75,17 @@ class Network(nn.Module, ActingNetwork):
             body_inputs=body.input_keys,
             mask=MASK if self.masked else None,
             state_shapes={key: (size,) for key, size in body.state_sizes.items()},
-            arguments={name: (name,) for name in head.argument_names},
+            distribution_args={name: (name,) for name in head.argument_names},
             action=head.action_key,
             log_prob=LOG_PROB if head.has_log_prob else None,
         )
 
-    def arguments(self, inputs: Values, sequences: bool = False) -> DistributionArgs:
+    def distribution_args(self, inputs: Values, sequences: bool = False) -> DistributionArgs:
         """Return the arguments of the action's distribution."""
         features = self.body(inputs, sequences).features
         output = self.mlp(features).float()
         mask = inputs[MASK] if self.masked else None
-        return self.head.arguments(output, mask)
+        return self.head.distribution_args(output, mask)
 
     def update_normalization(self, batch: Values) -> None:
         self.body.update_normalization(batch)
@@ -157,7 +157,7 @@ class Network(nn.Module, ActingNetwork):
         def act(inputs: Values) -> Values:
             encoded = body_fn(inputs)
             mask = inputs[MASK] if masked else None
-            arguments = head.arguments(mlp_fn(encoded.features), mask)
+            arguments = head.distribution_args(mlp_fn(encoded.features), mask)
             step_noise = None if noise is None else noise.next_like(arguments[first_argument])
             action = head.choose(arguments, step_noise)
 

@@ -14,7 +14,7 @@ from .logger_adapters import LoggerAdapter, MetricsRow, Parameters, Summary, Ten
 from .logger_thread import FileMessage, LoggerThread, Message, ParametersMessage, warn_of_failure
 from .mlflow import MLflowAdapter, build_mlflow_logger, is_mlflow_factory
 
-LoggerSource: TypeAlias = Logger | Callable[[], Logger]
+LoggerOrFactory: TypeAlias = Logger | Callable[[], Logger]
 
 
 class MissingPackageError(ImportError):
@@ -24,33 +24,33 @@ class MissingPackageError(ImportError):
 class Loggers:
     """Each logger is written to from a thread of its own. A failure is a warning, and training goes on."""
 
-    def __init__(self, sources: Sequence[LoggerSource]) -> None:
-        self._sources = sources
+    def __init__(self, given: Sequence[LoggerOrFactory]) -> None:
+        self._given = given
         self._threads: list[LoggerThread] = []
         self._mlflow_run_id: str | None = None
 
     def open(self, earlier_state: Mapping[str, Any]) -> None:
         """Build the loggers. `earlier_state` is from `state_dict` in the run's previous process, or is empty."""
         self._mlflow_run_id = earlier_state.get("mlflow_run")
-        for source in self._sources:
+        for logger_or_factory in self._given:
             try:
-                adapter = self._adapt(self._build(source))
+                adapter = self._adapt(self._build(logger_or_factory))
             except MissingPackageError:
                 raise
             except Exception as error:
-                warn_of_failure(source, error)
+                warn_of_failure(logger_or_factory, error)
                 continue
             if isinstance(adapter, MLflowAdapter):
                 self._mlflow_run_id = adapter.run_id
             self._threads.append(LoggerThread(adapter))
 
-    def _build(self, source: LoggerSource) -> Logger:
-        if not callable(source):
-            return source
+    def _build(self, logger_or_factory: LoggerOrFactory) -> Logger:
+        if not callable(logger_or_factory):
+            return logger_or_factory
         try:
-            if is_mlflow_factory(source):
-                return build_mlflow_logger(source, self._mlflow_run_id)
-            return source()
+            if is_mlflow_factory(logger_or_factory):
+                return build_mlflow_logger(logger_or_factory, self._mlflow_run_id)
+            return logger_or_factory()
         except ImportError as error:
             raise MissingPackageError(
                 f'a logger needs a package: {error}. For ours, run: pip install "rollspec[tensorboard]" '
