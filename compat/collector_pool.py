@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from ..collectors import WorkerPool
 from ..common.captured_tensors import TensorWatcher, find_captured
 from ..common.transform_statistics import Statistics, merge_statistics
-from .collector_worker import BatchReply, BatchRequest, CollectorWorker, WorkerSetup
+from .collector_worker import BatchReply, BatchRequest, CollectorWorker, CollectorWorkerSetup
 from .torchrl_arguments import UserPolicy
 
 Args = TypeVarTuple("Args")
@@ -33,7 +33,7 @@ class CollectorPool:
     request, and so are the transform statistics, which are merged from every reply.
     """
 
-    def __init__(self, setups: Sequence[WorkerSetup]) -> None:
+    def __init__(self, setups: Sequence[CollectorWorkerSetup]) -> None:
         self._num_workers = len(setups)
         self._watchers = []
         builders = []

@@ -23,7 +23,7 @@ from .torchrl_arguments import EnvKwargs, EnvMaker, UserPolicy
 
 
 @dataclass(frozen=True)
-class WorkerSetup:
+class CollectorWorkerSetup:
     """What one worker is started with. The fields from `num_sub_threads` on are TorchRL's arguments."""
 
     worker_index: int
@@ -62,7 +62,7 @@ class CollectorWorker:
         tick: It starts the worker's timeout again.
     """
 
-    def __init__(self, setup: WorkerSetup, captured: Sequence[torch.Tensor], tick: Callable[[], None]) -> None:
+    def __init__(self, setup: CollectorWorkerSetup, captured: Sequence[torch.Tensor], tick: Callable[[], None]) -> None:
         if setup.num_sub_threads != 1:
             torch.set_num_threads(setup.num_sub_threads)
         if setup.init_fn is not None:

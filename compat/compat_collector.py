@@ -18,7 +18,7 @@ from torchrl.envs.transforms import PolicyVersion
 
 from ..common.arguments import whole_number
 from .background import BackgroundThread
-from .policy_lifecycle import WeightSource
+from .policy_lifecycle import GivenWeights
 from .torchrl_arguments import CollectorArguments, DeviceArgument, UserPolicy
 from .trajectory_tracking import TrajectoryAssembler, pad_and_stack
 
@@ -78,7 +78,7 @@ class CompatCollector(BaseCollector):
         """Return the policy that acts, or with workers the one that the first worker has a copy of."""
 
     @abstractmethod
-    def _update_weights(self, source: WeightSource | None) -> None:
+    def _update_weights(self, source: GivenWeights | None) -> None:
         """Act with these weights from now on. With None, act with the current weights of the user's policy."""
 
     @abstractmethod

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torchrl.collectors
@@ -14,9 +14,9 @@ from torch.nn.parameter import is_lazy
 
 from ..common.arguments import whole_number
 from .collector_pool import CollectorPool
-from .collector_worker import BatchRequest, CollectorWorker, WorkerSetup
+from .collector_worker import BatchRequest, CollectorWorker, CollectorWorkerSetup
 from .compat_collector import CompatCollector
-from .policy_lifecycle import WeightSource, build_policy, copy_weights, load_policy_state, policy_state
+from .policy_lifecycle import GivenWeights, call_policy_factory, copy_weights, load_policy_state, policy_state
 from .rollout_options import Devices, RolloutOptions
 from .torchrl_arguments import MultiCollectorArguments, UserPolicy, per_worker, read_arguments, signature_of
 
@@ -36,15 +36,9 @@ class _MultiCollector(CompatCollector):
         self.cat_results = arguments.cat_results
         _check_cat_results(self.cat_results, self._joins_batches)
 
-        given_frames = per_worker("frames_per_batch", arguments.frames_per_batch, self.num_workers)
-        frames_by_worker = [whole_number("frames_per_batch", frames, 1) for frames in given_frames]
-        if isinstance(arguments.frames_per_batch, Sequence):
-            self.requested_frames_per_batch = sum(frames_by_worker)
-        else:
-            self.requested_frames_per_batch = frames_by_worker[0]
-            if self._joins_batches:
-                frames_by_worker = [math.ceil(frames / self.num_workers) for frames in frames_by_worker]
-        self._frames_by_worker = frames_by_worker
+        split = _split_frames(arguments.frames_per_batch, self.num_workers, self._joins_batches)
+        self.requested_frames_per_batch = split.requested
+        self._frames_by_worker = split.by_worker
 
         if arguments.num_threads is not None:
             torch.set_num_threads(arguments.num_threads)
@@ -108,7 +102,7 @@ class _MultiCollector(CompatCollector):
         name = type(self).__name__
         return f"{name}(num_workers={self.num_workers}, frames_per_batch={self.requested_frames_per_batch})"
 
-    def _worker_setups(self, arguments: MultiCollectorArguments) -> list[WorkerSetup]:
+    def _worker_setups(self, arguments: MultiCollectorArguments) -> list[CollectorWorkerSetup]:
         env_kwargs = per_worker("create_env_kwargs", arguments.create_env_kwargs, self.num_workers)
         storing_devices = per_worker("storing_device", self.storing_device, self.num_workers)
         policy_devices = per_worker("policy_device", self.policy_device, self.num_workers)
@@ -117,7 +111,7 @@ class _MultiCollector(CompatCollector):
         setups = []
         for index in range(self.num_workers):
             devices = Devices.parse(storing_devices[index], policy_devices[index], env_devices[index])
-            setup = WorkerSetup(
+            setup = CollectorWorkerSetup(
                 worker_index=index,
                 num_workers=self.num_workers,
                 env_maker=self.create_env_fn[index],
@@ -137,7 +131,9 @@ class _MultiCollector(CompatCollector):
         policy_by_factory: dict[Callable[..., UserPolicy] | None, UserPolicy] = {None: arguments.policy}
         for factory in factories:
             if factory not in policy_by_factory:
-                policy_by_factory[factory] = build_policy(factory, lambda: self._workers.call(0, CollectorWorker.specs))
+                policy_by_factory[factory] = call_policy_factory(
+                    factory, lambda: self._workers.call(0, CollectorWorker.specs)
+                )
         return [policy_by_factory[factory] for factory in factories]
 
     def _initialize_lazy_layers(self) -> None:
@@ -156,13 +152,18 @@ class _MultiCollector(CompatCollector):
             if policy is not None:
                 self._workers.set_policy(index, policy)
 
+    def _refresh_policies(self) -> None:
+        """Bring the workers' policies up to date, unless the background thread is collecting."""
+        if self.is_running():
+            return
+        if self._update_at_each_batch:
+            self.update_policy_weights_()
+        else:
+            self._send_policies()
+
     def _request_batches(self, worker_indices: Sequence[int], random_actions: bool) -> None:
-        """Have these workers collect. Unless the background thread asks, the policies are brought up to date first."""
-        if not self.is_running():
-            if self._update_at_each_batch:
-                self.update_policy_weights_()
-            else:
-                self._send_policies()
+        """Have these workers collect, with policies that are up to date."""
+        self._refresh_policies()
         for index in worker_indices:
             request = BatchRequest(
                 self._frames_by_worker[index], random_actions, self.exploration_type, self.policy_version
@@ -172,7 +173,7 @@ class _MultiCollector(CompatCollector):
     def _first_policy(self) -> UserPolicy:
         return self._policy_by_worker[0]
 
-    def _update_weights(self, source: WeightSource | None) -> None:
+    def _update_weights(self, source: GivenWeights | None) -> None:
         if source is None:
             source = self._arguments.policy
         distinct_policies = {id(policy): policy for policy in self._policy_by_worker}
@@ -189,6 +190,25 @@ def _count_workers(arguments: MultiCollectorArguments) -> int:
     if not count and isinstance(arguments.create_env_fn, Sequence):
         count = len(arguments.create_env_fn)
     return whole_number("num_workers", count, 1)
+
+
+class _FrameSplit(NamedTuple):
+    """The frames that the user asked for in a batch, and those that each worker collects at a time."""
+
+    requested: int
+    by_worker: list[int]
+
+
+def _split_frames(frames_per_batch: int | Sequence[int], num_workers: int, joins_batches: bool) -> _FrameSplit:
+    """A list has each worker's frames. One number is shared among the workers only if their batches are joined."""
+    given = per_worker("frames_per_batch", frames_per_batch, num_workers)
+    by_worker = [whole_number("frames_per_batch", frames, 1) for frames in given]
+    if isinstance(frames_per_batch, Sequence):
+        return _FrameSplit(sum(by_worker), by_worker)
+    requested = by_worker[0]
+    if joins_batches:
+        by_worker = [math.ceil(requested / num_workers)] * num_workers
+    return _FrameSplit(requested, by_worker)
 
 
 def _check_cat_results(cat_results: str | int | None, joins_batches: bool) -> None:
@@ -237,8 +257,10 @@ class MultiAsyncCollector(_MultiCollector):
 
         # That worker collects its next batch while the user works on this one, unless this one is the last.
         is_last = self._frames + batch.numel() >= self.total_frames
-        next_workers = [] if is_last else [worker_index]
-        self._request_batches(next_workers, self._needs_random_actions(uncounted_frames=batch.numel()))
+        if is_last:
+            self._refresh_policies()  # With `update_at_each_batch`, the last batch counts a policy version too.
+        else:
+            self._request_batches([worker_index], self._needs_random_actions(uncounted_frames=batch.numel()))
         return [batch]
 
 

@@ -98,16 +98,26 @@ class ParallelEnv(EnvBase):
         self.is_closed = True
 
     def __getattr__(self, name: str) -> Any:
-        """Return the envs' own attribute, as a list with one for each; or their method, which returns such a list."""
+        """Return the envs' own attribute, as a list with one for each; or their method, which returns such a list.
+
+        As in TorchRL, the workers are asked for any public name that this object lacks, even a mistyped one.
+        """
         try:
             return super().__getattr__(name)
         except AttributeError:
-            envs: WorkerEnvBatch | None = vars(self).get("_envs")
-            if envs is None or name.startswith("_") or hasattr(EnvBase, name):
+            from_envs = self._attribute_of_envs(name)
+            if from_envs is None:
                 raise
-            attributes = envs.apply(functools.partial(_read_attribute, name=name))
-            if not all(attribute.exists for attribute in attributes):
-                raise
+            return from_envs
+
+    def _attribute_of_envs(self, name: str) -> list[Any] | Callable[..., list[Any]] | None:
+        """Return None unless the envs are running, and all have this attribute."""
+        envs: WorkerEnvBatch | None = vars(self).get("_envs")
+        if envs is None or name.startswith("_") or hasattr(EnvBase, name):
+            return None
+        attributes = envs.apply(functools.partial(_read_attribute, name=name))
+        if not all(attribute.exists for attribute in attributes):
+            return None
         if any(attribute.is_method for attribute in attributes):
             return functools.partial(self._call_env_method, name)
         return [attribute.value for attribute in attributes]

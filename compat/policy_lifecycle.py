@@ -15,10 +15,10 @@ from ..common.weights import weights_of
 from ..specs import EnvSpecs
 from .torchrl_arguments import UserPolicy
 
-WeightSource: TypeAlias = nn.Module | TensorDictBase | Mapping[str, Any]
+GivenWeights: TypeAlias = nn.Module | TensorDictBase | Mapping[str, Any]
 
 
-def build_policy(factory: Callable[..., UserPolicy], get_specs: Callable[[], EnvSpecs]) -> UserPolicy:
+def call_policy_factory(factory: Callable[..., UserPolicy], get_specs: Callable[[], EnvSpecs]) -> UserPolicy:
     """Call a `policy_factory`. TorchRL's take no argument, and one that needs an argument is given the specs."""
     for parameter in inspect.signature(factory).parameters.values():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -28,7 +28,7 @@ def build_policy(factory: Callable[..., UserPolicy], get_specs: Callable[[], Env
 
 
 @torch.no_grad()
-def copy_weights(policy: UserPolicy, source: WeightSource | None) -> None:
+def copy_weights(policy: UserPolicy, source: GivenWeights | None) -> None:
     """Copy into the policy the weights of a module, a TensorDict or a state dict, which may hold only some of them."""
     if source is None or source is policy:
         return
@@ -46,7 +46,7 @@ def copy_weights(policy: UserPolicy, source: WeightSource | None) -> None:
         own[name].copy_(tensor)
 
 
-def _by_name(source: WeightSource) -> Mapping[str, Any]:
+def _by_name(source: GivenWeights) -> Mapping[str, Any]:
     if isinstance(source, nn.Module):
         return weights_of(source)
     if isinstance(source, TensorDictBase):

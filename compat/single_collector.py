@@ -17,7 +17,7 @@ from ..specs import EnvSpecs
 from .compat_collector import CompatCollector
 from .env_setup import build_collector_env
 from .multi_collectors import MultiAsyncCollector, MultiSyncCollector
-from .policy_lifecycle import WeightSource, build_policy, copy_weights, load_policy_state, policy_state
+from .policy_lifecycle import GivenWeights, call_policy_factory, copy_weights, load_policy_state, policy_state
 from .rollout_options import Devices, RolloutOptions
 from .tensordict_rollout import TensorDictRollout
 from .torchrl_arguments import EnvMaker, SingleCollectorArguments, UserPolicy, read_arguments, signature_of
@@ -55,7 +55,7 @@ class Collector(CompatCollector):
 
         self._original_policy = arguments.policy
         if arguments.policy_factory is not None:
-            self._original_policy = build_policy(arguments.policy_factory, lambda: EnvSpecs.from_torchrl(env))
+            self._original_policy = call_policy_factory(arguments.policy_factory, lambda: EnvSpecs.from_torchrl(env))
         self._acting_policy = _on_device(self._original_policy, devices.policy)
         self._rollout = TensorDictRollout(env, self._acting_policy, options)
         self.policy = self._acting_policy
@@ -110,7 +110,7 @@ class Collector(CompatCollector):
     def _first_policy(self) -> UserPolicy:
         return self._acting_policy
 
-    def _update_weights(self, source: WeightSource | None) -> None:
+    def _update_weights(self, source: GivenWeights | None) -> None:
         if source is None:
             source = self._original_policy
         copy_weights(self._acting_policy, source)
