@@ -1,6 +1,6 @@
 """What a built-in policy offers to the collector, which can then act without TensorDicts and without TorchRL.
 
-This is all that `collectors/` knows of `policies/`. Any other policy is called as it is.
+This is all that `collectors/` imports of `policies/`. Any other policy is called as it is.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
-"""`Leaf`: the description of one array in a batch. Collectors and policies work from leaves, and never from spaces.
+"""`Leaf`: the description of one array in a batch. Collectors and policies work from leaves.
 
-A nested observation, such as a `Dict` space, is a tree, and each array at the end of a branch is a leaf.
+A nested observation, such as a `Dict` space, is a tree, and each array at the end of a branch is a leaf. Collectors
+look at a space only where they build or read a value in the env's own form.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Self-play: keeping a two-player env's opponents up to date, and playing a checkpoint as one.
 
-`envs/two_player.py` names `checkpoint_player` by its import path, as text.
+`envs/players.py` names `checkpoint_player` by its import path, as text.
 """
 
 from __future__ import annotations

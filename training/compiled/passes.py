@@ -174,7 +174,7 @@ def _remove_unused(trace: Trace) -> None:
     for operation in reversed(trace.operations):
         result_is_used = any(result in used_values for result in operation.tensor_results)
         write_is_used = any(value.storage in used_storages for value in operation.writes)
-        # Every random draw stays, so that the generator moves on as it would have.
+        # Every random draw stays, so that the generator moves on as it would have. TorchScript may yet drop it.
         if result_is_used or write_is_used or operation.is_random:
             kept.append(operation)
             for value in operation.reads:

@@ -1,7 +1,8 @@
 """Computing a `LossStep`'s gradients by a trace: making traces when they are needed, and checking them.
 
 Making or checking a trace runs the loss once more than the user asked for. Whatever such a run changes is put back, so
-that training goes exactly as it would without traces.
+that training goes as it would without traces. There is one exception: TorchScript drops a random draw whose result is
+unused, so after a loss that makes one, later random numbers differ.
 """
 
 from __future__ import annotations
