@@ -23,7 +23,7 @@ import torch
 
 from ..specs import SpecRegistry
 from .distributed.rollout_envs import RolloutEnvs
-from .distributed.rollout_worker import WorkerSetup
+from .distributed.rollout_host import WorkerSetup
 from .distributed.subclass_rollouts import SubclassRollouts
 from .distributed.worker_rollouts import WorkerRollouts
 from .env_groups.shard import EnvShard, Seeding

@@ -7,7 +7,7 @@ import atexit
 import sys
 import weakref
 
-import rollspec.collectors.env_groups.env_worker  # noqa: F401
+import rollspec.collectors.env_groups.step_host  # noqa: F401
 
 # A worker runs the exit handlers that it inherits. Torch's unregister hundreds of operators, and Ray's, which TorchRL
 # brings, imports more of Ray. Handlers that a worker adds for itself still run.

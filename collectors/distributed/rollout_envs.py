@@ -19,11 +19,11 @@ from ..parallel.transform_sync import TransformSync
 from ..parallel.worker_options import WorkerOptions
 from ..processes.backend import Request, request
 from ..processes.shared_memory import Arena
-from .rollout_worker import RolloutWorker, WorkerSetup
+from .rollout_host import RolloutHost, WorkerSetup
 
 
 class RolloutEnvs:
-    """The `ParallelEnvs` whose hosts are `RolloutWorker`s. The other arguments are those of `EnvWorkers`."""
+    """The `ParallelEnvs` whose hosts are `RolloutHost`s. The other arguments are those of `EnvWorkers`."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class RolloutEnvs:
         registry: SpecRegistry | None,
         ownership: Ownership | None,
     ) -> None:
-        make_host = functools.partial(RolloutWorker, setup)
+        make_host = functools.partial(RolloutHost, setup)
         self.workers = EnvWorkers(
             all_envs, options, seeding, make_host, _JournalCopies(), registry, ownership=ownership
         )
@@ -42,7 +42,7 @@ class RolloutEnvs:
 
     def save(self) -> SavedEnvs:
         self.workers.wait()
-        replies = self.workers.ask(lambda _: request(RolloutWorker.save))
+        replies = self.workers.ask(lambda _: request(RolloutHost.save))
         return join_saved(list(replies.values()))
 
     def restore(self, saved: SavedEnvs, seeding: Seeding) -> Restored:
@@ -50,7 +50,7 @@ class RolloutEnvs:
 
     def take_changes(self) -> EnvChanges:
         joined = EnvChanges([], [], [])
-        for changes in self.workers.ask(lambda _: request(RolloutWorker.take_changes)).values():
+        for changes in self.workers.ask(lambda _: request(RolloutHost.take_changes)).values():
             joined.shards.extend(changes.shards)
             joined.rngs.extend(changes.rngs)
             joined.extra_states.extend(changes.extra_states)
@@ -79,7 +79,7 @@ class _JournalCopies:
 
     def bind(self, layout: Layout, all_envs: EnvShard, arena: Arena | None) -> Request[Any]:
         self._layout = layout
-        return request(RolloutWorker.bind, layout)
+        return request(RolloutHost.bind, layout)
 
     def add_report(self, shard: EnvShard, report: object) -> None:
         if report is None:

@@ -18,7 +18,7 @@ from ..processes.shared_memory import Arena
 from ..rollouts.rollouts import Rollouts
 from ..rollouts.state import RolloutJob, RolloutResult, RolloutState
 from .rollout_envs import RolloutEnvs
-from .rollout_worker import BatchMemory, CollectReply, RolloutWorker
+from .rollout_host import BatchMemory, CollectReply, RolloutHost
 
 
 class _RunningJob(NamedTuple):
@@ -101,7 +101,7 @@ class WorkerRollouts(Rollouts):
         pickled_policy = None
         if job.policy is not None:
             pickled_policy = self._sender.pickle_for((worker_index, workers.launch_counts[worker_index]))
-        collect = request(RolloutWorker.collect, part, memory, pickled_policy, running.policy_tensors)
+        collect = request(RolloutHost.collect, part, memory, pickled_policy, running.policy_tensors)
         workers.submit(worker_index, collect)
 
     def result(self) -> RolloutResult:

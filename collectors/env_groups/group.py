@@ -1,4 +1,4 @@
-"""What an `EnvWorker` needs of its envs, whether they are many ordinary ones or one vector env."""
+"""What a `StepHost` needs of its envs, whether they are many ordinary ones or one vector env."""
 
 from __future__ import annotations
 

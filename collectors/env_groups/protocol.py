@@ -1,6 +1,6 @@
 """What the caller may ask of any worker that has envs, and the types of the answers.
 
-Two kinds of host answer: `EnvWorker`, which only steps envs, and `RolloutWorker`, which also runs a policy.
+Two kinds of host answer: `StepHost`, which only steps envs, and `RolloutHost`, which also runs a policy.
 """
 
 from __future__ import annotations

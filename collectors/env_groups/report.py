@@ -1,4 +1,4 @@
-"""What an `EnvWorker` tells the caller, beside what it writes into the shared arrays."""
+"""What a `StepHost` tells the caller, beside what it writes into the shared arrays."""
 
 from __future__ import annotations
 

@@ -11,12 +11,12 @@ from ...specs import SpecRegistry
 from ..batches.joining import join_envs
 from ..batches.layout import IS_INIT, NEEDS_RESET, Arrays, take_rows
 from ..batches.segment import FinishedEpisode
-from ..env_groups.env_worker import EnvWorker, RngStates
 from ..env_groups.infos import InfoColumns
 from ..env_groups.protocol import Restored
 from ..env_groups.report import EnvReport
 from ..env_groups.saved_envs import RNG_OUTCOME, SavedEnvs, SavedRngs
 from ..env_groups.shard import EnvShard, Seeding
+from ..env_groups.step_host import RngStates, StepHost
 from ..processes.backend import STEP, Failure, Request, request
 from .env_workers import EnvWorkers, Stage
 from .interfaces import EnvChanges
@@ -63,7 +63,7 @@ class SharedEnvs:
         ownership: Ownership | None = None,
     ) -> None:
         self._step_arrays = StepArrays(keep_backup=options.max_restarts > 0)
-        self.workers = EnvWorkers(all_envs, options, seeding, EnvWorker, self._step_arrays, registry, reset, ownership)
+        self.workers = EnvWorkers(all_envs, options, seeding, StepHost, self._step_arrays, registry, reset, ownership)
         self.transforms = TransformSync(self.workers)
         self._unshared_actions: dict[int, Arrays] = {}  # Of each worker's latest step, with a row for every env.
 
@@ -91,7 +91,7 @@ class SharedEnvs:
             self._step_arrays.begin_step(self.workers.shards[worker_index])
             step: Request[Any] = STEP
             if unshared:
-                step = request(EnvWorker.step, take_rows(unshared, self.workers.rows_of(worker_index)))
+                step = request(StepHost.step, take_rows(unshared, self.workers.rows_of(worker_index)))
             self.workers.submit(worker_index, step)
 
     def finish(self, worker_indices: Collection[int]) -> StepResult:
@@ -134,7 +134,7 @@ class SharedEnvs:
         def make_request(worker_index: int) -> Request[EnvReport | None]:
             own_seeds = {index: seeds[index] for index in workers.shards[worker_index].indices if index in seeds}
             seeding = workers.seeding_of(worker_index) if seed_global_rngs else None
-            return request(EnvWorker.reset, own_seeds, options, seeding)
+            return request(StepHost.reset, own_seeds, options, seeding)
 
         reports = workers.ask(make_request, workers.workers_of(seeds))
         for worker_index, report in reports.items():
@@ -156,7 +156,7 @@ class SharedEnvs:
     def save(self) -> SavedEnvs:
         workers = self.workers
         workers.wait_until_bound()
-        rng_states = workers.ask(lambda _: request(EnvWorker.rng_states))
+        rng_states = workers.ask(lambda _: request(StepHost.rng_states))
         envs = []
         for worker_index, shard in enumerate(workers.shards):
             own_envs = workers.with_starting_point(worker_index, self._step_arrays.saved_envs(shard))
@@ -169,7 +169,7 @@ class SharedEnvs:
     def take_changes(self) -> EnvChanges:
         workers = self.workers
         shards = [self._step_arrays.take_changes(shard) for shard in workers.shards]
-        rng_states = workers.ask(lambda _: request(EnvWorker.rng_states)) if workers.options.num_workers else {}
+        rng_states = workers.ask(lambda _: request(StepHost.rng_states)) if workers.options.num_workers else {}
         return EnvChanges(shards, [self._saved_rngs(rng_states)], extra_states=[])
 
     def _saved_rngs(self, rng_states: Mapping[int, RngStates]) -> SavedRngs:

@@ -18,11 +18,11 @@ from ..batches.layout import (
     numeric_fields,
     take_rows,
 )
-from ..env_groups.env_worker import EnvWorker, SharedArrays
 from ..env_groups.protocol import AUTORESET_MODES, SAME_STEP
 from ..env_groups.report import EnvReport
 from ..env_groups.saved_envs import SavedEnv, SavedEnvs
 from ..env_groups.shard import EnvShard
+from ..env_groups.step_host import SharedArrays, StepHost
 from ..processes.backend import Request, request
 from ..processes.shared_memory import Arena, view_arrays
 from .interfaces import ShardChanges
@@ -74,11 +74,11 @@ class StepArrays:
         if self._keep_backup:
             self.backup = {key: self.arrays[key].copy() for key in self._outcome_keys}
         if arena is None:
-            return request(EnvWorker.bind, layout, self.arrays)
+            return request(StepHost.bind, layout, self.arrays)
         fields = numeric_fields(layout.step)
         region = arena.allocate_arrays(fields, len(all_envs))
         self.arrays |= view_arrays(region.map_bytes(arena.descriptor), fields, len(all_envs))
-        return request(EnvWorker.bind, layout, SharedArrays(region, all_envs.indices))
+        return request(StepHost.bind, layout, SharedArrays(region, all_envs.indices))
 
     def _rows_of(self, shard: EnvShard) -> slice:
         start = shard.start_index - self._start_index

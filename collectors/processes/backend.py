@@ -46,7 +46,7 @@ class Request(NamedTuple, Generic[Reply]):
 def request(
     method: Callable[Concatenate[Any, Arguments], Reply], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Request[Reply]:
-    """For example `request(EnvWorker.reseed, seeding)`. A type checker sees the arguments, and the reply's type."""
+    """For example `request(StepHost.reseed, seeding)`. A type checker sees the arguments, and the reply's type."""
     assert not kwargs
     return Request(method.__name__, args)
 

@@ -35,7 +35,7 @@ from ..rollouts.state import RolloutJob, RolloutResult
 
 
 class WorkerSetup(NamedTuple):
-    """How a `RolloutWorker` is to run. `placement.py` fills this in.
+    """How a `RolloutHost` is to run. `placement.py` fills this in.
 
     Attributes:
         open_envs: Called with the worker's shard, seeding and heartbeat.
@@ -76,7 +76,7 @@ class CollectReply(NamedTuple):
     changes: EnvChanges | None
 
 
-class RolloutWorker:
+class RolloutHost:
     """An `EnvHost`, whose report is an `EnvChanges`. It also answers `collect`."""
 
     def __init__(self, setup: WorkerSetup, shard: EnvShard, context: WorkerContext) -> None:

@@ -46,7 +46,7 @@ class RngStates(NamedTuple):
     of_process: Any
 
 
-class EnvWorker:
+class StepHost:
     """An `EnvHost`. Whatever an env raises leaves here as an `EnvError` that names the env and the call."""
 
     def __init__(self, shard: EnvShard, context: WorkerContext) -> None:
