@@ -305,7 +305,7 @@ class MultiSyncCollector(BaseCollector):
     @property
     def env_attrs(self) -> list[dict[str, Any]]:
         """What `set_env_attr` has set on each env."""
-        return [dict(attrs) for attrs in self._workers.starting_points.attrs]
+        return [dict(attrs) for attrs in self._workers.attrs]
 
     def call_env(self, name: str, /, *args: Any, indices: Iterable[int] | None = None, **kwargs: Any) -> list[Any]:
         """Call a method on all envs or some, and return the results. An attribute's name gives its value.
@@ -413,7 +413,7 @@ class MultiSyncCollector(BaseCollector):
             "frames": self._frames,
             "batches": self._frames // self.frames_per_batch,
             "workers": self.num_workers,
-            "restarts": self._workers.pool.restarts,
+            "restarts": self._workers.restarts,
         }
         if self.total_frames >= 0:
             stats["total_frames"] = self.total_frames
@@ -422,7 +422,7 @@ class MultiSyncCollector(BaseCollector):
 
     @property
     def closed(self) -> bool:
-        return self._workers.pool.closed
+        return self._workers.closed
 
     def close(self) -> None:
         """Close the envs and end every process. Closing again does nothing."""

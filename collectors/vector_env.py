@@ -94,7 +94,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             self._envs = SharedEnvs(all_envs, options, Seeding(draw_seed()), registry, reset=False)
 
         self._workers = self._envs.workers
-        self._lock = self._workers.ownership.lock
+        self._ownership = self._workers.ownership
+        self._lock = self._ownership.lock
         # Otherwise the spaces, or the number of envs, would be unknown.
         if self._workers.cached_specs.known is None or self._workers.all_envs.size_is_default:
             self._workers.wait()
@@ -185,13 +186,13 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             workers = self._workers
             first_seed = None if is_partial else seeds[0]
             if first_seed is not None:
-                workers.starting_points.reseed(first_seed, restart_count=0)
+                workers.remember_seed(first_seed)
             with workers.interruptible():
-                workers.scope.use_callers_rngs()
+                workers.use_callers_rngs()
                 self._envs.transforms.send_tensor_changes()
                 infos = self._envs.reset(seeds, options, seed_global_rngs=first_seed is not None)
                 self._envs.set_mode(mode, with_infos=True)
-                workers.ownership.claim(self._token)
+                self._ownership.claim(self._token)
                 return self._observations(), batch_infos(infos, self.num_envs)
 
     def _seed_for_each_env(self, seed: Any) -> list[int | None]:
@@ -227,7 +228,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             unshared_actions = self._prepare_step(actions)
             try:
                 # Nobody knows the envs' episodes until `step_wait` has seen this step.
-                self._workers.ownership.revoke()
+                self._ownership.revoke()
                 self._envs.submit(self._workers.indices, unshared_actions)
                 self._step_is_running = True
             except BaseException:
@@ -242,7 +243,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             try:
                 self._step_is_running = False
                 result = self._finish_step()
-                self._workers.ownership.claim(self._token)
+                self._ownership.claim(self._token)
                 return result
             except BaseException:
                 self._workers.interrupt()
@@ -316,7 +317,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         self._workers.wait()
 
     def _check_ownership(self) -> None:
-        if not self._workers.ownership.is_held_by(self._token):
+        if not self._ownership.is_held_by(self._token):
             raise RuntimeError("call reset() first: these envs are new, were interrupted, or were stepped by a Rollout")
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -348,7 +349,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
                 warnings.warn(f"{error} It has been added.", stacklevel=2)
                 run_commands(workers, commands, check=False)
                 # A new env would be expected to have it already.
-                workers.starting_points.forget_attr(name)
+                workers.forget_attr(name)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -373,9 +374,9 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
                 raise ValueError("the state has envs that await a reset, so it is of another autoreset_mode")
             check_state_fits(self._envs, state)
             loaded = load_envs(self._envs, state)
-            self._workers.scope.use_callers_rngs()
+            self._workers.use_callers_rngs()
             self._envs.set_mode(mode, with_infos=True)
-            self._workers.ownership.claim(self._token)
+            self._ownership.claim(self._token)
             restored = ~np.isin(np.arange(self.num_envs), loaded.lost_envs)
             return self._observations(), {"restored": restored}
 

@@ -47,7 +47,7 @@ class WorkerRollouts(Rollouts):
         self._envs = envs
         self._workers = envs.workers
         self._send_whole_policy = send_whole_policy
-        self._sender = PolicySender(self._workers.pool.backend.arena)
+        self._sender = PolicySender(self._workers.arena)
         self._batches: SharedBatches | None = None
         self._running: _RunningJob | None = None
         self._last_job_was_finished = True
@@ -59,7 +59,7 @@ class WorkerRollouts(Rollouts):
     def submit(self, job: RolloutJob) -> None:
         if not self._last_job_was_finished:
             # It was interrupted, so a worker may lack the policy, or may have been killed in the batch's memory.
-            self._sender = PolicySender(self._workers.pool.backend.arena)
+            self._sender = PolicySender(self._workers.arena)
             self._batches = None
         self._last_job_was_finished = False
 
@@ -74,11 +74,11 @@ class WorkerRollouts(Rollouts):
         policy = job.policy if network is None else network
         settings = CopySettings.of_this_process() if job.copy_settings is None else job.copy_settings
         self._sender.update(snapshot_policy(policy, settings, self._sender.snapshot))
-        return self._workers.pool.backend.broadcast(self._sender.tensors)
+        return self._workers.broadcast(self._sender.tensors)
 
     def _free_batch(self, num_steps: int) -> SharedBatch:
         if self._batches is None or self._batches.num_steps != num_steps:
-            arena = self._workers.pool.backend.arena
+            arena = self._workers.arena
             fields = numeric_fields(self._workers.layout.row)
             # Memory that the workers cannot reach is reused all the same: new memory is several times slower to fill.
             with contextlib.closing(Arena()) if arena is None else contextlib.nullcontext(arena) as memory:
@@ -96,7 +96,7 @@ class WorkerRollouts(Rollouts):
         part = RolloutJob(state, job.num_steps - steps_done, job.options, policy_version=job.policy_version)
 
         memory = None
-        if workers.pool.backend.arena is not None:
+        if workers.arena is not None:
             memory = BatchMemory(running.batch.region, (len(workers.all_envs), job.num_steps), rows, steps_done)
         pickled_policy = None
         if job.policy is not None:
@@ -124,7 +124,7 @@ class WorkerRollouts(Rollouts):
                 workers.replace(worker_index, reply)
                 self._submit_part(running, worker_index)
                 waiting.append(worker_index)
-        workers.pool.end_retries()
+        workers.end_retries()
 
         self._last_job_was_finished = True
         return self._join(running)
@@ -156,7 +156,7 @@ class WorkerRollouts(Rollouts):
     ) -> tuple[Values, list[Key]]:
         """Return the reply's values that are not in the batch's memory, and the keys of those that are."""
         values = reply.result.segment.values
-        if self._workers.pool.backend.arena is not None:
+        if self._workers.arena is not None:
             return values, reply.keys_in_memory
         rows = self._workers.rows_of(worker_index)
         steps = slice(first_step, first_step + reply.num_steps)

@@ -46,7 +46,7 @@ def apply_commands(workers: EnvWorkers, commands: Mapping[int, EnvCommand]) -> A
         for env_index in results:
             command = commands[env_index]
             if command.is_set:
-                workers.starting_points.set_attr(env_index, command.name, command.value)
+                workers.remember_attr(env_index, command.name, command.value)
     return Applied(results, errors[0] if errors else None)
 
 

@@ -35,14 +35,14 @@ class EnvScope:
     def is_entered(self) -> bool:
         return bool(self._entered) and self._entered[-1].rng is self._rng
 
-    def use_own_rngs(self, seed: int, state: Any = None) -> None:
+    def use_own_rngs(self, seed: int, state: dict[str, Any] | None = None) -> None:
         """They begin from the saved `state` if there is one, and otherwise from the seed."""
         self._rng = RngScope(seed, state)
 
     def use_callers_rngs(self) -> None:
         self._rng = None
 
-    def rng_state(self) -> Any:
+    def rng_state(self) -> dict[str, Any] | None:
         return None if self._rng is None else self._rng.state()
 
     def __enter__(self) -> None:

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...common.machine import usable_cores
@@ -24,6 +24,7 @@ from ..processes.heartbeat import Heartbeat
 from ..processes.in_process_backend import InProcessBackend
 from ..processes.pool import Pool
 from ..processes.process_backend import ProcessBackend
+from ..processes.shared_memory import Arena
 from .cached_specs import CachedSpecs, check_same_specs
 from .env_scope import EnvScope
 from .mirror import EnvMirror
@@ -39,7 +40,9 @@ class Stage(enum.Enum):
 
 
 class EnvWorkers:
-    """Each worker holds one shard of the envs. The constructor does not wait for any.
+    """The caller's hold on some workers, each with one shard of the envs. The constructor does not wait for any.
+
+    `SharedEnvs` and `RolloutEnvs` each have one. Its attributes are only to be read: its methods make every change.
 
     Args:
         all_envs: Those to divide among the workers.
@@ -47,13 +50,13 @@ class EnvWorkers:
         mirror: Follows the workers' reports, and supplies what a replacement is restored from.
         registry: Where the specs are looked up and recorded, if anywhere.
         reset: Reset the envs from the seeding as soon as they are built.
-        ownership: Given if other objects use the same envs.
+        ownership: Given if it has to outlive these workers, or if others hold the same live envs.
 
     Attributes:
         shards: Each worker's.
         metadata: Of each env, once they are built.
         scope: To enter around all that runs the envs' or the policy's code in this process.
-        starting_points: The seed and attributes that a worker's envs would begin from now.
+        ownership: For each user of the envs to take, and to claim them in. It is revoked when they begin anew.
         launch_counts: How many processes each worker has had.
     """
 
@@ -73,12 +76,13 @@ class EnvWorkers:
         self._make_host = make_host
         self._mirror = mirror
         self.cached_specs = CachedSpecs(registry, all_envs.sources)
-        self.starting_points = StartingPoints(all_envs, seeding)
+        self._starting_points = StartingPoints(all_envs, seeding)
         self.heartbeat = Heartbeat() if options.heartbeat is None else options.heartbeat
-        self.scope = EnvScope({} if options.num_workers else all_envs.environ)
+        self._scope = EnvScope({} if options.num_workers else all_envs.environ)
+        self.scope: contextlib.AbstractContextManager[None] = self._scope
         self.ownership = Ownership() if ownership is None else ownership
         if reset:
-            self.scope.use_own_rngs(seeding.global_seed(all_envs))
+            self.use_own_rngs(seeding)
             self.ownership.set_free()
 
         self.stage = Stage.STARTING
@@ -92,7 +96,7 @@ class EnvWorkers:
         self.shards = all_envs.split(options.num_workers)
         self.launch_counts: dict[int, int] = {}
         self._builders: dict[int, HostBuilder] = {}
-        self.pool = self._open_pool()
+        self._pool = self._open_pool()
         with self._closing_on_error():
             self._launch_all()
 
@@ -113,6 +117,20 @@ class EnvWorkers:
             self.wait_until_bound()
         return self.cached_specs.hand_out()
 
+    @property
+    def restarts(self) -> int:
+        """How many failures have been counted against `max_restarts`."""
+        return self._pool.restarts
+
+    @property
+    def closed(self) -> bool:
+        return self._pool.closed
+
+    @property
+    def arena(self) -> Arena | None:
+        """The memory that the workers share with this process, if they can."""
+        return self._pool.backend.arena
+
     def rows_of(self, worker_index: int) -> slice:
         return self.all_envs.rows_of(self.shards[worker_index])
 
@@ -121,8 +139,8 @@ class EnvWorkers:
         return [index for index, shard in enumerate(self.shards) if not wanted.isdisjoint(shard.indices)]
 
     def seeding_of(self, worker_index: int) -> Seeding:
-        seeding = self.starting_points.seeding_of(self.shards[worker_index])
-        return seeding._replace(seeds_global_rngs=self.options.num_workers > 0 or self.scope.has_own_rngs)
+        seeding = self._starting_points.seeding_of(self.shards[worker_index])
+        return seeding._replace(seeds_global_rngs=self.options.num_workers > 0 or self._scope.has_own_rngs)
 
     # Starting
 
@@ -166,7 +184,7 @@ class EnvWorkers:
             self._builders[worker_index] = functools.partial(self._make_host, shard)
         self._mirror.forget(shard)
         self.launch_counts[worker_index] = self.launch_counts.get(worker_index, 0) + 1
-        self.pool.backend.start(worker_index, self._builders[worker_index])
+        self._pool.backend.start(worker_index, self._builders[worker_index])
         self.submit(worker_index, request(EnvHost.start, seeding, self._have_been_reset))
 
     def use_current_sources(self) -> None:
@@ -185,7 +203,7 @@ class EnvWorkers:
 
     def wait(self) -> None:
         """Wait until the envs are built. If they have been reset, also check their specs and bind the workers."""
-        if self._is_ready():
+        if self.stage is Stage.BOUND and not self._interrupted and not self._pool.closed:
             return
         self.wait_until_built()
         if self.stage is Stage.BUILT and self._have_been_reset:
@@ -195,9 +213,6 @@ class EnvWorkers:
                 self.bind(Layout(self.cached_specs.confirm(self.all_envs.sources, self.metadata)))
             for warning in {metadata.warning for metadata in self.metadata if metadata.warning}:
                 warnings.warn(warning, stacklevel=4)
-
-    def _is_ready(self) -> bool:
-        return self.stage is Stage.BOUND and not self._interrupted and not self.pool.closed
 
     def wait_until_bound(self) -> None:
         """As `wait`, but first reset the envs if they never have been."""
@@ -228,7 +243,7 @@ class EnvWorkers:
                     replies[worker_index] = reply
                     continue
                 if not reply.retry:
-                    self.starting_points.count_restart(self.shards[worker_index])
+                    self._starting_points.count_restart(self.shards[worker_index])
                 self._launch(worker_index, self.seeding_of(worker_index))
         return [metadata for worker_index in self.indices for metadata in replies[worker_index]]
 
@@ -239,19 +254,19 @@ class EnvWorkers:
             self.all_envs = dataclasses.replace(
                 self.all_envs, sources=sources, total_envs=len(sources), size_is_default=False
             )
-            self.starting_points = self.starting_points.repeated_for(self.all_envs)
+            self._starting_points = self._starting_points.repeated_for(self.all_envs)
         elif len(self.all_envs) % error.size:
             raise error
         self.close()
         self.shards = self.all_envs.split(self.options.num_workers, error.size)
         self._builders = {}
-        self.pool = self._open_pool()
+        self._pool = self._open_pool()
         self._launch_all()
 
     def bind(self, layout: Layout) -> None:
         self._layout = layout
         self.cached_specs.adopt(layout.specs)
-        bind_request = self._mirror.bind(layout, self.all_envs, self.pool.backend.arena)
+        bind_request = self._mirror.bind(layout, self.all_envs, self.arena)
         self._bind_request = bind_request
         self._ask_for_reports(lambda _: bind_request)
         self.stage = Stage.BOUND
@@ -259,14 +274,18 @@ class EnvWorkers:
     # Asking
 
     def submit(self, worker_index: int, request: Request[Any]) -> None:
-        self.pool.backend.submit(worker_index, request)
+        self._pool.backend.submit(worker_index, request)
+
+    def broadcast(self, value: object) -> object:
+        """Return what to send, as the last argument of a request, for a large value that all workers are to get."""
+        return self._pool.backend.broadcast(value)
 
     def results(self, worker_indices: Collection[int]) -> dict[int, Any]:
         """Each worker's reply. For one that has failed it is a `Failure`, and the caller must `replace` that worker."""
-        if self.options.num_workers or self.scope.is_entered:
-            return self.pool.results(worker_indices)
-        with self.scope:
-            return self.pool.results(worker_indices)
+        if self.options.num_workers or self._scope.is_entered:
+            return self._pool.results(worker_indices)
+        with self._scope:
+            return self._pool.results(worker_indices)
 
     def ask(
         self, make_request: Callable[[int], Request[Reply]], worker_indices: Collection[int] | None = None
@@ -282,7 +301,7 @@ class EnvWorkers:
                 unanswered = [index for index in unanswered if isinstance(replies[index], Failure)]
                 for worker_index in unanswered:
                     self.replace(worker_index, replies[worker_index])
-        self.pool.end_retries()
+        self._pool.end_retries()
         return replies
 
     def _ask_for_reports(self, make_request: Callable[[int], Request[Any]]) -> None:
@@ -293,14 +312,56 @@ class EnvWorkers:
     def add_report(self, worker_index: int, report: object) -> None:
         self._mirror.add_report(self.shards[worker_index], report)
 
-    # Seeds and saved state
+    def cancel(self) -> None:
+        """Drop every unanswered request. Do this before `close`, which would kill a busy worker with its envs open."""
+        self._pool.backend.cancel()
+
+    # Seeds, attributes and saved state
+
+    @property
+    def seed(self) -> int:
+        return self._starting_points.seed
+
+    @property
+    def highest_restart_count(self) -> int:
+        return self._starting_points.highest_restart_count
+
+    @property
+    def num_seedings(self) -> int:
+        """How often all envs have been given a new start. Whoever holds steps from before one drops them."""
+        return self._starting_points.num_seedings
+
+    @property
+    def attrs(self) -> Sequence[Mapping[str, Any]]:
+        """For each env, the latest value of every attribute that has been set. A new env is given the same."""
+        return self._starting_points.attrs
+
+    def remember_attr(self, env_index: int, name: str, value: object) -> None:
+        self._starting_points.set_attr(env_index, name, value)
+
+    def forget_attr(self, name: str) -> None:
+        self._starting_points.forget_attr(name)
+
+    def remember_seed(self, seed: int) -> None:
+        """For whoever is about to reset all envs itself. A replacement's seeds follow from this one."""
+        self._starting_points.reseed(seed, restart_count=0)
+
+    def use_own_rngs(self, seeding: Seeding, state: dict[str, Any] | None = None) -> None:
+        """Give `scope` global generators of its own. They begin from a saved `rng_state`, or else from the seeding."""
+        self._scope.use_own_rngs(seeding.global_seed(self.all_envs), state)
+
+    def use_callers_rngs(self) -> None:
+        self._scope.use_callers_rngs()
+
+    def rng_state(self) -> dict[str, Any] | None:
+        return self._scope.rng_state()
 
     def reseed(self, seeding: Seeding) -> None:
         """Begin new episodes in all envs."""
         self.wait()
         self.ownership.revoke()
-        self.starting_points.reseed(seeding.seed, seeding.restart_count)
-        self.scope.use_own_rngs(seeding.global_seed(self.all_envs))
+        self._starting_points.reseed(seeding.seed, seeding.restart_count)
+        self.use_own_rngs(seeding)
         if self.stage is Stage.BOUND:
             self._ask_for_reports(lambda index: request(EnvHost.reseed, self.seeding_of(index)))
         else:
@@ -319,8 +380,8 @@ class EnvWorkers:
         """An env that cannot be brought back begins a new episode from the seeding."""
         self.wait_until_bound()
         self.ownership.revoke()
-        self.starting_points.load(seeding, saved.envs)
-        self.scope.use_own_rngs(seeding.global_seed(self.all_envs))
+        self._starting_points.load(seeding, saved.envs)
+        self.use_own_rngs(seeding)
 
         def make_request(worker_index: int) -> Request[tuple[Restored, object]]:
             own = saved._replace(envs=saved.envs[self.rows_of(worker_index)])
@@ -331,7 +392,7 @@ class EnvWorkers:
         for worker_index, (restored, report) in self.ask(make_request).items():
             self.add_report(worker_index, report)
             if not restored.lost:
-                self.starting_points.go_back_to(self.shards[worker_index], saved.envs[self.rows_of(worker_index)])
+                self._starting_points.go_back_to(self.shards[worker_index], saved.envs[self.rows_of(worker_index)])
             lost |= restored.lost
             rngs_fit &= restored.rngs_fit
         self.ownership.set_free()
@@ -366,7 +427,7 @@ class EnvWorkers:
         """Return why each env that is lost could not be restored, unless the replacement fails too."""
         shard = self.shards[worker_index]
         if saved is None:
-            self.starting_points.count_restart(shard)
+            self._starting_points.count_restart(shard)
         seeding = self.seeding_of(worker_index)
         self._launch(worker_index, seeding if saved is None else _seeding_to_restore(seeding, shard, saved))
         metadata = self.results([worker_index])[worker_index]
@@ -390,13 +451,17 @@ class EnvWorkers:
         restored, report = reply
         self.add_report(worker_index, report)
         if restored.lost:
-            self.starting_points.count_restart(shard)
+            self._starting_points.count_restart(shard)
         return restored.lost
 
     def _ask_once(self, worker_index: int, request: Request[Reply]) -> Reply | Failure:
         self.submit(worker_index, request)
         reply: Reply | Failure = self.results([worker_index])[worker_index]
         return reply
+
+    def end_retries(self) -> None:
+        """The work that replacements did again has succeeded, so a later crash in the same place is a new failure."""
+        self._pool.end_retries()
 
     def interrupt(self) -> None:
         """Something has stopped part-way. Every episode ends here, and the next `wait` puts the workers right."""
@@ -413,14 +478,14 @@ class EnvWorkers:
             raise
 
     def _check_usable(self) -> None:
-        if self.pool.closed:
+        if self._pool.closed:
             raise RuntimeError("these envs are closed, by close() or by an earlier error")
         if self._interrupted:
             self._recover_from_interrupt()
             self._interrupted = False
 
     def _recover_from_interrupt(self) -> None:
-        stuck = self._being_replaced.union(self.pool.backend.cancel())
+        stuck = self._being_replaced.union(self._pool.backend.cancel())
         if self.stage is Stage.BOUND:
             for worker_index in sorted(stuck):
                 self.replace(worker_index, None)
@@ -439,7 +504,7 @@ class EnvWorkers:
             raise
 
     def close(self, abort: bool = False) -> None:
-        self.pool.close(abort)
+        self._pool.close(abort)
 
 
 def _seeding_to_restore(seeding: Seeding, shard: EnvShard, saved: SavedEnvs) -> Seeding:

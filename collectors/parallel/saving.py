@@ -21,7 +21,7 @@ def save_envs(envs: ParallelEnvs, own_extra_states: Sequence[ExtraState] = ()) -
     extra_states = [tuple(extra) for extra in (*saved.extra_states, *own_extra_states)]
     return {
         "specs": envs.workers.specs.to_dict(),
-        "seed": envs.workers.starting_points.seed,
+        "seed": envs.workers.seed,
         "envs": [_serializable_env(env) for env in saved.envs],
         "streams": to_serializable(saved.rngs),
         "extra_states": to_serializable(extra_states),

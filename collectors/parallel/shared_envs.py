@@ -84,8 +84,8 @@ class SharedEnvs:
     def submit(self, worker_indices: Collection[int], unshared_actions: Arrays | None = None) -> None:
         """Start a step of these workers' envs. `unshared_actions` are those that `arrays` could not hold exactly."""
         unshared = {} if unshared_actions is None else unshared_actions
-        for leaf in self.workers.layout.text_action:
-            unshared[leaf.key] = self.arrays[leaf.key]
+        for key in self._step_arrays.text_action_keys:
+            unshared[key] = self.arrays[key]
         for worker_index in worker_indices:
             self._unshared_actions[worker_index] = unshared
             self._step_arrays.begin_step(self.workers.shards[worker_index])
@@ -114,7 +114,7 @@ class SharedEnvs:
                     self.submit([worker_index], self._unshared_actions[worker_index])
                     worker_indices.append(worker_index)
         if not result.lost_envs:
-            workers.pool.end_retries()
+            workers.end_retries()
         return result
 
     def step(self, worker_indices: Collection[int]) -> StepResult:
@@ -178,7 +178,7 @@ class SharedEnvs:
         return {
             "first": workers.all_envs.start_index,
             "sizes": [len(shard) for shard in workers.shards],
-            "here": workers.scope.rng_state(),
+            "here": workers.rng_state(),
             "workers": of_workers,
         }
 
@@ -192,5 +192,5 @@ class SharedEnvs:
         restored = workers.restore(SavedEnvs(saved.envs, own_rngs, extra_states=[]), seeding)
         # This comes last, since playing the episodes again may have drawn from the generators.
         state_here = own_rngs[0]["here"] if own_rngs else None
-        workers.scope.use_own_rngs(seeding.global_seed(workers.all_envs), state_here)
+        workers.use_own_rngs(seeding, state_here)
         return restored

@@ -11,11 +11,11 @@ from ..env_groups.shard import EnvShard, Seeding
 
 
 class StartingPoints:
-    """`EnvWorkers` keeps this up to date, and makes each worker's `Seeding` from it.
+    """The record from which each worker's `Seeding` is made. It is private to an `EnvWorkers`.
 
     Attributes:
         attrs: For each env, the latest value of every attribute that has been set.
-        num_seedings: How often all envs have been given a new start. Whoever holds steps from before one drops them.
+        num_seedings: How often all envs have been given a new start.
     """
 
     def __init__(self, all_envs: EnvShard, seeding: Seeding) -> None:
@@ -63,7 +63,7 @@ class StartingPoints:
     def _set_restart_count(self, shard: EnvShard, count: int) -> None:
         self._restart_counts[self._all_envs.rows_of(shard)] = [count] * len(shard)
 
-    def set_attr(self, env_index: int, name: str, value: Any) -> None:
+    def set_attr(self, env_index: int, name: str, value: object) -> None:
         self.attrs[env_index - self._all_envs.start_index][name] = snapshot(value)
 
     def forget_attr(self, name: str) -> None:

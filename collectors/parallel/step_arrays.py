@@ -39,12 +39,14 @@ class StepArrays:
     Attributes:
         arrays: Those of `layout.step`, with a row for each env. They are empty until `bind`.
         backup: Those copies.
+        text_action_keys: Of the actions that shared memory cannot hold.
     """
 
     def __init__(self, keep_backup: bool) -> None:
         self._keep_backup = keep_backup
         self.arrays: Arrays = {}
         self.backup: Arrays = {}
+        self.text_action_keys: list[Key] = []
         self._layout: Layout | None = None
         self._start_index = 0
         self._outcome_keys: list[Key] = []
@@ -64,6 +66,7 @@ class StepArrays:
     def bind(self, layout: Layout, all_envs: EnvShard, arena: Arena | None) -> Request[Any]:
         self._layout = layout
         self._start_index = all_envs.start_index
+        self.text_action_keys = [leaf.key for leaf in layout.text_action]
         self._outcome_keys = [*(leaf.key for leaf in layout.observation), RETURNS, NEEDS_RESET]
         self._mode = (SAME_STEP, False)
         self._action_views = {}

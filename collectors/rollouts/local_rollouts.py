@@ -133,7 +133,7 @@ class LocalRollouts(Rollouts):
     def _carry_over_for(self, job: RolloutJob) -> CarryOver:
         """Carried steps are dropped if they are another policy's, or if the envs have begun anew since."""
         workers = self._envs.workers
-        current = (job.policy_version, workers.starting_points.num_seedings)
+        current = (job.policy_version, workers.num_seedings)
         if self._carry_over is None or current != self._carried_for:
             if self._carry_over is not None:
                 self._envs.begin_new_trajectories(self._carry_over.rows_with_steps())

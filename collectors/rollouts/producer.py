@@ -57,7 +57,8 @@ class BatchProducer:
         self.rollouts = rollouts
         self.device = device
         self.workers = rollouts.envs.workers
-        self.lock = self.workers.ownership.lock
+        self._ownership = self.workers.ownership
+        self.lock = self._ownership.lock
         self._token = object()
         self._options = options
         self._state = RolloutState.initial(seed, len(self.workers.all_envs))
@@ -97,7 +98,7 @@ class BatchProducer:
         self._drop_batch_ahead()
         self._state = self._state._replace(seed=seed)
         self.workers.reseed(Seeding(seed))
-        self.workers.ownership.claim(self._token)
+        self._ownership.claim(self._token)
 
     def go_on_from(self, job: RolloutJob) -> None:
         """In a worker, take all that the next batch depends on from the caller's job."""
@@ -192,7 +193,7 @@ class BatchProducer:
             self._state = result.state._replace(batch_ahead=result.segment)
             if not self._in_worker:
                 self.rollouts.envs.transforms.pool_statistics()
-                attach_statistics(self._policy, self.workers.starting_points.attrs[0])
+                attach_statistics(self._policy, self.workers.attrs[0])
         except BaseException:
             self._interrupt()
             raise
@@ -214,18 +215,18 @@ class BatchProducer:
         """Begin new episodes, unless the envs are as our last batch has left them, or as our seed begins them."""
         workers = self.workers
         workers.wait()
-        if workers.ownership.is_held_by(self._token):
+        if self._ownership.is_held_by(self._token):
             return
-        if not workers.ownership.is_free or workers.starting_points.seed != self._state.seed:
+        if not self._ownership.is_free or workers.seed != self._state.seed:
             if restart_count is None:
-                restart_count = workers.starting_points.highest_restart_count + 1
+                restart_count = workers.highest_restart_count + 1
             workers.reseed(Seeding(self._state.seed, restart_count))
-        workers.ownership.claim(self._token)
+        self._ownership.claim(self._token)
 
     def _drop_batch_ahead(self) -> None:
         self.wait_for_job()
         if self._state.batch_ahead is not None:
-            self.workers.ownership.revoke()
+            self._ownership.revoke()
             self._state = self._state._replace(batch_ahead=None)
 
     def _interrupt(self) -> None:
@@ -262,24 +263,23 @@ class BatchProducer:
         try:
             self._state = RolloutState.from_dict(saved)
             loaded = load_envs(self.rollouts.envs, saved, self._state.frames)
-            self.workers.ownership.claim(self._token)
+            self._ownership.claim(self._token)
         except BaseException:
             self._interrupt()
             raise
-        attach_statistics(self._policy, self.workers.starting_points.attrs[0])
+        attach_statistics(self._policy, self.workers.attrs[0])
         return loaded.extra_states
 
     def close(self) -> None:
         """Give the last warning about `info_keys`, and close the envs."""
         workers = self.workers
         try:
-            if self._state.frames and not workers.pool.closed and self._info_keys.has_unseen_keys:
+            if self._state.frames and not workers.closed and self._info_keys.has_unseen_keys:
                 self.wait_for_job()
                 workers.wait()
                 self._info_keys.warn_of_unseen_keys()
-            if self._job_is_running and not workers.pool.closed:
-                # A worker that is busy would be killed, and its envs would not be closed.
-                workers.pool.backend.cancel()
+            if self._job_is_running and not workers.closed:
+                workers.cancel()
         finally:
             self._job_is_running = False
             workers.close()

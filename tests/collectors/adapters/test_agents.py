@@ -82,7 +82,7 @@ def test_a_state_and_a_killed_worker_are_restored_exactly(process_mode):
     with make(TAG, **options) as one, make(TAG, **options) as other:
         take(one, 7)
         other.load_state_dict(one.state_dict())
-        os.kill(other._workers.pool.backend._workers[0]._heartbeat.pid, signal.SIGKILL)
+        os.kill(other._workers._pool.backend._workers[0]._heartbeat.pid, signal.SIGKILL)
         assert_same(take(one, 7), take(other, 7))
         assert other.stats()["restarts"] == 1
 
