@@ -108,23 +108,15 @@ class WorkerRollouts(Rollouts):
         running = self._running
         assert running is not None
         self._running = None
-        workers = self._workers
 
-        waiting = list(workers.indices)
-        while waiting:
-            replies = workers.results(waiting)
-            waiting = []
-            for worker_index, reply in replies.items():
-                if not isinstance(reply, Failure):
-                    workers.add_report(worker_index, reply.changes)
-                    running.replies[worker_index].append(reply)
-                    continue
-                if reply.partial_reply is not None:
-                    running.replies[worker_index].append(reply.partial_reply)
-                workers.replace(worker_index, reply)
-                self._submit_part(running, worker_index)
-                waiting.append(worker_index)
-        workers.end_retries()
+        def submit_rest(worker_index: int, failure: Failure) -> None:
+            if failure.partial_reply is not None:
+                running.replies[worker_index].append(failure.partial_reply)
+            self._submit_part(running, worker_index)
+
+        for worker_index, reply in self._workers.gather(self._workers.indices, submit_rest):
+            self._workers.add_report(worker_index, reply.changes)
+            running.replies[worker_index].append(reply)
 
         self._last_job_was_finished = True
         return self._join(running)

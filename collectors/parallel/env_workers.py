@@ -287,22 +287,37 @@ class EnvWorkers:
         with self._scope:
             return self._pool.results(worker_indices)
 
+    def gather(
+        self, worker_indices: Collection[int], submit_again: Callable[[int, Failure], None]
+    ) -> Iterator[tuple[int, Any]]:
+        """Yield each worker's index with its reply. One that fails is replaced, and `submit_again` asks the new one.
+
+        Two other loops wait for workers and deal with failures, and differ from this one. `SharedEnvs.finish` does not
+        ask again if the replacement has lost any episode. `_gather_first_replies` has nothing to restore or to ask
+        again, since launching a worker is its first request.
+        """
+        while worker_indices:
+            replies = self.results(worker_indices)
+            worker_indices = []
+            for worker_index, reply in replies.items():
+                if isinstance(reply, Failure):
+                    self.replace(worker_index, reply)
+                    submit_again(worker_index, reply)
+                    worker_indices.append(worker_index)
+                else:
+                    yield worker_index, reply
+        self.end_retries()
+
     def ask(
         self, make_request: Callable[[int], Request[Reply]], worker_indices: Collection[int] | None = None
     ) -> dict[int, Reply]:
-        """Return the replies of some workers, by default all. If one fails, its replacement is asked."""
-        replies: dict[int, Any] = dict.fromkeys(self.indices if worker_indices is None else worker_indices)
-        unanswered = list(replies)
+        """Return the replies of some workers in order, by default of all. If one fails, its replacement is asked."""
+        asked = self.indices if worker_indices is None else worker_indices
         with self.interruptible():
-            while unanswered:
-                for worker_index in unanswered:
-                    self.submit(worker_index, make_request(worker_index))
-                replies |= self.results(unanswered)
-                unanswered = [index for index in unanswered if isinstance(replies[index], Failure)]
-                for worker_index in unanswered:
-                    self.replace(worker_index, replies[worker_index])
-        self._pool.end_retries()
-        return replies
+            for worker_index in asked:
+                self.submit(worker_index, make_request(worker_index))
+            replies = dict(self.gather(asked, lambda index, _: self.submit(index, make_request(index))))
+        return {worker_index: replies[worker_index] for worker_index in asked}
 
     def _ask_for_reports(self, make_request: Callable[[int], Request[Any]]) -> None:
         with self.interruptible():

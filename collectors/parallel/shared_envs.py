@@ -95,7 +95,11 @@ class SharedEnvs:
             self.workers.submit(worker_index, step)
 
     def finish(self, worker_indices: Collection[int]) -> StepResult:
-        """Wait for the step. If a worker has died and its envs can be restored, its replacement takes the step."""
+        """Wait for the step. If a worker has died and its envs can be restored, its replacement takes the step.
+
+        This is not `EnvWorkers.gather`, which always asks again. Actions that were chosen for a lost episode must not
+        reach the new one.
+        """
         workers = self.workers
         result = StepResult({}, [])
         while worker_indices:
