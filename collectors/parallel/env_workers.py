@@ -12,25 +12,21 @@ from typing import Any
 
 from ...common.machine import usable_cores
 from ...specs import EnvSpecs, SpecRegistry
-from ...specs.errors import EnvError
-from ...specs.source import captured_by
 from ..batches.layout import Layout
-from ..env_groups.phases import lost_worker_error
 from ..env_groups.protocol import BatchSizeError, EnvHost, EnvMetadata, Restored
 from ..env_groups.saved_envs import SavedEnv, SavedEnvs
 from ..env_groups.shard import EnvShard, Seeding
-from ..processes.backend import Backend, Failure, HostBuilder, Lost, Reply, Request, WorkerContext, request
+from ..processes.backend import Failure, HostBuilder, Reply, Request, WorkerContext, request
 from ..processes.heartbeat import Heartbeat
-from ..processes.in_process_backend import InProcessBackend
-from ..processes.pool import Pool
-from ..processes.process_backend import ProcessBackend
 from ..processes.shared_memory import Arena
 from .cached_specs import CachedSpecs, check_same_specs
+from .env_pool import open_pool
 from .env_scope import EnvScope
 from .mirror import EnvMirror
 from .ownership import Ownership
+from .replacement import Binding, Replacement
 from .starting_points import StartingPoints
-from .worker_options import TORCHRL_PRELOAD, WorkerOptions
+from .worker_options import WorkerOptions
 
 
 class Stage(enum.Enum):
@@ -88,15 +84,14 @@ class EnvWorkers:
         self.stage = Stage.STARTING
         self.metadata: list[EnvMetadata] = []
         self._have_been_reset = reset
-        self._layout: Layout | None = None
-        self._bind_request: Request[Any] | None = None
+        self._binding: Binding | None = None
         self._interrupted = False
         self._being_replaced: set[int] = set()
 
         self.shards = all_envs.split(options.num_workers)
         self.launch_counts: dict[int, int] = {}
         self._builders: dict[int, HostBuilder] = {}
-        self._pool = self._open_pool()
+        self._pool = open_pool(self.all_envs, self.shards, self.options, self.heartbeat)
         with self._closing_on_error():
             self._launch_all()
 
@@ -107,8 +102,8 @@ class EnvWorkers:
     @property
     def layout(self) -> Layout:
         """This is known once the workers are bound."""
-        assert self._layout is not None
-        return self._layout
+        assert self._binding is not None
+        return self._binding.layout
 
     @property
     def specs(self) -> EnvSpecs:
@@ -140,23 +135,13 @@ class EnvWorkers:
 
     def seeding_of(self, worker_index: int) -> Seeding:
         seeding = self._starting_points.seeding_of(self.shards[worker_index])
-        return seeding._replace(seeds_global_rngs=self.options.num_workers > 0 or self._scope.has_own_rngs)
+        return seeding._replace(seeds_global_rngs=self._seeds_global_rngs)
+
+    @property
+    def _seeds_global_rngs(self) -> bool:
+        return self.options.num_workers > 0 or self._scope.has_own_rngs
 
     # Starting
-
-    def _open_pool(self) -> Pool:
-        # The pool is given no method of ours. With that cycle, a dropped collector's workers would not end at once.
-        return Pool(self._open_backend(), self.options.max_restarts, functools.partial(_explain_loss, self.shards))
-
-    def _open_backend(self) -> Backend:
-        options = self.options
-        if options.open_backend is not None:
-            return options.open_backend(self.all_envs, len(self.shards), options.timeouts)
-        if options.num_workers == 0:
-            return InProcessBackend(self.heartbeat)
-        uses_torchrl = any(captured_by(source).uses_torchrl for source in self.all_envs.distinct_sources)
-        preload = TORCHRL_PRELOAD if uses_torchrl else options.preload
-        return ProcessBackend(len(self.shards), options.timeouts, preload, self.all_envs.environ)
 
     def _launch_all(self) -> None:
         first_is_launched = self.options.isolate_unless_declared and self._try_first_env_alone()
@@ -168,11 +153,10 @@ class EnvWorkers:
         all_envs = self.all_envs
         if len(all_envs) <= usable_cores() + 1 or len(all_envs.distinct_sources) > 1:
             return False
-        self._launch(0, self.seeding_of(0))
-        reply = self.results([0])[0]
-        if isinstance(reply, Failure):
+        metadata = self._launch_and_wait(0, self.seeding_of(0))
+        if isinstance(metadata, Failure):
             return False
-        if reply[0].shares_nothing:
+        if metadata[0].shares_nothing:
             self.shards[1:] = all_envs.part(1, len(all_envs)).split(usable_cores())
         # Its first reply has been taken, so it is asked for the same again.
         self.submit(0, request(EnvHost.describe))
@@ -186,6 +170,11 @@ class EnvWorkers:
         self.launch_counts[worker_index] = self.launch_counts.get(worker_index, 0) + 1
         self._pool.backend.start(worker_index, self._builders[worker_index])
         self.submit(worker_index, request(EnvHost.start, seeding, self._have_been_reset))
+
+    def _launch_and_wait(self, worker_index: int, seeding: Seeding) -> list[EnvMetadata] | Failure:
+        self._launch(worker_index, seeding)
+        reply: list[EnvMetadata] | Failure = self.results([worker_index])[worker_index]
+        return reply
 
     def use_current_sources(self) -> None:
         """A replacement is built from the sources as they were at the start, unless this is called."""
@@ -260,14 +249,13 @@ class EnvWorkers:
         self.close()
         self.shards = self.all_envs.split(self.options.num_workers, error.size)
         self._builders = {}
-        self._pool = self._open_pool()
+        self._pool = open_pool(self.all_envs, self.shards, self.options, self.heartbeat)
         self._launch_all()
 
     def bind(self, layout: Layout) -> None:
-        self._layout = layout
         self.cached_specs.adopt(layout.specs)
         bind_request = self._mirror.bind(layout, self.all_envs, self.arena)
-        self._bind_request = bind_request
+        self._binding = Binding(layout, bind_request)
         self._ask_for_reports(lambda _: bind_request)
         self.stage = Stage.BOUND
 
@@ -425,49 +413,23 @@ class EnvWorkers:
             saved = self._mirror.last_known(self.shards[worker_index])
             saved = saved._replace(envs=self.with_starting_point(worker_index, saved.envs))
 
+        replacement = Replacement(
+            shard=self.shards[worker_index],
+            binding=self._binding if self.stage is Stage.BOUND else None,
+            mirror=self._mirror,
+            starting_points=self._starting_points,
+            seeds_global_rngs=self._seeds_global_rngs,
+            launch=functools.partial(self._launch_and_wait, worker_index),
+            ask=functools.partial(self._ask_once, worker_index),
+        )
         self._being_replaced.add(worker_index)
         with self._closing_on_error():
-            outcome = self._start_replacement(worker_index, saved)
-            while isinstance(outcome, Failure):
-                if not outcome.retry:
-                    saved = None
-                outcome = self._start_replacement(worker_index, saved)
+            lost = replacement.run(saved)
         self._being_replaced.discard(worker_index)
 
         if failure is not None and self.stage is Stage.BOUND:
-            warn_of_lost_envs(outcome, "after replacing a worker, envs", RuntimeWarning)
-        return sorted(outcome)
-
-    def _start_replacement(self, worker_index: int, saved: SavedEnvs | None) -> dict[int, str] | Failure:
-        """Return why each env that is lost could not be restored, unless the replacement fails too."""
-        shard = self.shards[worker_index]
-        if saved is None:
-            self._starting_points.count_restart(shard)
-        seeding = self.seeding_of(worker_index)
-        self._launch(worker_index, seeding if saved is None else _seeding_to_restore(seeding, shard, saved))
-        metadata = self.results([worker_index])[worker_index]
-        if isinstance(metadata, Failure):
-            return metadata
-
-        if self.stage is Stage.BOUND:
-            assert self._bind_request is not None
-            check_same_specs(self.layout.specs, "the other envs", metadata, shard.start_index)
-            report = self._ask_once(worker_index, self._bind_request)
-            if isinstance(report, Failure):
-                return report
-            self.add_report(worker_index, report)
-        if saved is None:
-            return dict.fromkeys(shard.indices, "the failure may come again")
-
-        fallback_seeding = seeding._replace(restart_count=seeding.restart_count + 1)
-        reply = self._ask_once(worker_index, request(EnvHost.restore, saved, fallback_seeding))
-        if isinstance(reply, Failure):
-            return reply
-        restored, report = reply
-        self.add_report(worker_index, report)
-        if restored.lost:
-            self._starting_points.count_restart(shard)
-        return restored.lost
+            warn_of_lost_envs(lost, "after replacing a worker, envs", RuntimeWarning)
+        return sorted(lost)
 
     def _ask_once(self, worker_index: int, request: Request[Reply]) -> Reply | Failure:
         self.submit(worker_index, request)
@@ -520,18 +482,6 @@ class EnvWorkers:
 
     def close(self, abort: bool = False) -> None:
         self._pool.close(abort)
-
-
-def _seeding_to_restore(seeding: Seeding, shard: EnvShard, saved: SavedEnvs) -> Seeding:
-    """Each env is built on its saved seed, and with no attributes: restoring sets those when their time comes."""
-    seeds = [env.get("seed", seed) for env, seed in zip(saved.envs, seeding.env_seeds(shard), strict=True)]
-    return seeding._replace(attrs=[{}] * len(shard), fixed_env_seeds=seeds)
-
-
-def _explain_loss(shards: list[EnvShard], worker_index: int, lost: Lost) -> EnvError:
-    shard = shards[worker_index]
-    row = 0 if lost.place is None else lost.place.item
-    return lost_worker_error(shard.start_index + row, shard.sources[row].label, lost)
 
 
 def warn_of_lost_envs(lost: Mapping[int, str], subject: str = "envs", category: type[Warning] = UserWarning) -> None:

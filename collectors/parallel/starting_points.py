@@ -11,7 +11,7 @@ from ..env_groups.shard import EnvShard, Seeding
 
 
 class StartingPoints:
-    """The record from which each worker's `Seeding` is made. It is private to an `EnvWorkers`.
+    """The record from which each worker's `Seeding` is made. `EnvWorkers` holds it, and lends it to a `Replacement`.
 
     Attributes:
         attrs: For each env, the latest value of every attribute that has been set.

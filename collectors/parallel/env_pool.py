@@ -1,0 +1,39 @@
+"""Opens the `Pool` of an `EnvWorkers`: it picks the back end, and has a worker's death name the env."""
+
+from __future__ import annotations
+
+import functools
+
+from ...specs.errors import EnvError
+from ...specs.source import captured_by
+from ..env_groups.phases import lost_worker_error
+from ..env_groups.shard import EnvShard
+from ..processes.backend import Backend, Lost
+from ..processes.heartbeat import Heartbeat
+from ..processes.in_process_backend import InProcessBackend
+from ..processes.pool import Pool
+from ..processes.process_backend import ProcessBackend
+from .worker_options import TORCHRL_PRELOAD, WorkerOptions
+
+
+def open_pool(all_envs: EnvShard, shards: list[EnvShard], options: WorkerOptions, heartbeat: Heartbeat) -> Pool:
+    """No worker is started yet. `heartbeat` serves envs that are in this process."""
+    backend = _open_backend(all_envs, len(shards), options, heartbeat)
+    # The pool is given no method of its holder. With that cycle, a dropped collector's workers would not end at once.
+    return Pool(backend, options.max_restarts, functools.partial(_explain_loss, shards))
+
+
+def _open_backend(all_envs: EnvShard, num_shards: int, options: WorkerOptions, heartbeat: Heartbeat) -> Backend:
+    if options.open_backend is not None:
+        return options.open_backend(all_envs, num_shards, options.timeouts)
+    if options.num_workers == 0:
+        return InProcessBackend(heartbeat)
+    uses_torchrl = any(captured_by(source).uses_torchrl for source in all_envs.distinct_sources)
+    preload = TORCHRL_PRELOAD if uses_torchrl else options.preload
+    return ProcessBackend(num_shards, options.timeouts, preload, all_envs.environ)
+
+
+def _explain_loss(shards: list[EnvShard], worker_index: int, lost: Lost) -> EnvError:
+    shard = shards[worker_index]
+    row = 0 if lost.place is None else lost.place.item
+    return lost_worker_error(shard.start_index + row, shard.sources[row].label, lost)
