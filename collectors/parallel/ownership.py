@@ -8,11 +8,19 @@ from __future__ import annotations
 
 import threading
 
+# These stand in for a user's token.
+_ANYONE = object()
 _NOBODY = object()
 
 
 class Ownership:
-    """A user of the envs is known by a token, which is any object of its own.
+    """The right to step some envs on. A user of the envs is known by a token, which is any object of its own.
+
+    | the holder is | after      | since                                                                |
+    |---------------|------------|----------------------------------------------------------------------|
+    | one user      | `claim`    | it has seen every step of the current episodes                       |
+    | anyone        | `set_free` | the envs have just been seeded or restored, and have not stepped     |
+    | nobody        | `revoke`   | they have taken steps that nobody has seen, or have never been reset |
 
     Attributes:
         lock: Held by each public method that uses the envs, so that a second thread waits.
@@ -20,22 +28,20 @@ class Ownership:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._owner: object | None = _NOBODY
+        self._holder = _NOBODY
 
     def is_held_by(self, token: object) -> bool:
-        return self._owner is token
+        return self._holder is token
 
     @property
     def is_free(self) -> bool:
-        """Whether the envs have just been seeded or restored, so that anyone may go on from there."""
-        return self._owner is None
+        return self._holder is _ANYONE
 
     def claim(self, token: object) -> None:
-        self._owner = token
+        self._holder = token
 
     def set_free(self) -> None:
-        self._owner = None
+        self._holder = _ANYONE
 
     def revoke(self) -> None:
-        """The envs have taken steps that nobody has seen, or have never been reset."""
-        self._owner = _NOBODY
+        self._holder = _NOBODY
