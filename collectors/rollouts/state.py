@@ -21,8 +21,10 @@ from ..inference.policy_copies import CopySettings
 class RolloutState(NamedTuple):
     """All that a rollout goes on from, apart from its envs and its policy.
 
-    This is what `BatchProducer` holds, what a worker is sent and sends back, and what is saved. So a new field needs
-    only a line in each method here.
+    This is what `BatchProducer` holds, what a worker is sent and sends back, and what is saved. A new field has to be
+    saved (`to_dict`, `from_dict`), sent if workers need it (`to_send`, `join`), and advanced. What follows from the
+    steps is advanced in `LocalRollouts.result`. What counts batches that the user has got is advanced in
+    `BatchProducer._next_segment`, and taken back in `BatchProducer.hand_over`.
 
     Attributes:
         seed: The collector's.
@@ -40,20 +42,25 @@ class RolloutState(NamedTuple):
 
     @classmethod
     def initial(cls, seed: int, num_envs: int) -> RolloutState:
-        return cls(seed, 0, np.zeros(num_envs, np.int64))
+        return cls(seed=seed, frames=0, trajectory_counts=np.zeros(num_envs, np.int64))
 
     def to_send(self, rows: slice = slice(None)) -> RolloutState:
-        """The part of some envs, in the form that is quickest to pickle."""
+        """The part of some envs, in the form that is quickest to pickle. The batch ahead is never sent."""
         assert self.recurrent is not None
         recurrent = {key: value[rows].clone() for key, value in _as_tensors(self.recurrent).items()}
-        return RolloutState(self.seed, self.frames, self.trajectory_counts[rows], as_arrays(recurrent))
+        return RolloutState(
+            seed=self.seed,
+            frames=self.frames,
+            trajectory_counts=self.trajectory_counts[rows],
+            recurrent=as_arrays(recurrent),
+        )
 
     @classmethod
     def join(cls, parts: Sequence[RolloutState]) -> RolloutState:
         """The reverse of `to_send`."""
         trajectory_counts = np.concatenate([part.trajectory_counts for part in parts])
         recurrent = _as_tensors(join_envs([part.recurrent or {} for part in parts]))
-        return cls(parts[0].seed, parts[0].frames, trajectory_counts, recurrent)
+        return cls(seed=parts[0].seed, frames=parts[0].frames, trajectory_counts=trajectory_counts, recurrent=recurrent)
 
     def recurrent_of(self, rows: slice, device: torch.device) -> Values:
         assert self.recurrent is not None
@@ -81,7 +88,13 @@ class RolloutState(NamedTuple):
         batch_ahead = None
         if "ahead" in data:
             batch_ahead = segment_from_tuples(*from_serializable(data["ahead"]))
-        return cls(data["seed"], data["frames"], np.array(data["trajectories"], np.int64), recurrent, batch_ahead)
+        return cls(
+            seed=data["seed"],
+            frames=data["frames"],
+            trajectory_counts=np.array(data["trajectories"], np.int64),
+            recurrent=recurrent,
+            batch_ahead=batch_ahead,
+        )
 
 
 def _as_tensors(values: Values) -> Values:
