@@ -122,7 +122,7 @@ class EnvShard:
             if id(source) not in self._pickles:
                 self._pickles[id(source)] = pack_source(source)
         packed = [(source.label, self._pickles[id(source)]) for source in self.sources]
-        names = ("total_envs", "start_index", "info_keys", "reset_options", "build_env")
+        names = [field.name for field in dataclasses.fields(self) if field.name not in ("sources", "_pickles")]
         return _unpickle_shard, (packed, {name: getattr(self, name) for name in names})
 
 
