@@ -43,7 +43,7 @@ class _EnvHistory:
         earlier_commands: What still matters of those from before the episode.
         commands: Those of the episode.
         command_bytes: The size of both together.
-        episode_is_incomplete: Some of the episode's commands have been dropped for their size.
+        episode_is_incomplete: Some of the episode's commands have been dropped, for their size or their number.
         calls_are_incomplete: Some calls have been dropped for their size. They may matter to any later episode.
     """
 
@@ -95,6 +95,7 @@ class _EnvHistory:
 
     def drop_oldest_command(self) -> None:
         self.command_bytes -= self.commands.pop(0).command.nbytes
+        self.episode_is_incomplete = True
 
     def retire_commands(self) -> None:
         """Move the episode's commands before its reset, keeping each attribute's last value and the latest calls."""
@@ -120,7 +121,7 @@ class JournalChanges(NamedTuple):
 
 
 class Journal:
-    """For the envs of one worker. Its memory is bounded, and an episode past a bound is given up for lost."""
+    """The record of one worker's envs. Its memory is bounded, and an episode past a bound is given up for lost."""
 
     def __init__(self, num_envs: int) -> None:
         self._clock = 0  # How many steps the envs have taken.
@@ -200,8 +201,11 @@ class Journal:
             return {"lost": CANNOT_RESTORE}
         if self._is_too_long(history):
             return {"lost": f"its episode had passed the limit of {self._max_steps} steps"}
-        if history.episode_is_incomplete or history.calls_are_incomplete:
-            return {"lost": f"the arguments of its calls had passed the limit of {MAX_COMMAND_BYTES // 2**20} MB"}
+        size_limit = f"{MAX_COMMAND_BYTES // 2**20} MB"
+        if history.calls_are_incomplete:
+            return {"lost": f"the arguments of its calls had passed the limit of {size_limit}"}
+        if history.episode_is_incomplete:
+            return {"lost": f"its episode's calls had passed the limit of {size_limit} or of {self._max_steps} calls"}
 
         own_actions = {}
         for leaf in layout.action:

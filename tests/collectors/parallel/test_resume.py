@@ -154,6 +154,24 @@ def test_an_endless_episode_keeps_memory_bounded_and_is_not_replayed(monkeypatch
             collector.load_state_dict(collector.state_dict())
 
 
+def test_an_episode_with_too_many_calls_is_given_up_and_the_next_is_not(monkeypatch):
+    monkeypatch.setattr(journal, "MAX_STEPS", 30)
+    with make(partial(toy_envs.Walk, 10), num_envs=1, steps=4, num_workers=0) as collector:
+        take(collector)
+        for _ in range(31):
+            collector.call_env("push", 0.0)
+        given_up = collector.state_dict()
+
+        take(collector, 2)
+        state = collector.state_dict()
+        expected = take(collector)
+        collector.load_state_dict(state)
+        assert_same(take(collector), expected)
+
+        with pytest.warns(UserWarning, match=r"envs \[0\].*30 calls"):
+            collector.load_state_dict(given_up)
+
+
 def test_other_workers_restore_the_envs_and_warn_of_the_streams():
     with make("CartPole-v1", num_workers=2) as one, make("CartPole-v1", num_workers=0) as other:
         take(one)
