@@ -17,7 +17,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 
@@ -90,13 +90,13 @@ def choose_placement(wishes: Wishes, all_envs: EnvShard, one_step_batches: bool,
     elif all_envs.isolated:
         obstacle = "isolated envs run without torch"
 
-    inference: Any
+    inference: InferenceMode
     if wishes.workers.num_workers == 0:
         inference, reason = "central", "there are no workers"
     elif wishes.inference == "workers" and obstacle is not None:
         raise ValueError(f"inference='workers' is not possible, since {obstacle}. Use 'central'.")
     elif wishes.inference != "auto":
-        inference, reason = wishes.inference, "that was asked for"
+        inference, reason = cast(InferenceMode, wishes.inference), "that was asked for"
     elif obstacle is not None:
         inference, reason = "central", obstacle
     elif one_step_batches and not wishes.overlap:
@@ -135,32 +135,56 @@ def open_envs(
     ownership: Ownership | None = None,
 ) -> SharedEnvs | RolloutEnvs:
     """Start the envs, without waiting for them."""
-    workers = placement.workers
-    # Whatever fails inside a worker that runs the policy, all of it is replaced, so it replaces none of its own.
-    inside = placement._replace(workers=workers._replace(max_restarts=0), overlap=False, cluster=None)
-
     if placement.cluster is not None:
-        workers = workers._replace(
-            num_workers=placement.cluster.num_actors, open_backend=placement.cluster.open_backend
-        )
+        nesting = _nest_in_actors(placement, placement.cluster)
     elif placement.inference == "workers":
-        inside = inside._replace(inference="central", workers=WorkerOptions(num_workers=0))
+        nesting = _nest_in_each_worker(placement)
     elif placement.overlap:
-        inside = inside._replace(workers=inside.workers._replace(preload=()))
-        # If it has workers of its own, it watches their timeouts itself.
-        timeouts = Timeouts(math.inf, math.inf) if workers.num_workers else workers.timeouts
-        workers = workers._replace(num_workers=1, timeouts=timeouts)
+        nesting = _nest_in_one_worker(placement)
     else:
-        return SharedEnvs(all_envs, workers, seeding, registry, ownership=ownership)
+        return SharedEnvs(all_envs, placement.workers, seeding, registry, ownership=ownership)
 
     setup = WorkerSetup(
-        open_envs=functools.partial(_open_envs_in_worker, inside),
-        open_rollouts=functools.partial(_open_rollouts_in_worker, inside),
-        device=inside.device,
-        reports_changes=workers.max_restarts > 0,
+        open_envs=functools.partial(_open_envs_in_worker, nesting.inside),
+        open_rollouts=functools.partial(_open_rollouts_in_worker, nesting.inside),
+        device=placement.device,
+        reports_changes=nesting.workers.max_restarts > 0,
         has_usual_batches=class_of(placement.rollout).collect is Rollout.collect,
     )
-    return RolloutEnvs(setup, all_envs, workers, seeding, registry, ownership)
+    return RolloutEnvs(setup, all_envs, nesting.workers, seeding, registry, ownership)
+
+
+class _Nesting(NamedTuple):
+    """A row of the table above: the caller's workers, which run the policy, and the placement inside each."""
+
+    workers: WorkerOptions
+    inside: Placement
+
+
+def _nest_in_actors(placement: Placement, cluster: Cluster) -> _Nesting:
+    actors = placement.workers._replace(num_workers=cluster.num_actors, open_backend=cluster.open_backend)
+    return _Nesting(actors, _inside(placement, placement.inference, placement.workers))
+
+
+def _nest_in_each_worker(placement: Placement) -> _Nesting:
+    return _Nesting(placement.workers, _inside(placement, "central", WorkerOptions(num_workers=0)))
+
+
+def _nest_in_one_worker(placement: Placement) -> _Nesting:
+    """That worker does what the caller would have done, so the caller is free meanwhile."""
+    the_one = placement.workers._replace(num_workers=1)
+    if placement.workers.num_workers:
+        # It watches the timeouts of its own workers.
+        the_one = the_one._replace(timeouts=Timeouts(math.inf, math.inf))
+    # Its own workers only step envs, and so need no torch.
+    own_workers = placement.workers._replace(preload=())
+    return _Nesting(the_one, _inside(placement, placement.inference, own_workers))
+
+
+def _inside(placement: Placement, inference: InferenceMode, workers: WorkerOptions) -> Placement:
+    # Whatever fails inside a worker that runs the policy, all of it is replaced, so it replaces none of its own.
+    workers = workers._replace(max_restarts=0)
+    return placement._replace(inference=inference, workers=workers, overlap=False, cluster=None)
 
 
 def open_rollout(placement: Placement, envs: SharedEnvs | RolloutEnvs, policy: Any, **options: Any) -> Rollout:
