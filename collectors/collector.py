@@ -216,7 +216,10 @@ class MultiSyncCollector(BaseCollector):
         return self._policy
 
     def set_policy(self, policy: Policy) -> None:
-        """Attach or replace the policy. Episodes go on; a different policy's recurrent state starts at zero."""
+        """Attach or replace the policy. A different policy's recurrent state starts at zero.
+
+        Episodes go on, unless `overlap=True` has collected a batch ahead. That is dropped, and new episodes begin.
+        """
         check_policy(policy)
         move_policy(policy, self.device)
         self._policy = policy

@@ -1,4 +1,4 @@
-"""Picks the adapter for an env. This is the one place that lists the libraries whose envs can be stepped."""
+"""Picks the adapter for an env. `specs/live_envs.py` tells which library an env is of, and refuses unknown kinds."""
 
 from __future__ import annotations
 

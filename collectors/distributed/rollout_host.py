@@ -68,7 +68,7 @@ class BatchMemory(NamedTuple):
 
 
 class CollectReply(NamedTuple):
-    """The result's segment lacks the `keys_in_memory`, which have been written to the `BatchMemory`."""
+    """A worker's answer to `collect`. The segment lacks the `keys_in_memory`, which are in the `BatchMemory`."""
 
     result: RolloutResult
     num_steps: int
@@ -77,7 +77,7 @@ class CollectReply(NamedTuple):
 
 
 class RolloutHost:
-    """An `EnvHost`, whose report is an `EnvChanges`. It also answers `collect`."""
+    """The `EnvHost` that also runs the policy, and so answers `collect`. Its report is an `EnvChanges`."""
 
     def __init__(self, setup: WorkerSetup, shard: EnvShard, context: WorkerContext) -> None:
         self._setup = setup

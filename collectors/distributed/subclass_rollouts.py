@@ -20,7 +20,10 @@ from ..vector_env import VectorEnv
 
 
 class SubclassRollouts(Rollouts):
-    """`make_rollout` is the subclass, or a partial of it. It is called at the first job, which brings the policy."""
+    """The `Rollouts` of a worker whose collector was given a subclass of `Rollout`.
+
+    `make_rollout` is the subclass, or a partial of it. It is called at the first job, which brings the policy.
+    """
 
     def __init__(self, envs: SharedEnvs, make_rollout: Callable[..., Rollout], device: torch.device) -> None:
         self._envs = envs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...common.keys import Key, Values
 from ..batches.joining import join_envs, join_times
@@ -30,13 +30,13 @@ class _RunningJob(NamedTuple):
     """
 
     job: RolloutJob
-    policy_tensors: Any
+    policy_tensors: object
     batch: SharedBatch
     replies: list[list[CollectReply]]
 
 
 class WorkerRollouts(Rollouts):
-    """`submit` returns at once, and the workers collect until `result` is called.
+    """The `Rollouts` whose policy runs in workers. `submit` returns at once, and `result` waits for them.
 
     Args:
         envs: They must be bound.
@@ -69,7 +69,7 @@ class WorkerRollouts(Rollouts):
         for worker_index in self._workers.indices:
             self._submit_part(self._running, worker_index)
 
-    def _publish_policy(self, job: RolloutJob) -> Any:
+    def _publish_policy(self, job: RolloutJob) -> object:
         network = None if self._send_whole_policy else acting_network_of(job.policy)
         policy = job.policy if network is None else network
         settings = CopySettings.of_this_process() if job.copy_settings is None else job.copy_settings

@@ -1,5 +1,8 @@
-"""Divides envs among workers, and keeps them running. All of it runs in the caller, and needs only NumPy.
+"""Divides envs among workers, and keeps them running. It imports no torch.
 
-Start at `shared_envs.py`, which takes one step of all envs. It has an `EnvWorkers` (`env_workers.py`), which starts,
-asks and replaces the workers, and a `Journal` of each worker's episodes, from which a replacement restores them.
+It runs in whichever process holds the envs' workers: the caller, or a worker that runs the policy.
+
+Start at `shared_envs.py`, which takes one step of all envs. Its `EnvWorkers` (`env_workers.py`) starts and asks the
+workers. Its `StepArrays` (`step_arrays.py`) has the arrays, and a `Journal` of each worker's episodes, from which
+`replacement.py` restores them in a new worker.
 """

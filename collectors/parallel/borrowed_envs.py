@@ -37,7 +37,7 @@ def borrow_envs(envs: Any, seed: int) -> SharedEnvs:
     return SharedEnvs(all_envs, WorkerOptions(num_workers=0), Seeding(seed), ownership=_ownership_of(envs))
 
 
-def _ownership_of(envs: Any) -> Ownership:
+def _ownership_of(envs: object) -> Ownership:
     """All who borrow the same env share one, even through other wrappers."""
     *_, core = layers(envs)
     return _ownerships.setdefault(id(core), Ownership())

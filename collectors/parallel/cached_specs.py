@@ -13,7 +13,7 @@ from ..env_groups.protocol import EnvMetadata
 
 
 class CachedSpecs:
-    """With no registry, nothing is looked up or recorded.
+    """The specs of an `EnvWorkers`, and their entries in a registry. With none, nothing is looked up or recorded.
 
     Attributes:
         known: The best specs that are known so far. None until the envs are built, unless the registry has them.

@@ -17,9 +17,9 @@ class _Outside(NamedTuple):
 
 
 class EnvScope:
-    """Inside `with`, the recipes' environment variables are set, and the global random generators are the collector's.
+    """A context manager for the envs' and the policy's code. It may be entered again inside itself.
 
-    It may be entered again inside itself.
+    Inside it, the recipes' environment variables are set, and the global random generators are the collector's.
     """
 
     def __init__(self, environ: Mapping[str, str]) -> None:

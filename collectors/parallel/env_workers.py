@@ -30,6 +30,8 @@ from .worker_options import WorkerOptions
 
 
 class Stage(enum.Enum):
+    """How far the workers have started."""
+
     STARTING = "The workers have been asked to build their envs."
     BUILT = "They have, and have described them. The specs are final once the envs have been reset."
     BOUND = "The specs have been checked, and the workers are ready to step."

@@ -33,6 +33,8 @@ class EnvChanges(NamedTuple):
 
 
 class ParallelEnvs(Protocol):
+    """Some envs in workers, as whatever saves, restores or commands them needs them."""
+
     workers: EnvWorkers
     transforms: TransformSync
 

@@ -12,7 +12,7 @@ from ..processes.shared_memory import Arena
 
 
 class EnvMirror(Protocol):
-    """Knows enough of each worker's envs to restore them in a replacement. A worker is known by its shard."""
+    """A record of each worker's envs, enough to restore them in a replacement. A worker is known by its shard."""
 
     def forget(self, shard: EnvShard) -> None:
         """A new worker is about to start for this shard."""

@@ -28,7 +28,7 @@ def save_envs(envs: ParallelEnvs, own_extra_states: Sequence[ExtraState] = ()) -
     }
 
 
-def _serializable_env(saved: SavedEnv) -> Any:
+def _serializable_env(saved: SavedEnv) -> object:
     """An env that was given an object which only pickle could store is saved as lost, with its other attributes."""
     try:
         return to_serializable(saved)
@@ -59,6 +59,8 @@ def check_state_fits(envs: ParallelEnvs, state: Mapping[str, Any]) -> None:
 
 
 class LoadedEnvs(NamedTuple):
+    """What `load_envs` has found."""
+
     lost_envs: list[int]  # Those that have begun new episodes.
     extra_states: list[ExtraState]
 

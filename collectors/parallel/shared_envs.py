@@ -48,8 +48,9 @@ class StepResult(NamedTuple):
 
 
 class SharedEnvs:
-    """To step, write the actions to `arrays`, call `submit` and then `finish`, and read the results there.
+    """The `ParallelEnvs` whose hosts are `StepHost`s, so that the policy runs in this process.
 
+    To step, write the actions to `arrays`, call `submit` and then `finish`, and read the results there.
     The arguments are those of `EnvWorkers`.
     """
 
@@ -126,7 +127,7 @@ class SharedEnvs:
         return self.finish(worker_indices)
 
     def reset(
-        self, seeds: Mapping[int, int | None], options: Any = None, seed_global_rngs: bool = False
+        self, seeds: Mapping[int, int | None], options: dict[str, Any] | None = None, seed_global_rngs: bool = False
     ) -> list[InfoColumns]:
         """Reset the envs whose indices are the keys of `seeds`, and return their infos.
 

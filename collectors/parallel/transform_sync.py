@@ -17,6 +17,8 @@ from .env_workers import EnvWorkers
 
 
 class TransformSync:
+    """The keeper of both, for one `EnvWorkers`. It is called before and after each batch."""
+
     def __init__(self, workers: EnvWorkers) -> None:
         self._workers = workers
         self._watchers: dict[int, TensorWatcher] = {}  # By the `id` of the source.

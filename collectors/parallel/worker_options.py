@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...common.arguments import positive_seconds, whole_number
 from ..env_groups.shard import EnvShard
@@ -38,7 +38,7 @@ class WorkerOptions(NamedTuple):
     open_backend: Callable[[EnvShard, int, Timeouts], Backend] | None = None
 
 
-def checked_options(num_workers: int, step_timeout: Any, startup_timeout: Any, max_restarts: Any) -> WorkerOptions:
+def checked_options(num_workers: int, step_timeout: float, startup_timeout: float, max_restarts: int) -> WorkerOptions:
     """From a user's arguments."""
     timeouts = Timeouts(
         positive_seconds("step_timeout", step_timeout), positive_seconds("startup_timeout", startup_timeout)

@@ -39,6 +39,8 @@ _logger = logging.getLogger("rollspec")
 
 
 class Batch(NamedTuple):
+    """What the user gets: the rows, and the episodes that ended in them."""
+
     data: TensorDict
     episodes: list[Episode]
 

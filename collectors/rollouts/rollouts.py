@@ -10,9 +10,10 @@ from .state import RolloutJob, RolloutResult
 
 
 class Rollouts(ABC):
-    """`LocalRollouts` runs the policy in this process, and `WorkerRollouts` in the workers.
+    """What carries out a `BatchProducer`'s jobs on some envs. Each job brings a state, and each result has the next.
 
-    Neither keeps a `RolloutState`: each job brings one, and each result returns the next.
+    `LocalRollouts` runs the policy in this process, and `WorkerRollouts` in the workers. In one of those workers,
+    `SubclassRollouts` runs it through the user's subclass of `Rollout`.
     """
 
     @property
