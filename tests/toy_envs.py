@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import gymnasium as gym
@@ -450,3 +451,21 @@ class Worded(Counter):
 
     def observe(self):
         return {"word": f"t{self.t}", "number": super().observe()}
+
+
+class Particular(gym.Env):
+    """Its observation changes with any value or type in its `setting`, its reset options and `TOY_SETTING`."""
+
+    observation_space = spaces.Discrete(2**32)
+    action_space = spaces.Discrete(2)
+    setting = None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.checksum = zlib.crc32(repr([self.setting, options, os.environ.get("TOY_SETTING")]).encode())
+        if options:
+            options.clear()
+        return self.checksum, {}
+
+    def step(self, action):
+        return self.checksum, 0.0, True, False, {}

@@ -18,7 +18,7 @@ from ..parallel.worker_options import WorkerOptions
 from .episode_env import RECORDING
 from .episode_plan import EpisodePlan, plan_episodes
 from .episodes import play_episodes
-from .replay import write_replay
+from .replay import stored_settings, write_replay
 
 _EPISODES_AT_ONCE = 8
 _cached_versions_of = functools.cache(versions_of)
@@ -40,6 +40,9 @@ def record_replays(
     """Play episodes on `evaluate`'s seeds, and write each as `{prefix}seed{seed}.json`. Return the files' paths.
 
     Each gets a fresh env in a process of its own: a used env may not repeat what a fresh one does.
+
+    Raises:
+        TypeError: A value in `env_attrs` or `reset_options` cannot be stored.
     """
     plan = plan_episodes(
         env,
@@ -51,6 +54,7 @@ def record_replays(
         env_attrs=env_attrs,
         reset_options=reset_options,
     )
+    settings = stored_settings(plan.attrs, reset_options)
     paths = []
     for start in range(0, len(plan.episode_seeds), _EPISODES_AT_ONCE):
         part = _one_env_for_each(plan, range(len(plan.episode_seeds))[start : start + _EPISODES_AT_ONCE])
@@ -58,7 +62,7 @@ def record_replays(
         versions = _cached_versions_of(frozenset(played.modules))
         for source, episode in zip(part.all_envs.sources, played.episodes, strict=True):
             recording = episode.info[RECORDING]
-            paths += write_replay(Path(folder), prefix, recording, source, plan.attrs, reset_options, versions)
+            paths += write_replay(Path(folder), prefix, recording, source, settings, versions)
     return paths
 
 

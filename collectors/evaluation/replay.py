@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import os
 import warnings
@@ -14,13 +15,14 @@ import numpy as np
 
 from ...common.files import atomic_write, read_json, write_json
 from ...common.opponents import SCRIPTED_ACTIONS
-from ...common.serializable import from_serializable, jsonable
+from ...common.serializable import from_serializable, to_typed_json
 from ...specs import EnvRecipe, EnvSource, SpecRegistry
 from ...specs.describe import describe
 from ...specs.errors import BadDataError, env_error
 from ...specs.leaves import Array, Leaf
 from ...specs.recipe import stored_recipe
 from ...specs.registry import EnvLike
+from ...specs.source import environ_of
 from ...specs.store import MALFORMED
 from ...specs.versions import installed_version
 from ..adapters.interfaces import EnvAdapter
@@ -28,16 +30,25 @@ from ..adapters.selection import adapt_env
 from ..batches.layout import Layout
 from ..batches.nesting import join_leaves
 from ..env_groups.attributes import set_attrs
+from ..parallel.env_scope import EnvScope
 from .episode_recorder import Recording, digest
 from .single_member import build_single_env
 from .video import VideoWriter
 
 FORMAT = "rollspec-replay"
-VERSION = 1
+VERSION = 2  # Version 1 had fewer kinds of marked values in `env_attrs` and `reset_options`, and reads as it is.
 
 
 class ReplayMismatchError(ValueError):
     """The env did not do what the replay recorded."""
+
+
+def stored_settings(attrs: Mapping[str, Any], reset_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What the env was given, as fields of a replay. Raises `TypeError` for a value that cannot be stored."""
+    settings = {"env_attrs": to_typed_json(attrs, "env_attrs")}
+    if reset_options:
+        settings["reset_options"] = to_typed_json(reset_options, "reset_options")
+    return settings
 
 
 def write_replay(
@@ -45,19 +56,14 @@ def write_replay(
     prefix: str,
     recording: Recording,
     source: EnvSource,
-    attrs: Mapping[str, Any],
-    reset_options: Mapping[str, Any] | None,
+    settings: Mapping[str, Any],
     versions: Mapping[str, str],
 ) -> list[Path]:
     """Write the replay, and beside it the game's own if it has one. Return their paths."""
     body: dict[str, Any] = {
         "recipe": None if source.factory else source.recipe.to_dict(),
         "versions": dict(versions),
-        "env_attrs": jsonable(attrs, keep_arrays=True),
-    }
-    if reset_options:
-        body["reset_options"] = jsonable(reset_options, keep_arrays=True)
-    body |= {
+        **settings,
         "seed": recording.seed,
         "actions": recording.actions,
         "rewards": recording.rewards,
@@ -138,10 +144,11 @@ class Replay:
     def _play(self, source: EnvSource, show: Callable[[Any], None]) -> None:
         """`show` is given the env after the reset, and after each step."""
         self._warn_of_other_versions()
-        with contextlib.closing(_build_fresh_env(source, self.seed)) as env:
+        with EnvScope(environ_of(source)), contextlib.closing(_build_fresh_env(source, self.seed)) as env:
             set_attrs(env, self._attrs)
             adapter = adapt_env(env)
-            observation, info = adapter.reset(seed=self.seed, **self._reset_keywords)
+            keywords = copy.deepcopy(self._reset_keywords)  # Some envs change their options.
+            observation, info = adapter.reset(seed=self.seed, **keywords)
             show(env)
             if digest(observation) != self._digests[0]:
                 raise ReplayMismatchError("step 0 (the reset) differs: it gave another observation")
@@ -183,8 +190,6 @@ def _leaf_from_json(stored_action: Any, leaf: Leaf, layout: Layout) -> Any:
 
 
 def _build_fresh_env(source: EnvSource, seed: int) -> Any:
-    """The recipe's environment variables stay set, since a process that plays a replay is given over to its env."""
-    os.environ.update(source.recipe.environ)
     try:
         return build_single_env(source, seed)
     except BadDataError as error:

@@ -84,7 +84,7 @@ def test_the_first_step_that_differs_is_named(key, index, value, message):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "newer"), ({"rewards": []}, "damaged"), ({"recipe": None}, "--env")],
+    [({"version": 3}, "newer"), ({"rewards": []}, "damaged"), ({"recipe": None}, "--env")],
 )
 def test_a_replay_that_cannot_be_played_says_why(change, message):
     Path("bad.json").write_text(json.dumps(json.loads((SAMPLES / "replay-v1.json").read_text()) | change))
