@@ -121,7 +121,10 @@ def _set_env_attrs(envs: VectorEnv, env_attrs: Mapping[str, Any]) -> None:
     if env_attrs:
         envs.reset()  # Some envs first make an attribute here.
     for name, value in env_attrs.items():
-        envs.get_attr(name)  # This raises for a mistyped name, which setting would silently create.
+        try:
+            envs.get_attr(name)  # This raises for a mistyped name, which setting would create.
+        except AttributeError as error:
+            raise ValueError(f"cannot set {name}: {error}") from None
         envs.set_attr(name, [value])
 
 

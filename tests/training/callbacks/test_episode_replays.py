@@ -143,6 +143,8 @@ def test_watch_plays_in_a_window_in_real_time(monkeypatch, capsys):
     lengths = [int(line.split()[-2]) for line in capsys.readouterr().out.splitlines()]
     assert len(shown) == sum(lengths) + 2
     assert shown[-1] - shown[0] > 0.9 * (len(shown) - 2) / 50
+    with pytest.raises(SystemExit, match=r"cannot set gravty: .*no attribute 'gravty'"):
+        main(["watch", "run", "--set", "gravty=1"])
 
 
 def test_a_batched_envs_replay_keeps_its_attributes(capsys):
