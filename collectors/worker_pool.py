@@ -32,7 +32,8 @@ class WorkerPool:
     Args:
         builders: Each is called in its worker with a function `tick`, and returns an object that has `close()`.
             A long method calls `tick()` at each step, which starts the timeout again.
-        step_timeout, startup_timeout: As for a collector.
+        step_timeout: The seconds that a method may take, from its start or its last `tick()`.
+        startup_timeout: The seconds that a builder may take, or the loading of a policy.
 
     Attributes:
         busy: The workers that have yet to answer, the earliest first.
@@ -118,14 +119,18 @@ class _ObjectHost:
         self._object = builder(tick)
 
     def call(self, policy_update: PolicyUpdate | None, method: str, args: tuple[Any, ...]) -> Any:
-        self._heartbeat.begin(Phase.STARTUP)  # Unpickling the policy may import anything.
         if policy_update is None:
-            return getattr(self._object, method)(*args)
+            return self._call_method(method, args)
+        self._heartbeat.begin(Phase.STARTUP)  # Unpickling the policy may import anything.
         self._policy_copy.update(policy_update)
         self._object.policy = self._policy_copy.policy
         assert self._policy_copy.settings is not None
         with self._policy_copy.settings.applied():
-            return getattr(self._object, method)(*args)
+            return self._call_method(method, args)
+
+    def _call_method(self, method: str, args: tuple[Any, ...]) -> Any:
+        self._heartbeat.begin(Phase.COMMAND)
+        return getattr(self._object, method)(*args)
 
     def close(self) -> None:
         self._object.close()

@@ -42,7 +42,8 @@ class CollectorPool:
             self._watchers.append(TensorWatcher(captured))
             # These two are pickled together, so in the worker they hold the same tensors.
             builders.append(functools.partial(CollectorWorker, setup, captured))
-        self._pool = WorkerPool(builders)
+        # A worker's first call also resets the env and may compile the policy, so it gets as long as a start-up.
+        self._pool = WorkerPool(builders, step_timeout=600.0)
         self._arrived: deque[WorkerBatch] = deque()
         self._statistics: Statistics | None = None
 
