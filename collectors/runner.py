@@ -97,7 +97,8 @@ class PolicyRunner:
             observations: With a leading dimension for the envs, also if there is only one.
             is_init: Which rows begin an episode, and so have their state zeroed. By default all at the first call,
                 and none after it.
-            action_mask: As `infos["action_mask"]`, for an env that gives its mask there.
+            action_mask: As `infos["action_mask"]`, for an env that gives its mask there. A row that allows nothing
+                gets an arbitrary action: it may be an episode's last, for which a vector env takes one and ignores it.
 
         Raises:
             ValueError: An argument does not fit the specs, or the policy's action does not.

@@ -5,7 +5,7 @@ The rest of the collector treats that array as one more leaf of the observation.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,11 +141,13 @@ def _masked_actions(specs: EnvSpecs, prefix: Key) -> MaskedActions | None:
 
 
 def check_some_action_is_legal(
-    masks: Iterable[MaskedActions], layout: Layout, arrays: Arrays, start_index: int
+    masks: Iterable[MaskedActions], layout: Layout, arrays: Arrays, start_index: int, ended_rows: Sequence[int] = ()
 ) -> None:
-    """Raise `ValueError` if a mask leaves some choice with no option."""
+    """Raise `ValueError` if a mask leaves some choice with no option, other than in `ended_rows`."""
     for masked in masks:
         possible = np.logical_or.reduceat(arrays[masked.key], masked.choice_starts, axis=-1)
+        for ended_row in ended_rows:
+            possible[ended_row] = True
         if possible.all():
             continue
         row, agent_index, *_ = np.argwhere(~possible)[0]

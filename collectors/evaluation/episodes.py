@@ -14,6 +14,7 @@ from ...common.keys import Values
 from ...common.seeds import SeedPurpose, seed_sequence
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
+from ..batches.masks import check_some_action_is_legal, find_masked_actions
 from ..batches.segment import FinishedEpisode
 from ..env_groups.shard import Seeding
 from ..inference.devices import resolve_device
@@ -80,6 +81,7 @@ class _EpisodeLoop:
         self._plan = plan
         self._policy = policy
         self._episode_numbers = list(range(num_envs))  # The episode that each env is playing.
+        self._masks = find_masked_actions(layout)
         self._staging = staging_for(layout, envs.arrays, device)
         self._forward = select_forward(policy, layout, "DETERMINISTIC" if greedy else "RANDOM")
         rng = np.random.default_rng(seed_sequence(plan.seed, SeedPurpose.ACTIONS))
@@ -113,6 +115,7 @@ class _EpisodeLoop:
         return [played[number] for number in sorted(played)]
 
     def _step(self, inference: Inference) -> list[FinishedEpisode]:
+        self._check_masks()
         decision = inference.decide()
         inference.commit(decision)
         self._forward.check(decision.values)
@@ -125,6 +128,13 @@ class _EpisodeLoop:
         if self._keeper is not None:
             self._keeper.end_step(finished, self._episode_numbers)
         return finished
+
+    def _check_masks(self) -> None:
+        if not self._masks:
+            return
+        num_episodes = len(self._plan.episode_seeds)
+        idle_envs = [index for index, number in enumerate(self._episode_numbers) if number >= num_episodes]
+        check_some_action_is_legal(self._masks, self._envs.workers.layout, self._envs.arrays, 0, idle_envs)
 
     def _with_random_groups(self, values: Values) -> Values:
         if not self._random_keys:

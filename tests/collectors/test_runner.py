@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -80,6 +81,19 @@ def test_masks_are_obeyed(source):
         if source == "info":
             with pytest.raises(ValueError, match="action_mask=infos"):
                 runner.act(observations)
+
+
+@pytest.mark.parametrize("has_policy", [False, True])
+def test_a_last_observation_that_allows_nothing_still_gets_an_action(has_policy):
+    specs = specs_of(toy_envs.Masked)
+    runner = PolicyRunner(actor_critic(specs) if has_policy else None, specs)
+    envs = gym.vector.SyncVectorEnv([toy_envs.Masked] * 2)
+    observations, infos = envs.reset(seed=0)
+    allows_something = []
+    for _ in range(6):
+        allows_something.append(infos["action_mask"].any())
+        observations, *_, infos = envs.step(runner.act(observations, action_mask=infos["action_mask"]))
+    assert allows_something == [True, True, True, True, False, True]
 
 
 def test_what_does_not_fit_is_named():

@@ -103,3 +103,14 @@ def test_the_summary_against_numbers_worked_on_paper():
 def test_a_wrapper_whose_statistics_start_blank_is_reported(name):
     with pytest.warns(UserWarning, match=f"{name} starts from blank"):
         evaluate(EnvRecipe("CartPole-v1", wrappers=[{"id": f"gymnasium.wrappers.{name}"}]), None, episodes=1)
+
+
+@pytest.mark.parametrize("source", ["info", "observation"])
+def test_a_mask_may_allow_nothing_only_after_the_last_step(source):
+    class Cornered(toy_envs.Masked):
+        def show(self, over=False):
+            return super().show(over=self.t == 2)
+
+    assert evaluate(partial(toy_envs.Masked, source), None, episodes=3, num_envs=2).lengths.tolist() == [4, 4, 4]
+    with pytest.raises(ValueError, match="env 0: action_mask allows no action"):
+        evaluate(partial(Cornered, source), None, episodes=3)
