@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,16 @@ from typing import Any
 from ...common.serializable import from_serializable, to_serializable
 from .base import Callback, Progress
 
+_INTERNAL_HOOKS = ("before_batch", "before_checkpoint", "after_training")
+
 
 class UserCallbacks(Callback):
     """Passes the documented hooks on to each object that has them, in order, and saves those that have state."""
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
         self._callbacks = list(callbacks)
+        for callback in self._callbacks:
+            _warn_of_internal_hooks(callback)
 
     def before_training(self, progress: Progress) -> None:
         for callback in self._having("before_training"):
@@ -47,3 +52,14 @@ class UserCallbacks(Callback):
             if hasattr(callback, "state_dict"):
                 stateful[f"{position} {type(callback).__name__}"] = callback
         return stateful
+
+
+def _warn_of_internal_hooks(callback: Any) -> None:
+    for hook in _INTERNAL_HOOKS:
+        is_inherited = getattr(type(callback), hook, None) is getattr(Callback, hook)
+        if hasattr(callback, hook) and not is_inherited:
+            warnings.warn(
+                f"train() never calls {type(callback).__name__}.{hook}. "
+                "A callback's hooks are before_training, after_update and after_checkpoint.",
+                stacklevel=1,
+            )
