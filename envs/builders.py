@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -21,6 +22,8 @@ def procgen(num_envs: int, seed: int, game: str = "CoinrunEasy-v0", level: int |
         options["start_level"] = int(level)
         options["num_levels"] = 1
     options.update(kwargs)
+    if options.get("start_level") and not options.get("num_levels"):
+        warnings.warn("start_level has no effect without num_levels: all levels are played. Give both.", stacklevel=2)
     return envpool.make_gymnasium(game, num_envs=num_envs, seed=seed, **options)
 
 

@@ -5,6 +5,7 @@ import sys
 from ctypes.util import find_library
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -117,6 +118,15 @@ def test_a_procgen_level_can_be_played_again_from_its_episode():
         env = procgen(1, 0, "StarpilotEasy-v0", level=episode.info["level_seed"])
         frames = [env.reset()[0], *(env.step(action.numpy()[None])[0] for action in played["action"][:-1])]
         assert np.array_equal(np.concatenate(frames), played["observation"])
+
+
+def test_procgen_warns_of_a_start_level_that_envpool_would_ignore(monkeypatch):
+    monkeypatch.setitem(sys.modules, "envpool", SimpleNamespace(make_gymnasium=lambda game, **options: options))
+    with pytest.warns(UserWarning, match="start_level has no effect without num_levels") as caught:
+        procgen(1, 0, start_level=1000)
+        procgen(1, 0, start_level=1000, num_levels=10)
+        procgen(1, 0, level=1000)
+    assert len(caught) == 1
 
 
 @needs("gym_super_mario_bros")
