@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ...specs.leaves import Array, Leaf
+from .flags import all_true
 from .layout import Arrays, Layout
 from .nesting import join_leaves, pick_leaf
 from .observations import as_numbers
@@ -37,7 +38,7 @@ class ActionChecker:
             raise self._shape_error(values)
         if kind == "box":
             finite = np.isfinite(values)
-            if np.count_nonzero(finite) != finite.size:
+            if not all_true(finite):
                 self._refuse(values, ~finite, "an action should be finite, never NaN")
         elif kind == "index":
             self._check_indices(values)
@@ -60,9 +61,9 @@ class ActionChecker:
             self._refuse(values, np.isnan(values), "an index should be an integer, never NaN")
             raise ValueError(f"{self._whose} {leaf.name} has dtype {values.dtype}, but an index should be an integer")
         # Read as unsigned, a negative index is too large as well.
-        outside = values.astype(np.uint64) > leaf.unsigned_high
-        if np.count_nonzero(outside):
-            self._refuse(values, outside, f"the action spec has indices from 0 to {leaf.high}")
+        inside = values.astype(np.uint64) <= leaf.unsigned_high
+        if not all_true(inside):
+            self._refuse(values, ~inside, f"the action spec has indices from 0 to {leaf.high}")
 
     def _check_bits(self, values: Array) -> None:
         self._refuse(values, (values != 0) & (values != 1), "the action spec holds only 0 and 1")

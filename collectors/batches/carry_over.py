@@ -70,10 +70,9 @@ class CarryOver:
         values = dict(new.values)
         is_real = ~values.pop(NEEDS_RESET)
         real_so_far = self._counts[:, None] + is_real.cumsum(1)
-        episode_ends = list(self._carried.episode_ends)
-        for step, episode, _ in new.episode_ends:
-            row = episode.env_index - self._start_index
-            episode_ends.append(EpisodeEnd(real_so_far.item(row, step) - 1, episode))
+        for end in new.episode_ends:
+            end.step = real_so_far.item(end.episode.env_index - self._start_index, end.step) - 1
+        episode_ends = self._carried.episode_ends + new.episode_ends
 
         longest = int(self._counts.max())
         if longest:
@@ -90,10 +89,11 @@ class CarryOver:
         batch_ends = []
         carried_ends = []
         for end in episode_ends:
-            row = end.episode.env_index - self._start_index
             if end.step < num_steps:
                 batch_ends.append(end)
-            elif row not in dropped_rows:
+                continue
+            row = end.episode.env_index - self._start_index
+            if row not in dropped_rows:
                 carried_ends.append(EpisodeEnd(end.step - num_steps, end.episode))
             else:
                 # It ended among the dropped steps, but counts all the same. Only the first such can have rows here.

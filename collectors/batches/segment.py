@@ -50,8 +50,12 @@ class FinishedEpisode(NamedTuple):
     seed: int | None
 
 
-class EpisodeEnd(NamedTuple):
-    """A finished episode, and the step of a batch at which it ended. `complete_segment` sets `traj_id`."""
+@dataclass(slots=True)
+class EpisodeEnd:
+    """A finished episode, and the step of a batch at which it ended. `complete_segment` sets `traj_id`.
+
+    It belongs to one segment at a time, and is changed in place, since a batch may hold thousands.
+    """
 
     step: int
     episode: FinishedEpisode
@@ -75,8 +79,9 @@ class Segment(NamedTuple):
         ends = sorted(self.episode_ends, key=lambda end: (end.step == NO_STEP, end.step, end.episode.env_index))
         leaves = leaves_of(specs)
         episodes = []
-        for _, (env_index, return_, length, info, seed), traj_id in ends:
-            episode = Episode(return_, length, env_index, traj_id, info, seed)
+        for end in ends:
+            env_index, return_, length, info, seed = end.episode
+            episode = Episode(return_, length, env_index, end.traj_id, info, seed)
             if leaves.groups:
                 episode.group_returns = {group: float(total) for group, total in leaves.group_returns(return_).items()}
             episodes.append(episode)
@@ -84,10 +89,11 @@ class Segment(NamedTuple):
 
     def episode_tuples(self) -> list[tuple[int, tuple[Any, ...]]]:
         """The episodes as they are stored and sent: each one's step, and then its fields in `Episode`'s order."""
-        return [
-            (step, (episode.return_, episode.length, episode.env_index, traj_id, episode.info, episode.seed))
-            for step, episode, traj_id in self.episode_ends
-        ]
+        tuples: list[tuple[int, tuple[Any, ...]]] = []
+        for end in self.episode_ends:
+            env_index, return_, length, info, seed = end.episode
+            tuples.append((end.step, (return_, length, env_index, end.traj_id, info, seed)))
+        return tuples
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain tuples pickle several times more quickly than named ones, and a batch may hold thousands of episodes.
@@ -129,11 +135,10 @@ def complete_segment(
     for key in (*ROOT_FLAGS, NEXT_IS_INIT):
         values[key] = np.zeros(is_init.shape, bool)
 
-    ends = []
-    for step, episode, _ in segment.episode_ends:
-        traj_id = -1 if step == NO_STEP else traj_ids.item(episode.env_index - start_index, step)
-        ends.append(EpisodeEnd(step, episode, traj_id))
-    return Segment(values, ends), counts[:, -1].copy()
+    for end in segment.episode_ends:
+        if end.step != NO_STEP:
+            end.traj_id = traj_ids.item(end.episode.env_index - start_index, end.step)
+    return Segment(values, segment.episode_ends), counts[:, -1].copy()
 
 
 def truncate_at(values: Values, rows: Any, step: int, groups: Iterable[str] = ()) -> None:

@@ -164,4 +164,4 @@ class WorkerRollouts(Rollouts):
 def _later_by(num_steps: int, ends: list[EpisodeEnd]) -> list[EpisodeEnd]:
     if num_steps == 0:
         return ends
-    return [end if end.step == NO_STEP else end._replace(step=end.step + num_steps) for end in ends]
+    return [end if end.step == NO_STEP else EpisodeEnd(end.step + num_steps, end.episode, end.traj_id) for end in ends]

@@ -20,19 +20,20 @@ from ..adapters.gymnasium_vector import final_step_of
 from ..adapters.interfaces import Info, VectorAdapter, VectorReset
 from ..adapters.selection import adapt_torchrl_envs, build_vector_env
 from ..batches.copying import snapshot
+from ..batches.flags import true_rows
 from ..batches.layout import Arrays, Layout
 from ..batches.nesting import join_leaves, pick_leaf
 from ..batches.observations import as_numbers, to_batch_form
-from ..env_groups.protocol import DISABLED, NEXT_STEP, SAME_STEP
 from ..processes.heartbeat import Heartbeat
 from .attributes import set_attrs
 from .group import AttrsByEnv, close_all
+from .infos import InfoPicker
 from .phases import Phase
-from .protocol import AUTORESET_MODES, BatchSizeError, EnvMetadata
+from .protocol import AUTORESET_MODES, DISABLED, NEXT_STEP, SAME_STEP, BatchSizeError, EnvMetadata
 from .report import Reporter
 from .saved_envs import SavedEnv
 from .shard import EnvShard
-from .step_writer import StepWriter, true_rows
+from .step_writer import StepWriter
 
 CANNOT_RESTORE = "a batched env cannot replay one episode"
 
@@ -49,6 +50,7 @@ class BatchedEnvGroup:
         self._reporter = reporter
         self._first_env = first_env
         self._all_rows = {row: row for row in range(len(shard))}
+        self._batch_shape = (len(shard),)
         self._built_adapter: VectorAdapter | None = None
         self._resets_are_ours = False  # This group resets a finished member at once, so the env never does that itself.
         self._attrs: AttrsByEnv = ()
@@ -190,15 +192,18 @@ class BatchedEnvGroup:
             final_infos = {row: self._write_final_step(writer, row, infos) for row in finished_rows}
         else:
             final_infos = {row: snapshot(unbatch(infos, row)) if infos else {} for row in finished_rows}
-        self._pick_infos(infos, final_infos)
-        self._report_step_infos(observations, infos, final_infos if we_reset_now else {})
+        if self._reporter.picker is not None:
+            self._pick_infos(self._reporter.picker, infos, final_infos)
+        if self._reporter.wants_infos:
+            self._report_step_infos(observations, infos, final_infos if we_reset_now else {})
 
         writer.end_step()
         # These members have spent the step on the env's own reset.
         for row in writer.rows_needing_reset():
             writer.begin_episode(row)
         for row, final_info in final_infos.items():
-            self._reporter.add_finished(writer.end_episode(row, terminated[row], truncated[row], final_info, None))
+            episode = writer.end_episode(row, terminated.item(row), truncated.item(row), final_info, None)
+            self._reporter.add_finished(episode)
 
         if not finished_rows:
             return
@@ -228,9 +233,9 @@ class BatchedEnvGroup:
         return observations, np.asarray(terminated, bool), np.asarray(truncated, bool), infos
 
     def _write_next(self, writer: StepWriter, observations: Any, infos: Info, finished_rows: Collection[int]) -> None:
-        for leaf in writer.leaves:
-            values = to_batch_form(leaf, pick_leaf(observations, leaf), (len(self._shard),))
-            writer.arrays["next", *leaf.key][...] = values
+        for leaf, target in writer.next_arrays:
+            values = to_batch_form(leaf, pick_leaf(observations, leaf), self._batch_shape)
+            target[...] = values
         if writer.masks.has_mask:
             for row in self._all_rows:
                 self._heartbeat.item = row
@@ -247,17 +252,12 @@ class BatchedEnvGroup:
         writer.masks.write_next(row, observation, final_info, final=True)
         return dict(snapshot(final_info))
 
-    def _pick_infos(self, infos: Info, final_infos: Mapping[int, Info]) -> None:
-        picker = self._reporter.picker
-        if picker is None:
-            return
+    def _pick_infos(self, picker: InfoPicker, infos: Info, final_infos: Mapping[int, Info]) -> None:
         for row in self._all_rows:
             picker.add(row, final_infos[row] if row in final_infos else unbatch(infos, row))
 
     def _report_step_infos(self, observations: Any, infos: Info, infos_before_reset: Mapping[int, Info]) -> None:
         """A member that is about to be reset gets the entries that a same-step vector env would give it."""
-        if not self._reporter.wants_infos:
-            return
         self._report_infos(infos, {row: row for row in self._all_rows if row not in infos_before_reset})
         for row, final_info in infos_before_reset.items():
             self._reporter.add_info(row, {"final_obs": unbatch(observations, row), "final_info": final_info})

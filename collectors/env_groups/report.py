@@ -111,7 +111,7 @@ class Reporter:
         has_episodes = self._started or self._finished or self._restored
         if not (has_episodes or self._commands or self._infos or texts or picked_infos):
             return None
-        infos = pack_infos(self._infos)
+        infos = pack_infos(self._infos) if self._infos else {}
         report = EnvReport(self._restored, self._commands, self._started, self._finished, texts, picked_infos, infos)
         self._restored = []
         self._commands = []

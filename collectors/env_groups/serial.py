@@ -18,12 +18,11 @@ from ..batches.actions import split_actions
 from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
 from ..batches.masks import MASK_NAME
-from ..env_groups.protocol import NEXT_STEP, SAME_STEP
 from ..processes.heartbeat import Heartbeat
 from .attributes import set_attrs
 from .group import AttrsByEnv, close_all
 from .phases import Phase
-from .protocol import EnvMetadata
+from .protocol import NEXT_STEP, SAME_STEP, EnvMetadata
 from .report import EpisodeStart, Reporter
 from .restoring import play_saved_episode
 from .saved_envs import SavedEnv
@@ -115,10 +114,10 @@ class SerialEnvGroup:
         self._used = True
         # An env whose episode has ended does not step. In next-step mode it is reset instead.
         waiting_rows = [] if mode is SAME_STEP else writer.rows_needing_reset()
-        rows: Sequence[int] = range(len(self._envs))
-        if waiting_rows:
-            rows = sorted(set(rows).difference(waiting_rows))
-            writer.rewards[waiting_rows] = 0
+        rows = list(range(len(self._envs)))
+        for row in reversed(waiting_rows):
+            del rows[row]
+            writer.rewards[row] = 0
 
         final_steps = self._step_envs(rows, split_actions(writer.layout, actions), writer, mode)
         writer.end_step()
@@ -130,10 +129,13 @@ class SerialEnvGroup:
         if mode is SAME_STEP:
             self.reset(dict.fromkeys(finished_rows))
             return
-        for row in waiting_rows + finished_rows:
+        for row in finished_rows:
             writer.await_reset(row)
         if mode is NEXT_STEP:
             self.reset(dict.fromkeys(waiting_rows))
+        else:
+            for row in waiting_rows:
+                writer.await_reset(row)
 
     def _step_envs(
         self, rows: Sequence[int], actions: Sequence[Any], writer: StepWriter, mode: AutoresetMode

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from ...common.captured_tensors import TensorChanges
 from ...common.global_rng import get_global_rng_state, set_global_rng_state
-from ...common.keys import Key
 from ...specs import EnvSpecs
 from ...specs.errors import BadDataError, EnvError, env_error
 from ...specs.source import import_code
@@ -57,7 +56,7 @@ class StepHost:
         self._group: EnvGroup = SerialEnvGroup(shard, self._heartbeat, self._reporter)  # `start` chooses again.
         self._arrays: Arrays = {}
         self._actions: Arrays = {}
-        self._reported_text_keys: list[Key] = []
+        self._reported_texts: Arrays = {}
 
     def start(self, seeding: Seeding, reset: bool) -> list[EnvMetadata]:
         # The code is imported first, since torch's generator can be seeded only once torch is there.
@@ -105,7 +104,7 @@ class StepHost:
         """Take the step's arrays. A worker in the caller's own process is given the arrays themselves."""
         if isinstance(arrays, SharedArrays):
             arrays = self._map_own_rows(layout, arrays)
-            self._reported_text_keys = list(text_fields(layout.row))
+            self._reported_texts = {key: arrays[key] for key in text_fields(layout.row)}
         self._arrays = arrays
         self._actions = {leaf.key: arrays[leaf.key] for leaf in layout.action}
         with self._blaming_the_env():
@@ -135,8 +134,7 @@ class StepHost:
         return self._report(None if picker is None else picker.end_step())
 
     def _report(self, picked_infos: Arrays | None = None) -> EnvReport | None:
-        texts = {key: self._arrays[key] for key in self._reported_text_keys}
-        return self._reporter.take_report(texts, picked_infos or {})
+        return self._reporter.take_report(self._reported_texts, picked_infos or {})
 
     def reset(self, seeds: Mapping[int, int | None], options: Any, seeding: Seeding | None) -> EnvReport | None:
         """Reset the envs whose indices are the keys of `seeds`. A seeding is only for the global generators."""

@@ -10,6 +10,7 @@ import numpy as np
 from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError
 from ...specs.leaves import MASK, Array, Leaf
+from ..batches.flags import all_true, true_rows
 from ..batches.layout import IS_INIT, NEEDS_RESET, RETURNS, REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
 from ..batches.masks import MaskWriter
 from ..batches.observations import as_numbers, not_finite_error, observation_writer
@@ -32,6 +33,7 @@ class StepWriter:
 
     Attributes:
         write_current, write_next: Check one env's observation, and write it to its row, at the root or under `next`.
+        next_arrays: Each leaf with its array under `next`, for a group that writes all rows at once.
         rewards: `[envs, components]`, for the group to fill at each step.
         reward_scalars: The same as a memoryview, if there is one component. That is the quickest to write a number to.
     """
@@ -47,7 +49,8 @@ class StepWriter:
 
         self.masks = MaskWriter(layout, arrays)
         self.write_current = observation_writer(leaves, [arrays[leaf.key] for leaf in leaves])
-        self.write_next = observation_writer(leaves, [arrays["next", *leaf.key] for leaf in leaves])
+        self.next_arrays = [(leaf, arrays["next", *leaf.key]) for leaf in leaves]
+        self.write_next = observation_writer(leaves, [array for _, array in self.next_arrays])
         observed_keys = [leaf.key for leaf in leaves]
         if self.masks.has_mask:
             observed_keys.append(MASK)
@@ -147,7 +150,7 @@ class StepWriter:
         for leaf, array in arrays:
             # A float64 value must also fit the batch's float32.
             finite = np.isfinite(array) if array.dtype == leaf.dtype else np.abs(array) <= _LARGEST_FLOAT32
-            if np.count_nonzero(finite) == finite.size:
+            if all_true(finite):
                 continue
             row, *position = np.argwhere(~finite)[0]
             self._heartbeat.item = int(row)
@@ -159,18 +162,11 @@ class StepWriter:
 
     def _check_rewards(self) -> None:
         finite = np.abs(self.rewards) <= _LARGEST_FLOAT32
-        if np.count_nonzero(finite) != finite.size:
+        if not all_true(finite):
             self._heartbeat.item = int(np.argwhere(~finite)[0, 0])
             raise BadDataError(
                 f"reward is {self.rewards[~finite][0]}, but it should be a finite number that fits float32"
             )
-
-
-def true_rows(flags: Array) -> list[int]:
-    """As `np.flatnonzero`, in a third of the time."""
-    (rows,) = flags.nonzero()
-    listed: list[int] = rows.tolist()
-    return listed
 
 
 def _split_rewards(layout: Layout, arrays: Arrays) -> tuple[list[tuple[Array, Array]], list[int]]:

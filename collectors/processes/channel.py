@@ -10,6 +10,7 @@ import pickle
 import select
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -27,8 +28,9 @@ _FIRST_READ_BYTES = 16384
 class Channel:
     """One end of the socket. Its methods raise `EOFError` or `OSError` once the other end has gone."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> None:
         self._socket = connection
+        self._dumps = dumps
         self.descriptor = connection.fileno()
         self._poll = select.poll()
         self._poll.register(self.descriptor, select.POLLIN)
@@ -37,7 +39,7 @@ class Channel:
         if message is None:
             os.write(self.descriptor, _NONE)
             return
-        pickled = cloudpickle.dumps(message)
+        pickled = self._dumps(message)
         self._socket.sendall(_PICKLE + len(pickled).to_bytes(_LENGTH_BYTES) + pickled)
 
     def receive(self) -> Any:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import math
 import os
 import pickle
-import select
 import signal
 import sys
 import time
@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from ...common.machine import can_fork, usable_cores
 from ...common.pickling import dumps
 from .backend import HostBuilder, Request
-from .channel import SPIN_SECONDS
 from .fork_server import ForkServer, worker_environ
 from .heartbeat import Heartbeat, Timeouts
 from .serve import Launch, Surroundings
@@ -25,7 +24,7 @@ from .worker_process import WorkerProcess
 
 _CANCEL_SECONDS = 1.0  # For a worker to give up what it was doing.
 _REPLACE_SECONDS = 0.5  # For a worker that is being replaced to close its host.
-_STALL_CHECK_MILLISECONDS = 100
+_STALL_CHECK_SECONDS = 0.1  # In this time, each worker that is waited for is looked at once.
 _SIGTERM_CHECK_SECONDS = 0.01
 
 
@@ -59,7 +58,7 @@ class ProcessBackend:
         # A process that has a core to itself polls for a while before it blocks. With a worker for each core, the last
         # worker takes turns with the caller, so neither of those two polls.
         cores = usable_cores()
-        self._spin_seconds = SPIN_SECONDS if num_workers < cores else 0.0
+        self._spins = num_workers < cores
         self._num_spinning_workers = cores - 1 if num_workers <= cores else 0
 
     def start(self, worker_index: int, builder: HostBuilder) -> None:
@@ -92,25 +91,22 @@ class ProcessBackend:
 
     def results(self, worker_indices: Collection[int], seconds: float = math.inf) -> Iterator[tuple[int, Any]]:
         """As `Backend.results`, but it gives up on the remaining workers after `seconds`."""
-        waiting = {index: self._workers[index] for index in worker_indices}
-        poll = select.poll()
-        for worker in waiting.values():
-            for descriptor in worker.descriptors:
-                poll.register(descriptor, select.POLLIN)
-
         now = time.monotonic()
         self._share_sigterm_handling(now)
-        spin_until = now + self._spin_seconds
         give_up_at = now + seconds
-        while waiting and now < give_up_at:
-            ready = dict(poll.poll(0 if now < spin_until else _STALL_CHECK_MILLISECONDS))
-            now = time.monotonic()
-            if not ready and now < spin_until:
+        # The last worker shares the caller's core. By waiting for it first, the caller wakes once and not for each.
+        waiting = collections.deque(worker_indices)
+        while waiting and time.monotonic() < give_up_at:
+            worker_index = waiting.pop()
+            worker = self._workers[worker_index]
+            if worker.wait(_STALL_CHECK_SECONDS / (len(waiting) + 1), self._spins):
+                yield worker_index, worker.receive()
                 continue
-            for worker_index, reply in _outcomes(waiting, ready, now):
-                for descriptor in waiting.pop(worker_index).descriptors:
-                    poll.unregister(descriptor)
-                yield worker_index, reply
+            stall = worker.check_for_stall()
+            if stall is None:
+                waiting.appendleft(worker_index)
+            else:
+                yield worker_index, stall
 
     def _share_sigterm_handling(self, now: float) -> None:
         """Tell the workers whether the caller handles SIGTERM. It is too slow to find that out at every step."""
@@ -150,14 +146,3 @@ class ProcessBackend:
         finally:
             self._server.release()
             self.arena.close()
-
-
-def _outcomes(workers: dict[int, WorkerProcess], ready: dict[int, int], now: float) -> Iterator[tuple[int, Any]]:
-    """Yield the replies of the workers whose descriptors are ready. If none is, look for workers that have stalled."""
-    for worker_index, worker in list(workers.items()):
-        if not ready:
-            stall = worker.check_for_stall(now)
-            if stall is not None:
-                yield worker_index, stall
-        elif not ready.keys().isdisjoint(worker.descriptors):
-            yield worker_index, worker.receive(ready)

@@ -12,6 +12,8 @@ import socket
 import sys
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from ...common.internals import run_exit_handlers
 from .backend import CLOSE, STEP, Request, WorkerContext, portable_failure
 from .channel import Channel
@@ -59,7 +61,7 @@ def serve(connection: socket.socket, arena_descriptor: int, launch_region: Regio
     _leave_signals_to_the_caller(heartbeat)
     yield_on_waking()
 
-    _answer_requests(Channel(connection), launch, WorkerContext(heartbeat, arena_descriptor))
+    _answer_requests(Channel(connection, _pickle_reply), launch, WorkerContext(heartbeat, arena_descriptor))
 
     # The process ends without the interpreter's own clean-up. This flushes files that the user's code left open.
     gc.collect()
@@ -86,6 +88,15 @@ def _answer_requests(channel: Channel, launch: Launch, context: WorkerContext) -
                 channel.spin()
     if host is not None:
         host.close()
+
+
+def _pickle_reply(reply: Any) -> bytes:
+    """Cloudpickle takes twice as long over a step's report, and is needed only for what cannot be imported."""
+    try:
+        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        pickled: bytes = cloudpickle.dumps(reply)
+        return pickled
 
 
 def _send_reply(channel: Channel, reply: Any) -> None:

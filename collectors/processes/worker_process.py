@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
 import time
 from typing import Any
@@ -21,8 +22,6 @@ class WorkerProcess:
     """Sends requests to a worker, and notices when it has answered, died or stalled.
 
     Attributes:
-        descriptors: One of these can be read once it has answered or died. The lifeline is among them, since a
-            process that the worker has started may hold the channel open after the worker's death.
         busy: It has a request that it has not answered.
         in_mid_message: The caller was interrupted in sending or receiving, so the channel is of no more use.
     """
@@ -34,7 +33,12 @@ class WorkerProcess:
         self._lifeline = sockets.lifeline
         self._heartbeat = heartbeat
         self._timeouts = timeouts
-        self.descriptors = (self._channel.descriptor, self._lifeline.fileno())
+        # The lifeline is watched too, since a process that the worker has started may hold the channel open after the
+        # worker's death.
+        self._poll = select.poll()
+        self._poll.register(self._channel.descriptor, select.POLLIN)
+        self._poll.register(self._lifeline, select.POLLIN)
+        self._has_message = False
         self.busy = False
         self.in_mid_message = False
         self._last_heartbeat: bytes | None = None
@@ -52,9 +56,17 @@ class WorkerProcess:
         self.in_mid_message = False
         self._last_heartbeat = None
 
-    def receive(self, ready_descriptors: dict[int, int]) -> Any:
-        """Return its reply, or `Lost` if it has died."""
-        if self._channel.descriptor not in ready_descriptors:
+    def wait(self, seconds: float, spin: bool) -> bool:
+        """Return whether it has answered or died in that time. With `spin`, poll for a moment before blocking."""
+        if spin:
+            self._channel.spin()
+        ready = dict(self._poll.poll(1000 * seconds))
+        self._has_message = self._channel.descriptor in ready
+        return bool(ready)
+
+    def receive(self) -> Any:
+        """Once `wait` has returned True, return its reply, or `Lost` if it has died."""
+        if not self._has_message:
             return self._death()
         self.in_mid_message = True
         try:
@@ -70,8 +82,9 @@ class WorkerProcess:
         cause = "its process was lost" if exit_code is None else describe_exit(exit_code)
         return Lost(cause, self._heartbeat.place, died=True)
 
-    def check_for_stall(self, now: float) -> Lost | None:
+    def check_for_stall(self) -> Lost | None:
         """The clock runs only while the caller waits, and starts again whenever the heartbeat has changed."""
+        now = time.monotonic()
         heartbeat = bytes(self._heartbeat)
         if heartbeat != self._last_heartbeat:
             self._last_heartbeat = heartbeat
