@@ -70,7 +70,7 @@ class Channel:
         """Poll until a message has arrived, or for `SPIN_SECONDS`."""
         deadline = time.perf_counter() + SPIN_SECONDS
         while not self._poll.poll(0) and time.perf_counter() < deadline:
-            pass
+            os.sched_yield()  # The process that we wait for may need this very core.
 
     def close(self) -> None:
         self._socket.close()
