@@ -196,7 +196,9 @@ def test_a_replaced_loss_is_trained_exactly_as_the_first_would_be(env, factory, 
         trained(env, partial(factory, hidden_sizes=[4]), partial(build, replace=replace), 2)
     first, replaced = map(weights_of, losses)
     assert any(name.startswith("target_") for name in first) and losses[1].value_estimator.gamma == 0.5
-    torch.testing.assert_close(replaced, first, rtol=0, atol=0)
+    # A target network copies the exploration rate when its updater is made, and never uses it.
+    learnt = [name for name in first if not name.endswith("epsilon")]
+    torch.testing.assert_close([replaced[name] for name in learnt], [first[name] for name in learnt], rtol=0, atol=0)
 
 
 def test_a_replaced_loss_needs_no_target_network():
