@@ -88,6 +88,11 @@ def from_serializable(value: Any) -> Any:
     return {key: from_serializable(item) for key, item in value.items()}
 
 
+def is_marked(value: Mapping[Any, Any]) -> bool:
+    """Whether this dict stands for an array or a path, as `to_serializable` stores those."""
+    return ARRAY in value or _PATH in value
+
+
 def _decode_array(encoded: Mapping[str, Any]) -> Any:
     """Return an array, or a NumPy scalar if that is what was stored."""
     elements = encoded[ARRAY]

@@ -16,6 +16,7 @@ from ..common.runs import check_unused
 from ..common.seeds import SeedPurpose, derive_seed
 from ..common.serializable import from_serializable, to_serializable
 from .algorithms.adapter import AnyAlgorithm, adapt
+from .algorithms.stored_state import from_stored_state, to_stored_state
 from .callbacks.base import Progress, has_passed_multiple
 from .callbacks.episode_replays import EpisodeReplayCallback, EpisodeReplayOptions
 from .callbacks.evaluation import EvaluationCallback
@@ -97,6 +98,7 @@ def train(
         log = RunLog(run, Trackers(trackers, collector.specs.groups), Loggers(loggers), episode_keys)
         collector.wait_for_envs()
         adapted = adapt(learner)
+        adapted.attach_collector(collector)
         all_callbacks = Callbacks(
             tuning=TuningCallback(adapted, run, log),
             user=UserCallbacks(callbacks),
@@ -170,7 +172,7 @@ class Trainer:
     def _start(self, inputs: RunInputs) -> None:
         """Resume from the folder's latest checkpoint, if it has one. No file changes until all has been checked."""
         if isinstance(inputs.start.inherited_state, Mapping):
-            self._algorithm.inherit(inputs.start.inherited_state)
+            self._algorithm.inherit(from_stored_state(inputs.start.inherited_state))
         resume_point = self._run.checkpoints.find_resume_point()
         checkpoint = resume_point.checkpoint
         if checkpoint is not None:
@@ -261,7 +263,7 @@ class Trainer:
             "policy": policy_weights,
             "collector": collector_state,
             "env_attrs": _storable_attrs(self._collector.env_attrs[0]),
-            "algorithm": self._algorithm.state_dict(),
+            "algorithm": to_stored_state(self._algorithm.state_dict()),
             **self._log.state_dict(),
             "best": self._callbacks.evaluation.state_dict(),
             "tuning": self._callbacks.tuning.state_dict(),
@@ -276,7 +278,7 @@ class Trainer:
         """Load all but the log's state and the random generators, which `_start` sees to."""
         self._progress.frames = checkpoint["frames"]
         self._collector.load_state_dict({**checkpoint["collector"], "policy": checkpoint["policy"]})
-        self._algorithm.load_state_dict(checkpoint["algorithm"])
+        self._algorithm.load_state_dict(from_stored_state(checkpoint["algorithm"]))
         self._callbacks.evaluation.load_state_dict(checkpoint["best"])
         self._callbacks.tuning.load_state_dict(checkpoint["tuning"])
         self._callbacks.user.load_state_dict(checkpoint["callbacks"])

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDictBase
 
 from .base import Algorithm
+from .stored_state import to_stored_state
+
+if TYPE_CHECKING:
+    from ...collectors import MultiSyncCollector
 
 
 class AlgorithmAdapter:
@@ -17,11 +22,23 @@ class AlgorithmAdapter:
     """
 
     def __init__(self, wrapped: Any) -> None:
+        name = type(wrapped).__name__
+        for method in ("update", "state_dict"):
+            if not hasattr(wrapped, method):
+                raise TypeError(f"{name} has no {method} method. Give it one, or subclass rollspec.training.Algorithm.")
+        if not hasattr(wrapped, "load_state_dict"):
+            warnings.warn(f"{name} has no load_state_dict method, so this run cannot be resumed", stacklevel=1)
         self._wrapped = wrapped
 
     @property
     def settings(self) -> Mapping[str, float]:
-        return getattr(self._wrapped, "settings", {})
+        """Those that can be tuned."""
+        settings = getattr(self._wrapped, "settings", None)
+        can_tune = isinstance(settings, Mapping) and hasattr(self._wrapped, "tune")
+        return self._wrapped.settings if can_tune else {}
+
+    def attach_collector(self, collector: MultiSyncCollector) -> None:
+        """Such an object is shown only batches."""
 
     def update(self, batch: TensorDictBase, fraction_done: float) -> dict[str, float]:
         metrics: dict[str, float] = self._wrapped.update(batch, fraction_done)
@@ -31,7 +48,8 @@ class AlgorithmAdapter:
         self._wrapped.tune(name, value)
 
     def inherit(self, state: Mapping[str, Any]) -> None:
-        """Such an object takes nothing from another run's algorithm."""
+        if hasattr(self._wrapped, "inherit"):
+            warnings.warn(f"{type(self._wrapped).__name__}.inherit is not called, as it is no Algorithm", stacklevel=1)
 
     def state_dict(self) -> Any:
         return self._wrapped.state_dict()
@@ -44,6 +62,11 @@ AnyAlgorithm = Algorithm | AlgorithmAdapter
 
 
 def adapt(algorithm: Any) -> AnyAlgorithm:
-    if isinstance(algorithm, Algorithm):
-        return algorithm
-    return AlgorithmAdapter(algorithm)
+    """Raises `TypeError` if the algorithm lacks a method, or has state that its first checkpoint could not hold."""
+    adapted = algorithm if isinstance(algorithm, Algorithm) else AlgorithmAdapter(algorithm)
+    try:
+        state = adapted.state_dict()
+    except Exception:
+        return adapted  # Some have their state only after the first update. Each checkpoint checks it too.
+    to_stored_state(state)
+    return adapted

@@ -1,25 +1,31 @@
-"""`Algorithm`, the base class of PPO, DQN and SAC. The trainer calls its `update` once for each batch."""
+"""`Algorithm`, the base class of rollspec's algorithms and of the user's. The trainer calls `update` for each batch."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from ...common.keys import Values
+from ...common.keys import Values, as_key
 from ...common.weights import load_weights, weights_of
 from ..compiled.loss_step import LossStep
+from .losses import build_lazy_parts
 from .minibatches import any_tensor
+from .optimizer_settings import apply_settings
 from .settings import apply_schedules, check_schedules, check_setting
+
+if TYPE_CHECKING:
+    from ...collectors import MultiSyncCollector
 
 # From this many parameters on, the arithmetic outweighs the Python that tracing saves.
 _MAX_TRACED_PARAMETERS = 1_000_000
@@ -28,7 +34,8 @@ _MAX_TRACED_PARAMETERS = 1_000_000
 class Algorithm(ABC):
     """Owns the optimiser, the `LossStep`, schedules, live tuning, metrics and saved state.
 
-    A subclass builds its loss, and overrides `learn` to call `optimize` on minibatches.
+    A subclass is called with the policy and the specs. It builds its loss, and overrides `learn` to call `optimize` on
+    minibatches. If it has state of its own, it extends `state_dict` and `load_state_dict`.
 
     Args:
         loss: Its parameters are the ones that AdamW trains.
@@ -55,6 +62,8 @@ class Algorithm(ABC):
         adam_epsilon: float = 1e-8,
         make_step: Callable[..., LossStep] = LossStep,
     ) -> None:
+        if "lr" not in settings:
+            raise ValueError(f"an algorithm's settings need an lr, and these have only {list(settings)}")
         self.settings = {name: check_setting(name, value) for name, value in settings.items()}
         self._schedules = dict(schedules) if schedules else {}
         check_schedules(self._schedules, self.settings)
@@ -67,7 +76,10 @@ class Algorithm(ABC):
         if compile == "auto":
             compile = _is_worth_tracing(parameters)
         self._default_optimizer = torch.optim.AdamW(parameters, eps=adam_epsilon, fused=True)
+        apply_settings(self._default_optimizer, self.settings, warn=False)
         self.step = make_step(loss, self._default_optimizer, max_grad_norm, compile=compile)
+        self._prepared_loss = loss
+        self._was_just_loaded = False
         self._loss_outputs: list[Values] = []  # One entry for each call of `optimize` in the current update.
 
     @property
@@ -77,21 +89,41 @@ class Algorithm(ABC):
 
     @loss.setter
     def loss(self, loss: LossModule) -> None:
-        self.step.loss = loss
+        self._warn_if_just_loaded("loss")
         if self.optimizer is self._default_optimizer:
             _replace_parameters(self.optimizer, _trainable_parameters(loss))
-        self._prepare_loss()
+        else:
+            _warn_of_untrained_parameters(loss, self._prepared_loss, self.optimizer)
+        self.step.loss = loss
+        self._prepared_loss = loss
+        self.prepare_loss()
 
-    def _prepare_loss(self) -> None:  # noqa: B027
+    def prepare_loss(self) -> None:  # noqa: B027
         """Make a loss that has replaced the first ready for its first step. By default it needs nothing."""
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
+        """The optimiser, which may be replaced, or given a torch scheduler."""
         return self.step.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self._warn_if_just_loaded("optimizer")
         self.step.optimizer = optimizer
+
+    def _warn_if_just_loaded(self, name: str) -> None:
+        if self._was_just_loaded:
+            warnings.warn(
+                f"the algorithm's {name} was replaced after its checkpoint was loaded, and so starts afresh. "
+                "To resume exactly, replace it in the function that builds the algorithm.",
+                stacklevel=3,
+            )
+
+    def attach_collector(self, collector: MultiSyncCollector) -> None:  # noqa: B027
+        """Look at the collector whose batches will come, and raise if they cannot be learned from.
+
+        `train` calls this once, before the first batch and before any checkpoint is loaded. By default it does nothing.
+        """
 
     def update(self, batch: TensorDictBase, done: float) -> dict[str, float]:
         """Learn from a batch, and return metrics.
@@ -100,8 +132,11 @@ class Algorithm(ABC):
             batch: As the collector gave it.
             done: The share of the run that came before the batch, from 0 to 1. It is not an episode's flag.
         """
+        if self.step.loss is not self._prepared_loss:  # The user has replaced it there.
+            self.loss = self.step.loss
+        self._was_just_loaded = False
         settings = apply_schedules(self.settings, self._schedules, done)
-        _configure_optimizer(self.optimizer, settings)
+        settings |= apply_settings(self.optimizer, settings)
         self._loss_outputs = []
         with _flushing_denormals():
             other_metrics = self.learn(batch, settings, done)
@@ -119,22 +154,33 @@ class Algorithm(ABC):
             fraction_done: The share of the run that came before the batch.
         """
 
-    def optimize(self, minibatch: Values, *, batch_dims: int = 1, diagnostics: bool = True) -> None:
-        """Take one step of the optimiser. What the loss returns is averaged into the metrics of this update.
+    def optimize(self, minibatch: Values | TensorDictBase, *, batch_dims: int = 1, diagnostics: bool = True) -> Values:
+        """Take one step of the optimiser, and return the loss's results. They are averaged into this update's metrics.
 
         Args:
-            minibatch: Tensors by tuples of names, such as `("next", "reward")`.
-            batch_dims: How many leading dimensions they all share: 1 for frames, and 2 for sequences.
-            diagnostics: False leaves out all but the `loss*` entries, which is quicker.
+            minibatch: A TensorDict; or, which is quicker, tensors by tuples of names, such as `("next", "reward")`.
+                The results have that second form.
+            batch_dims: How many leading dimensions such tensors all share: 1 for frames, and 2 for sequences.
+            diagnostics: For such tensors, False leaves out all results but the `loss*` entries, which is quicker.
         """
-        shape = any_tensor(minibatch).shape[:batch_dims]
-        outputs = self.step.on_tensors(minibatch, shape, diagnostics)
+        if isinstance(minibatch, TensorDictBase):
+            results = self.step(minibatch).items(include_nested=True, leaves_only=True)
+            outputs = {as_key(key): value for key, value in results}
+        else:
+            shape = any_tensor(minibatch).shape[:batch_dims]
+            outputs = self.step.on_tensors(minibatch, shape, diagnostics)
         self._loss_outputs.append(outputs)
+        return outputs
 
     def tune(self, name: str, value: float) -> None:
         """Hold a setting at this value from now on, in place of its schedule."""
+        if name not in self.settings:
+            warnings.warn(
+                f"{name!r} is not among the settings {list(self.settings)}, so it is only logged", stacklevel=2
+            )
         self.settings[name] = check_setting(name, value)
         self._schedules.pop(name, None)
+        apply_settings(self.optimizer, {name: self.settings[name]}, warn=False)
 
     def inherit(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Take what belongs with the policy's weights from the `state_dict` of another run's algorithm.
@@ -148,8 +194,10 @@ class Algorithm(ABC):
         return {"loss": loss_weights, "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        build_lazy_parts(self.loss, state["loss"])
         load_weights(self.loss, state["loss"])
         self.optimizer.load_state_dict(state["optimizer"])
+        self._was_just_loaded = True
 
 
 def _trainable_parameters(loss: LossModule) -> list[Tensor]:
@@ -165,20 +213,21 @@ def _replace_parameters(optimizer: torch.optim.Optimizer, parameters: list[Tenso
     first_group["params"] = [parameter for parameter in parameters if parameter not in in_added_groups]
 
 
+def _warn_of_untrained_parameters(loss: LossModule, old_loss: LossModule, optimizer: torch.optim.Optimizer) -> None:
+    """Those of the old loss do not count, since the user may have left some out of the optimiser on purpose."""
+    new_parameters = set(_trainable_parameters(loss)) - set(old_loss.parameters())
+    in_optimizer = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if new_parameters - in_optimizer:
+        warnings.warn(
+            f"the new loss has parameters that your {type(optimizer).__name__} lacks, and they will not be trained. "
+            "Replace the loss first, and then the optimizer.",
+            stacklevel=3,
+        )
+
+
 def _is_worth_tracing(parameters: Sequence[Tensor]) -> bool:
     num_parameters = sum(parameter.numel() for parameter in parameters)
     return parameters[0].is_cpu and num_parameters < _MAX_TRACED_PARAMETERS
-
-
-def _configure_optimizer(optimizer: torch.optim.Optimizer, settings: Mapping[str, float]) -> None:
-    """A user's optimiser may have several groups. The settings drive the first, and the rates stay in proportion."""
-    first_group = optimizer.param_groups[0]
-    first_lr = first_group["lr"]
-    for group in optimizer.param_groups:
-        if "lr_factor" not in group:
-            group["lr_factor"] = float(group["lr"] / first_lr) if first_lr else 1.0
-        group["lr"] = settings["lr"] * group["lr_factor"]
-    first_group["weight_decay"] = settings.get("weight_decay", 0.0)
 
 
 @contextlib.contextmanager

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
-from torchrl.objectives import DQNLoss, HardUpdate, LossModule
+from torchrl.objectives import DQNLoss
 
 from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...specs import EnvSpecs
-from .losses import LossFactory, build_loss, has_target_networks, policy_part, unwrap_loss
+from .losses import LossFactory, build_loss, policy_part, takes_keyword
 from .off_policy import OffPolicyAlgorithm
 from .settings import check_setting
 
@@ -60,6 +61,8 @@ class DQN(OffPolicyAlgorithm):
         qvalue = policy_part(policy, "qvalue", needed_by="DQN", factory="q_network")
         epsilon = policy_part(policy, "epsilon", needed_by="DQN", factory="q_network")
         action_space = getattr(policy, "action_space", "categorical")
+        if double and not takes_keyword(loss, "double_dqn"):
+            warnings.warn("double=True has no effect, since this loss takes no double_dqn", stacklevel=2)
         super().__init__(
             build_loss(loss, qvalue, double_dqn=double, action_space=action_space, loss_function="smooth_l1"),
             specs,
@@ -72,7 +75,6 @@ class DQN(OffPolicyAlgorithm):
             max_grad_norm=max_grad_norm,
             compile=compile,
         )
-        self._target_updater = _make_target_updater(self.loss)
         self._target_update_every = whole_number("target_update_every", target_update_every, 1)
         self._exploration_fraction = check_setting("exploration_fraction", exploration_fraction)
         self._epsilon = epsilon  # The policy's own tensor, so writing it changes how the policy acts.
@@ -85,25 +87,11 @@ class DQN(OffPolicyAlgorithm):
 
     def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
         self.optimize(minibatch)
-        is_copy_due = self.num_updates % self._target_update_every == 0
-        if is_copy_due and self._target_updater is not None:
-            self._target_updater.step()
-
-    def _prepare_loss(self) -> None:
-        super()._prepare_loss()
-        self._target_updater = _make_target_updater(self.loss)
+        if self.num_updates % self._target_update_every == 0:
+            self.update_targets(tau=1.0)
 
     def _epsilon_at(self, fraction_done: float, final_epsilon: float) -> float:
         if not self._exploration_fraction:
             return final_epsilon
         share_left = max(0.0, 1 - fraction_done / self._exploration_fraction)
         return share_left + (1 - share_left) * final_epsilon
-
-
-def _make_target_updater(loss: LossModule) -> HardUpdate | None:
-    """Return None for a loss that has no target network."""
-    loss = unwrap_loss(loss)
-    if not has_target_networks(loss):
-        return None
-    # With an interval of 0 it copies at every call, so `num_updates` is the only count that has to be saved.
-    return HardUpdate(loss, value_network_update_interval=0)

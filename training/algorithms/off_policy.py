@@ -1,4 +1,4 @@
-"""`OffPolicyAlgorithm`, the base class of DQN and SAC: it stores each batch, and trains on samples of all so far."""
+"""`OffPolicyAlgorithm`, a base class that stores each batch, and trains on samples of all so far."""
 
 from __future__ import annotations
 
@@ -13,20 +13,23 @@ from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...specs import EnvSpecs
 from .base import Algorithm
-from .losses import unwrap_loss
+from .losses import discount_of, unwrap_loss, warn_of_replaced_value
 from .replay_buffer import ReplayBuffer, without_transitions
 from .settings import check_setting
+from .targets import TargetWeights, initialize_targets
+
+_TORCHRL_GAMMA = 0.99  # What a loss has if nobody has chosen its discount.
 
 
 class OffPolicyAlgorithm(Algorithm):
     """Adds a replay buffer and a count of updates to `Algorithm`, and saves both.
 
-    A subclass builds its loss, and overrides `gradient_step`.
+    A subclass is called with the policy and the specs. It builds its loss, and overrides `gradient_step`.
 
     Args:
-        loss: A TorchRL loss with a `value_estimator`.
+        loss: A TorchRL loss with a `value_estimator`, or any with a buffer named `gamma`.
         specs: The env's.
-        settings: As for `Algorithm`. `gamma` goes to the value estimator.
+        settings: As for `Algorithm`, and also `gamma`, which goes to the loss.
         buffer_size, minibatch_size: In frames.
         learning_starts: Frames to collect before the first update.
         updates_per_frame: Calls of `gradient_step` for each frame collected.
@@ -43,24 +46,28 @@ class OffPolicyAlgorithm(Algorithm):
         specs: EnvSpecs,
         settings: Mapping[str, float],
         *,
-        buffer_size: int,
-        minibatch_size: int,
-        learning_starts: int,
-        updates_per_frame: float,
+        buffer_size: int = 100_000,
+        minibatch_size: int = 256,
+        learning_starts: int = 100,
+        updates_per_frame: float = 1.0,
         **options: Any,
     ) -> None:
+        if "gamma" not in settings:
+            raise ValueError(f"an off-policy algorithm's settings need a gamma, and these have only {list(settings)}")
         super().__init__(loss, settings, **options)
-        self._set_gamma(self.settings["gamma"])
         self._device = next(loss.parameters()).device
         self.replay_buffer = ReplayBuffer(specs, whole_number("buffer_size", buffer_size, 1))
         self.num_updates = 0
         self._minibatch_size = whole_number("minibatch_size", minibatch_size, 1)
         self._learning_starts = whole_number("learning_starts", learning_starts, 0)
         self._updates_per_frame = check_setting("updates_per_frame", updates_per_frame)
+        self._initialize_loss()
+        self._target_weights = TargetWeights(loss)
 
     def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
         """Store the batch, and take as many gradient steps as its frames have earned."""
-        self._set_gamma(settings["gamma"])
+        discount_of(self.loss).fill_(settings["gamma"])
+        self._target_weights = TargetWeights(self.loss)  # The user may have moved the loss, or replaced some tensors.
         frames_before = self.replay_buffer.num_frames
         self.replay_buffer.add(batch)
         num_steps = self._steps_earned(frames_before, self.replay_buffer.num_frames)
@@ -71,14 +78,22 @@ class OffPolicyAlgorithm(Algorithm):
 
     @abstractmethod
     def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
-        """Call `optimize` on a minibatch from the replay buffer, and move any target networks."""
+        """Call `optimize` on a minibatch from the replay buffer, and `update_targets` when that is due."""
 
-    def _prepare_loss(self) -> None:
-        self._set_gamma(self.settings["gamma"])
+    def update_targets(self, tau: float) -> None:
+        """Move the loss's target networks, if it has any, this share of the way to the trained ones. 1 copies them."""
+        self._target_weights.move(tau)
 
-    def _set_gamma(self, gamma: float) -> None:
-        """TorchRL builds the estimator when it is first read, which must be before a checkpoint is loaded."""
-        unwrap_loss(self.loss).value_estimator.gamma.fill_(gamma)
+    def prepare_loss(self) -> None:
+        self._initialize_loss()
+        self._target_weights = TargetWeights(self.loss)
+
+    def _initialize_loss(self) -> None:
+        discount = discount_of(self.loss)
+        warn_of_replaced_value("gamma", discount, self.settings["gamma"], default=_TORCHRL_GAMMA)
+        discount.fill_(self.settings["gamma"])
+        initialize_targets(self.loss)
+        getattr(unwrap_loss(self.loss), "target_entropy", None)  # TorchRL makes this a buffer when it is first read.
 
     def _steps_earned(self, frames_before: int, frames_after: int) -> int:
         if frames_after < self._learning_starts:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -21,11 +22,14 @@ from ...policies.networks.normalizer import Normalizer
 from ...specs import EnvSpecs
 from .advantages import AdvantageEstimator
 from .base import Algorithm
-from .losses import LossFactory, build_loss, fixed_keywords, policy_part
+from .losses import LossFactory, build_loss, fixed_keywords, policy_part, warn_of_replaced_value
 from .minibatches import any_tensor, shuffle_and_split, to_samples
 from .multi_agent import GroupLosses, policies_by_group
 from .ppo_step import PPOStep, with_rounded_log_probs
 from .reward_scaler import RewardScaler
+
+if TYPE_CHECKING:
+    from ...collectors import MultiSyncCollector
 
 # TorchRL's default critic loss is not the literature's. A functional loss is only needed to swap in target networks.
 _LOSS_DEFAULTS = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
@@ -128,12 +132,29 @@ class PPO(Algorithm):
         self._loss_keys = _keys_read_by_loss(self._actor_critics)
         self._is_recurrent = ("is_init",) in self._loss_keys and _has_recurrent_state(policy)
         self._batch_dims = 2 if self._is_recurrent else 1
+        if self._sequence_length is not None and not self._is_recurrent:
+            warnings.warn("sequence_length has no effect, since the policy is not recurrent", stacklevel=2)
         _zero_new_normalizers(self.loss if specs.groups else self._actor_critics[0].actor)
 
+    def attach_collector(self, collector: MultiSyncCollector) -> None:
+        if self._is_recurrent:
+            self._sequence_length_for(collector.frames_per_batch // collector.num_envs)
+
+    def prepare_loss(self) -> None:
+        if any(type(loss) is not ClipPPOLoss for loss in self._torchrl_losses()):
+            self._has_custom_loss = True
+        for name in list(self._coefficient_names):
+            coefficients = _tensors_named(name, self.loss)
+            for coefficient in coefficients:
+                warn_of_replaced_value(name, coefficient, self.settings[name], default=None)
+            if not coefficients:
+                self._coefficient_names.remove(name)
+                del self.settings[name]
+
     def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
-        for loss in self._torchrl_losses():
-            for name in self._coefficient_names:
-                getattr(loss, name).fill_(settings[name])
+        for name in self._coefficient_names:
+            for coefficient in _tensors_named(name, self.loss):
+                coefficient.fill_(settings[name])
 
         if self._device.type != "cpu":
             batch = batch.to(self._device)
@@ -198,11 +219,13 @@ class PPO(Algorithm):
             batch = batch.select(*self._loss_keys, strict=False)
         if not self._is_recurrent:
             return to_samples(batch, sequence_length=None)
-        num_steps = batch.shape[1]
+        return to_samples(batch, self._sequence_length_for(batch.shape[1]))
+
+    def _sequence_length_for(self, num_steps: int) -> int:
         sequence_length = num_steps if self._sequence_length is None else self._sequence_length
         if num_steps % sequence_length:
             raise ValueError(f"sequence_length={sequence_length} does not divide the {num_steps} steps of a batch")
-        return to_samples(batch, sequence_length)
+        return sequence_length
 
     def _normalize_advantages(self, minibatch: Values) -> Values:
         if self._normalize_advantage:
@@ -264,6 +287,14 @@ def _join_losses(losses: Sequence[LossModule], specs: EnvSpecs) -> LossModule:
 def _is_adjustable(coefficient: str, loss: LossModule, factory: LossFactory) -> bool:
     is_tensor = isinstance(getattr(loss, coefficient, None), Tensor)
     return is_tensor and coefficient not in fixed_keywords(factory)
+
+
+def _tensors_named(coefficient: str, loss: torch.nn.Module) -> list[Tensor]:
+    """Find a coefficient in a TorchRL loss, or in each of those that a module wraps."""
+    own = getattr(loss, coefficient, None)
+    if isinstance(own, Tensor):
+        return [own]
+    return [tensor for child in loss.children() for tensor in _tensors_named(coefficient, child)]
 
 
 def _without(schedules: Mapping[str, str] | None, names: Collection[str]) -> dict[str, str]:

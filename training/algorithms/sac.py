@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from tensordict import TensorDictBase
-from torch import Tensor
 from torchrl.data import Bounded
-from torchrl.objectives import LossModule, SACLoss, SoftUpdate
+from torchrl.objectives import LossModule, SACLoss
 
-from ...common.internals import move_towards
 from ...common.keys import Values
 from ...common.migrations.weights import upgrade_weights
 from ...common.weights import load_weights, weights_of
 from ...specs import EnvSpecs
-from .losses import LossFactory, build_loss, has_target_networks, policy_part, unwrap_loss
+from .losses import LossFactory, build_loss, policy_part
 from .off_policy import OffPolicyAlgorithm
 from .settings import check_setting
 
@@ -69,23 +66,10 @@ class SAC(OffPolicyAlgorithm):
             compile=compile,
         )
         self._tau = check_setting("tau", tau)
-        _initialize_loss(self.loss, self._tau)
-        self._target_weights = _find_target_weights(self.loss)
-
-    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
-        self._target_weights = _find_target_weights(self.loss)  # The user may have replaced the loss, or moved it.
-        return super().learn(batch, settings, fraction_done)
 
     def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
         self.optimize(minibatch)
-        targets, sources = self._target_weights
-        if targets:
-            # One call moves them all. `SoftUpdate.step` would take as long as a small network's gradient.
-            move_towards(targets, sources, self._tau)
-
-    def _prepare_loss(self) -> None:
-        super()._prepare_loss()
-        _initialize_loss(self.loss, self._tau)
+        self.update_targets(self._tau)
 
     def inherit(self, state: Mapping[str, Any]) -> None:
         """Take another SAC's critics and entropy weight. They live in the loss, and new ones would undo the actor."""
@@ -122,31 +106,3 @@ def _build_sac_loss(factory: LossFactory, policy: Any, specs: EnvSpecs) -> LossM
         can_vary = action_spec.space.high > action_spec.space.low
         defaults["target_entropy"] = -float(can_vary.sum())
     return build_loss(factory, actor, qvalues, **defaults)
-
-
-def _initialize_loss(loss: LossModule, tau: float) -> None:
-    """Give the target networks their first values, and create every tensor that a checkpoint will load into."""
-    loss = unwrap_loss(loss)
-    if has_target_networks(loss):
-        SoftUpdate(loss, tau=tau)  # Its constructor copies the trained networks. `gradient_step` moves them after that.
-    getattr(loss, "target_entropy", None)  # TorchRL makes this a buffer when it is first read.
-
-
-class _TargetWeights(NamedTuple):
-    """The tensors of a loss's target networks, and in the same order the trained tensors that they follow."""
-
-    targets: list[Tensor]
-    sources: list[Tensor]
-
-
-def _find_target_weights(loss: LossModule) -> _TargetWeights:
-    weights = weights_of(unwrap_loss(loss))
-    found = _TargetWeights([], [])
-    for name, target in weights.items():
-        if not name.startswith("target_"):
-            continue
-        source = weights.get(name.removeprefix("target_"))
-        if source is not None and source.is_floating_point():
-            found.targets.append(target.data)
-            found.sources.append(source.data)
-    return found

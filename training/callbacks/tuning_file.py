@@ -83,6 +83,8 @@ def _parse(data: Mapping[Any, Any], setting_names: Collection[str]) -> dict[str,
 
 
 def _hint(name: str, setting_names: Collection[str]) -> str:
+    if not setting_names:
+        return "Only env can, unless the algorithm has both `settings` and a method `tune(name, value)`."
     close_names = difflib.get_close_matches(name, setting_names, n=1)
     if close_names:
         return f"Did you mean {close_names[0]}?"

@@ -188,7 +188,8 @@ def test_a_replaced_loss_is_trained_exactly_as_the_first_would_be(env, factory, 
     def build(policy, specs, replace):
         learner, other = algorithm(policy, specs), algorithm(policy, specs, gamma=0.9)
         if replace:
-            learner.loss = Wrapped(other.loss) if wrapped else other.loss
+            with pytest.warns(UserWarning, match="gamma of 0.5 replaces the loss's 0.9"):
+                learner.loss = Wrapped(other.loss) if wrapped else other.loss
         losses.append(other.loss if replace else learner.loss)
         return learner
 
