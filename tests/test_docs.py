@@ -85,6 +85,13 @@ def test_the_cloning_example_learns_from_a_dataset(monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*runs plainly")
+def test_the_example_of_a_new_algorithm_learns(monkeypatch, capsys):
+    example("discrete_sac.py", monkeypatch)
+    assert float(capsys.readouterr().out.split()[-1]) > 60
+
+
+@pytest.mark.slow
 def test_the_hydra_example(monkeypatch):
     example("hydra_launch.py", monkeypatch, "hydra.run.dir=run", "replays.count=0")
     assert float(rows("run/metrics.csv")[-1]["effort"]) > 0

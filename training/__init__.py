@@ -4,7 +4,9 @@ Start at `trainer.py`. Each sub-package imports only those before it here: `comp
 `algorithms/`, `runs/` (the run folder), `tracking/` (what a run reports) and `callbacks/`.
 """
 
+from .algorithms.base import Algorithm
 from .algorithms.dqn import DQN
+from .algorithms.off_policy import OffPolicyAlgorithm
 from .algorithms.ppo import PPO
 from .algorithms.sac import SAC
 from .callbacks.base import Progress
@@ -14,4 +16,16 @@ from .export import export_policy
 from .runs.stored_policy import load_policy
 from .trainer import train
 
-__all__ = ["DQN", "PPO", "SAC", "LossStep", "Progress", "SelfPlay", "export_policy", "load_policy", "train"]
+__all__ = [
+    "DQN",
+    "PPO",
+    "SAC",
+    "Algorithm",
+    "LossStep",
+    "OffPolicyAlgorithm",
+    "Progress",
+    "SelfPlay",
+    "export_policy",
+    "load_policy",
+    "train",
+]

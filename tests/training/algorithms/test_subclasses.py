@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from support import At, make, rows, run, take
-from torchrl.objectives import DQNLoss, SoftUpdate
+from torchrl.objectives import A2CLoss, DQNLoss, SoftUpdate
 
-from rollspec.policies import q_network, soft_actor_critic
-from rollspec.training import SAC, load_policy
-from rollspec.training.algorithms.off_policy import OffPolicyAlgorithm
+from rollspec.policies import actor_critic, q_network, soft_actor_critic
+from rollspec.training import SAC, Algorithm, OffPolicyAlgorithm, load_policy
 
 NO_EVALUATION = {"episodes": 0, "final_episodes": 0}
 small_q_network = partial(q_network, hidden_sizes=[4])
@@ -31,8 +30,21 @@ class DelayedSoftDQN(OffPolicyAlgorithm):
             self.targets.step()
 
 
-def test_a_subclass_gets_schedules_a_small_best_checkpoint_and_an_exact_resume():
-    options = {"factory": small_q_network, "algorithm": DelayedSoftDQN, "batches": 4}
+class A2C(Algorithm):
+    """Its loss builds a value estimator at the first step, so a new one has fewer weights than a checkpoint."""
+
+    def __init__(self, policy, specs):
+        loss = A2CLoss(policy.actor, policy.critic)
+        super().__init__(loss, {"lr": 0.01}, schedules={"lr": "linear"}, compile=False)
+
+    def learn(self, batch, settings, fraction_done):
+        outputs = self.optimize(batch.copy())
+        return {"critic": outputs["loss_critic",].item()}
+
+
+@pytest.mark.parametrize(("factory", "algorithm"), [(small_q_network, DelayedSoftDQN), (actor_critic, A2C)])
+def test_a_subclass_gets_schedules_a_small_best_checkpoint_and_an_exact_resume(factory, algorithm):
+    options = {"factory": factory, "algorithm": algorithm, "batches": 4}
     options["evaluation"] = {"episodes": 1, "final_episodes": 0}
     run("whole", **options)
     with pytest.raises(ZeroDivisionError):
@@ -42,7 +54,8 @@ def test_a_subclass_gets_schedules_a_small_best_checkpoint_and_an_exact_resume()
     whole, parts = (load_policy(folder, "latest").state_dict() for folder in ("whole", "parts"))
     torch.testing.assert_close(whole, parts, rtol=0, atol=0)
     assert [float(row["lr"]) for row in rows("parts/metrics.csv")] == [0.01, 0.0075, 0.005, 0.0025]
-    assert torch.load("parts/checkpoints/best.pt")["algorithm"]["replay"].keys() == {"frames"}
+    if algorithm is DelayedSoftDQN:
+        assert torch.load("parts/checkpoints/best.pt")["algorithm"]["replay"].keys() == {"frames"}
 
 
 def test_sacs_count_of_updates_survives_its_saved_state():
