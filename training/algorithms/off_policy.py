@@ -13,8 +13,8 @@ from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...specs import EnvSpecs
 from .base import Algorithm
+from .buffers.replay_buffer import ReplayBuffer, without_transitions
 from .losses import discount_of, unwrap_loss, warn_of_replaced_value
-from .replay_buffer import ReplayBuffer, without_transitions
 from .settings import check_setting
 from .targets import TargetWeights, initialize_targets
 

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from ...common.keys import Array
+from ....common.keys import Array
 
 _BLOCK_BYTES = 8 * 2**20
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ...common.keys import Array, Key
+from ....common.keys import Array, Key
 from .column import Column
 
 FORMAT = "rollspec-transitions"

@@ -11,12 +11,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite, NonTensor, TensorSpec
 
-from ...common.files import check_format
-from ...common.keys import Array, Key, Values, as_key
-from ...common.machine import usable_memory
-from ...common.migrations.replay_buffer import Version1Transitions, is_version_1
-from ...specs import EnvSpecs
-from .minibatches import split_by_size
+from ....common.files import check_format
+from ....common.keys import Array, Key, Values, as_key
+from ....common.machine import usable_memory
+from ....common.migrations.replay_buffer import Version1Transitions, is_version_1
+from ....specs import EnvSpecs
+from ..minibatches import split_by_size
 from .transition_storage import FORMAT, VERSION, TransitionStorage
 
 _MAX_DRAW_BYTES = 4 * 2**20  # Minibatches are drawn several at a time, which is quicker, up to this size in all.

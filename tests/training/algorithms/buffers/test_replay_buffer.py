@@ -14,8 +14,8 @@ from support import SAMPLES, make, run, take
 
 from rollspec.policies import q_network
 from rollspec.training import DQN
-from rollspec.training.algorithms import column
-from rollspec.training.algorithms.transition_storage import TransitionStorage
+from rollspec.training.algorithms.buffers import column
+from rollspec.training.algorithms.buffers.transition_storage import TransitionStorage
 
 OBSERVATION, FOLLOWING = ("observation",), ("next", "observation")
 
