@@ -20,7 +20,7 @@ class SavedEnv(TypedDict, total=False):
 
     lost: str  # Why it cannot.
     attrs: dict[str, Any]  # The latest value of each attribute that has been set.
-    epoch: int  # Its worker's `restart_count`.
+    epoch: int  # Its worker's `seed_epoch`.
 
     seed: int  # The last seed that it was given.
     episodes: int  # How often it has been reset since.

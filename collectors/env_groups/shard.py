@@ -142,15 +142,15 @@ class Seeding(NamedTuple):
     """How a shard's envs begin.
 
     Attributes:
-        seed: The collector's. Each env's own follows from it, from the env's index, and from `restart_count`.
-        restart_count: How often these envs have had to begin afresh, so that no fresh start repeats an earlier one.
+        seed: The collector's. Each env's own follows from it, from the env's index, and from `seed_epoch`.
+        seed_epoch: Rises at each restart, reseeding or failed restore, so that no fresh start repeats an earlier one.
         attrs: For each env, the attributes to set before its first reset.
         fixed_env_seeds: A seed for each env, in place of those that would follow from `seed`.
         seeds_global_rngs: False where the global generators are the user's own, and must be left alone.
     """
 
     seed: int
-    restart_count: int = 0
+    seed_epoch: int = 0
     attrs: Sequence[Mapping[str, Any]] = ()
     fixed_env_seeds: Sequence[int] | None = None
     seeds_global_rngs: bool = True
@@ -158,11 +158,11 @@ class Seeding(NamedTuple):
     def env_seeds(self, shard: EnvShard) -> Sequence[int]:
         if self.fixed_env_seeds is not None:
             return self.fixed_env_seeds
-        return [derive_seed(self.seed, SeedPurpose.ENV, index, self.restart_count) for index in shard.indices]
+        return [derive_seed(self.seed, SeedPurpose.ENV, index, self.seed_epoch) for index in shard.indices]
 
     def global_seed(self, shard: EnvShard) -> int:
         """For `random`, `numpy.random` and torch, in the process that has this shard."""
-        return derive_seed(self.seed, SeedPurpose.GLOBALS, shard.start_index, self.restart_count)
+        return derive_seed(self.seed, SeedPurpose.GLOBALS, shard.start_index, self.seed_epoch)
 
     def seed_global_rngs(self, shard: EnvShard) -> None:
         if self.seeds_global_rngs:

@@ -77,7 +77,7 @@ class StepHost:
                 self._group.reset(dict(enumerate(seeds)))
 
         if "torch" in sys.modules and not had_torch:
-            seeding._replace(restart_count=seeding.restart_count + _SECOND_SEEDING).seed_global_rngs(self._shard)
+            seeding._replace(seed_epoch=seeding.seed_epoch + _SECOND_SEEDING).seed_global_rngs(self._shard)
         return self.describe()
 
     def _choose_group(self) -> EnvGroup:

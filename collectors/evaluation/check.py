@@ -147,7 +147,7 @@ def _find_value_out_of_bounds(chunk: Chunk, layout: Layout) -> str | None:
 def _check_repeats(setup: RunSetup, steps: int) -> Finding:
     # The envs get the same seeds, but the global generators another, so that an env which draws from those differs.
     env_seeds = setup.seeding.env_seeds(setup.all_envs)
-    again = setup._replace(seeding=Seeding(setup.seeding.seed, restart_count=1, fixed_env_seeds=env_seeds))
+    again = setup._replace(seeding=Seeding(setup.seeding.seed, seed_epoch=1, fixed_env_seeds=env_seeds))
     with RandomRun(setup) as one, RandomRun(again) as other:
         difference = first_difference(one, other, steps)
     if difference is None:

@@ -84,7 +84,7 @@ class RandomRun:
 
     def go_on_from(self, other: RandomRun) -> str | None:
         """Restore the other run's envs in this one's. Return why that failed, if it did for any."""
-        restored = self.envs.restore(other.envs.save(), self._setup.seeding._replace(restart_count=1))
+        restored = self.envs.restore(other.envs.save(), self._setup.seeding._replace(seed_epoch=1))
         self.steps = other.steps
         return next(iter(restored.lost.values()), None)
 

@@ -328,8 +328,8 @@ class EnvWorkers:
         return self._starting_points.seed
 
     @property
-    def highest_restart_count(self) -> int:
-        return self._starting_points.highest_restart_count
+    def highest_seed_epoch(self) -> int:
+        return self._starting_points.highest_seed_epoch
 
     @property
     def num_seedings(self) -> int:
@@ -349,7 +349,7 @@ class EnvWorkers:
 
     def remember_seed(self, seed: int) -> None:
         """For whoever is about to reset all envs itself. A replacement's seeds follow from this one."""
-        self._starting_points.reseed(seed, restart_count=0)
+        self._starting_points.reseed(seed, seed_epoch=0)
 
     def use_own_rngs(self, seeding: Seeding, state: dict[str, Any] | None = None) -> None:
         """Give `scope` global generators of its own. They begin from a saved `rng_state`, or else from the seeding."""
@@ -365,7 +365,7 @@ class EnvWorkers:
         """Begin new episodes in all envs."""
         self.wait()
         self.ownership.revoke()
-        self._starting_points.reseed(seeding.seed, seeding.restart_count)
+        self._starting_points.reseed(seeding.seed, seeding.seed_epoch)
         self.use_own_rngs(seeding)
         if self.stage is Stage.BOUND:
             self._ask_for_reports(lambda index: request(EnvHost.reseed, self.seeding_of(index)))
@@ -377,7 +377,7 @@ class EnvWorkers:
         """Add what only the caller knows to a worker's saved envs."""
         seeding = self.seeding_of(worker_index)
         return [
-            {**saved, "attrs": dict(attrs), "epoch": seeding.restart_count}
+            {**saved, "attrs": dict(attrs), "epoch": seeding.seed_epoch}
             for saved, attrs in zip(envs, seeding.attrs, strict=True)
         ]
 

@@ -79,7 +79,7 @@ class Replacement:
         return seeding._replace(attrs=[{}] * len(self.shard), fixed_env_seeds=seeds)
 
     def _restore(self, saved: SavedEnvs, seeding: Seeding) -> LostEnvs | Failure:
-        fallback_seeding = seeding._replace(restart_count=seeding.restart_count + 1)
+        fallback_seeding = seeding._replace(seed_epoch=seeding.seed_epoch + 1)
         reply = self.ask(request(EnvHost.restore, saved, fallback_seeding))
         if isinstance(reply, Failure):
             return reply

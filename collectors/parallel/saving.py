@@ -70,8 +70,8 @@ def load_envs(envs: ParallelEnvs, state: Mapping[str, Any], frames: int = 0) -> 
     extra_states = [ExtraState(*fields) for fields in from_serializable(state.get("extra_states", []))]
     saved = SavedEnvs(from_serializable(state["envs"]), from_serializable(state.get("streams", [])), extra_states)
     # With the frames in it, a lost env's new seed differs from that of any earlier resume of the same run.
-    restart_count = max(env["epoch"] for env in saved.envs) + frames + 1
-    restored = envs.restore(saved, Seeding(state["seed"], restart_count))
+    seed_epoch = max(env["epoch"] for env in saved.envs) + frames + 1
+    restored = envs.restore(saved, Seeding(state["seed"], seed_epoch))
 
     warn_of_lost_envs(restored.lost)
     if not restored.rngs_fit:

@@ -71,7 +71,7 @@ class BatchProducer:
         self._job_is_running = False
         self._how_policy_ran = ""
         self._info_keys = InfoKeyWatcher(self.workers)
-        self._claim_envs(restart_count=0)
+        self._claim_envs(seed_epoch=0)
 
     @property
     def state(self) -> RolloutState:
@@ -213,16 +213,16 @@ class BatchProducer:
             recurrent = initial_state(self._policy, len(self.workers.all_envs), self.device)
             self._state = self._state._replace(recurrent=recurrent)
 
-    def _claim_envs(self, restart_count: int | None = None) -> None:
+    def _claim_envs(self, seed_epoch: int | None = None) -> None:
         """Begin new episodes, unless the envs are as our last batch has left them, or as our seed begins them."""
         workers = self.workers
         workers.wait()
         if self._ownership.is_held_by(self._token):
             return
         if not self._ownership.is_free or workers.seed != self._state.seed:
-            if restart_count is None:
-                restart_count = workers.highest_restart_count + 1
-            workers.reseed(Seeding(self._state.seed, restart_count))
+            if seed_epoch is None:
+                seed_epoch = workers.highest_seed_epoch + 1
+            workers.reseed(Seeding(self._state.seed, seed_epoch))
         self._ownership.claim(self._token)
 
     def _drop_batch_ahead(self) -> None:
