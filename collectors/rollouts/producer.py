@@ -71,7 +71,7 @@ class BatchProducer:
         self._job_is_running = False
         self._how_policy_ran = ""
         self._info_keys = InfoKeyWatcher(self.workers)
-        self._claim_envs(seed_epoch=0)
+        self._continue_or_reseed(seed_epoch=0)
 
     @property
     def state(self) -> RolloutState:
@@ -156,7 +156,7 @@ class BatchProducer:
             self.start_job(num_steps, choose_actions)
             self.wait_for_job()
         else:
-            self._claim_envs()
+            self._continue_or_reseed()
 
         state = self._state
         assert state.batch_ahead is not None
@@ -166,7 +166,7 @@ class BatchProducer:
 
     def start_job(self, num_steps: int, choose_actions: Callable[[Any], Any] | None = None) -> None:
         """Start on the next batch. With `overlap=True`, the collector calls this as soon as it has the last one."""
-        self._claim_envs()
+        self._continue_or_reseed()
         self._fill_in_recurrent_state()
         job = RolloutJob(
             self._state,
@@ -213,7 +213,7 @@ class BatchProducer:
             recurrent = initial_state(self._policy, len(self.workers.all_envs), self.device)
             self._state = self._state._replace(recurrent=recurrent)
 
-    def _claim_envs(self, seed_epoch: int | None = None) -> None:
+    def _continue_or_reseed(self, seed_epoch: int | None = None) -> None:
         """Begin new episodes, unless the envs are as our last batch has left them, or as our seed begins them."""
         workers = self.workers
         workers.wait()
@@ -241,7 +241,7 @@ class BatchProducer:
 
     def state_dict(self, extra_states: Sequence[ExtraState]) -> dict[str, Any]:
         self.wait_for_job()
-        self._claim_envs()
+        self._continue_or_reseed()
         self._fill_in_recurrent_state()
         has_weights = isinstance(self._policy, torch.nn.Module)
         return {
