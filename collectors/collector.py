@@ -138,7 +138,7 @@ class MultiSyncCollector(BaseCollector):
         self._placement = self._choose_placement(all_envs, steps_per_batch(self.frames_per_batch, len(all_envs)) == 1)
         self._envs = open_envs(self._placement, all_envs, Seeding(self.seed), self._registry, self._ownership)
         if self._workers.cached_specs.known is None:
-            self._workers.wait()
+            self._workers.ensure_ready()
         self._check_batch_size()
 
     def _cluster(self) -> Cluster | None:
@@ -227,7 +227,7 @@ class MultiSyncCollector(BaseCollector):
     def wait_for_envs(self) -> None:
         """Return once the envs have started, and their specs have been compared with the registry's."""
         with self._lock:
-            self._workers.wait()
+            self._workers.ensure_ready()
 
     # Batches
 
@@ -235,7 +235,7 @@ class MultiSyncCollector(BaseCollector):
         """The rollout, with the policy and the options that the collector has now."""
         with self._lock:
             if self._rollout is None:
-                self._workers.wait()
+                self._workers.ensure_ready()
                 self._check_batch_size()
                 options = {"seed": self.seed, "device": self.device, "exploration_type": self.exploration_type}
                 self._rollout = open_rollout(self._placement, self._envs, self.policy, **options)

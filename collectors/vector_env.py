@@ -98,7 +98,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         self._lock = self._ownership.lock
         # Otherwise the spaces, or the number of envs, would be unknown.
         if self._workers.cached_specs.known is None or self._workers.all_envs.size_is_default:
-            self._workers.wait()
+            self._workers.ensure_ready()
 
     # Gymnasium declares the following as plain attributes. Here they wait for the envs only when they are read.
 
@@ -156,7 +156,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def _first_metadata(self) -> EnvMetadata:
         with self._lock:
-            self._workers.wait()
+            self._workers.ensure_ready()
             return self._workers.metadata[0]
 
     @property  # type: ignore[misc]
@@ -314,7 +314,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def _wait_until_idle(self) -> None:
         if self._step_is_running:
             raise RuntimeError("a step is under way. Call step_wait first.")
-        self._workers.wait()
+        self._workers.ensure_ready()
 
     def _check_ownership(self) -> None:
         if not self._ownership.is_held_by(self._token):

@@ -41,7 +41,7 @@ class RolloutEnvs:
         self.transforms = TransformSync(self.workers)
 
     def save(self) -> SavedEnvs:
-        self.workers.wait()
+        self.workers.ensure_ready()
         replies = self.workers.ask(lambda _: request(RolloutHost.save))
         return join_saved(list(replies.values()))
 

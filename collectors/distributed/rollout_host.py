@@ -183,11 +183,11 @@ class RolloutHost:
         return self._changes()
 
     def check_commands(self, commands: Mapping[int, EnvCommand]) -> None:
-        self._envs.workers.wait()
+        self._envs.workers.ensure_ready()
         check_commands(self._envs.workers, commands)
 
     def apply_commands(self, commands: Mapping[int, EnvCommand]) -> tuple[Applied, EnvChanges | None]:
-        self._envs.workers.wait()
+        self._envs.workers.ensure_ready()
         return apply_commands(self._envs.workers, commands), self._changes()
 
     def apply_tensor_changes(self, changes_by_env: Mapping[int, TensorChanges]) -> None:
@@ -195,7 +195,7 @@ class RolloutHost:
         self._envs.transforms.send_tensor_changes()
 
     def info_names(self) -> list[InfoNames]:
-        self._envs.workers.wait()
+        self._envs.workers.ensure_ready()
         return gather_info_names(self._envs.workers)
 
     def restore(self, saved: SavedEnvs, seeding: Seeding) -> tuple[Restored, EnvChanges | None]:

@@ -49,7 +49,7 @@ def play_episodes(
     envs = SharedEnvs(all_envs, plan.workers, seeding)
     workers = envs.workers
     try:
-        workers.wait()
+        workers.ensure_ready()
         with workers.scope, in_eval_mode(policy):
             episodes = _EpisodeLoop(envs, plan, policy, greedy, on_trajectory).run()
     except BaseException:

@@ -68,7 +68,7 @@ class RandomRun:
             yield self._play_chunk(min(_CHUNK_STEPS, max_total_steps - self.steps))
 
     def _play_chunk(self, num_steps: int) -> Chunk:
-        self.envs.workers.wait()
+        self.envs.workers.ensure_ready()
         first_step = self.steps
         # The random actions follow from the seed and from `frames`.
         state = RolloutState.initial(self._setup.seeding.seed, len(self._setup.all_envs))

@@ -20,7 +20,7 @@ def run_commands(workers: EnvWorkers, commands: Mapping[int, EnvCommand], check:
         AttributeError: With `check`, an env lacks its command's name. No env has been touched then.
         EnvError: A command raised. That may be the caller's mistake, so the worker is not replaced.
     """
-    workers.wait()
+    workers.ensure_ready()
     if check:
         check_commands(workers, commands)
     results, error = apply_commands(workers, commands)

@@ -192,7 +192,7 @@ class EnvWorkers:
                 self.stage = Stage.BUILT
         return self.metadata
 
-    def wait(self) -> None:
+    def ensure_ready(self) -> None:
         """Wait until the envs are built. If they have been reset, also check their specs and bind the workers."""
         if self.stage is Stage.BOUND and not self._interrupted and not self._pool.closed:
             return
@@ -206,8 +206,8 @@ class EnvWorkers:
                 warnings.warn(warning, stacklevel=4)
 
     def wait_until_bound(self) -> None:
-        """As `wait`, but first reset the envs if they never have been."""
-        self.wait()
+        """As `ensure_ready`, but first reset the envs if they never have been."""
+        self.ensure_ready()
         if self.stage is not Stage.BOUND:
             self._ask_for_reports(lambda index: request(EnvHost.reseed, self.seeding_of(index)))
             self.finish_first_reset()
@@ -218,7 +218,7 @@ class EnvWorkers:
             self._have_been_reset = True
             replies = self.ask(lambda _: request(EnvHost.describe))
             self.metadata = [metadata for reply in replies.values() for metadata in reply]
-        self.wait()
+        self.ensure_ready()
 
     def _gather_first_replies(self) -> list[EnvMetadata]:
         replies: dict[int, list[EnvMetadata]] = {}
@@ -363,7 +363,7 @@ class EnvWorkers:
 
     def reseed(self, seeding: Seeding) -> None:
         """Begin new episodes in all envs."""
-        self.wait()
+        self.ensure_ready()
         self.ownership.revoke()
         self._starting_points.reseed(seeding.seed, seeding.seed_epoch)
         self.use_own_rngs(seeding)
@@ -443,7 +443,7 @@ class EnvWorkers:
         self._pool.end_retries()
 
     def interrupt(self) -> None:
-        """Something has stopped part-way. Every episode ends here, and the next `wait` puts the workers right."""
+        """Something has stopped part-way. Every episode ends here, and `ensure_ready` will put the workers right."""
         self._interrupted = True
         self.ownership.revoke()
 

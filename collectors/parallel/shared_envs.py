@@ -134,7 +134,7 @@ class SharedEnvs:
         With `seed_global_rngs`, the workers' global generators start again from the envs' starting point.
         """
         workers = self.workers
-        workers.wait()
+        workers.ensure_ready()
 
         def make_request(worker_index: int) -> Request[EnvReport | None]:
             own_seeds = {index: seeds[index] for index in workers.shards[worker_index].indices if index in seeds}

@@ -216,7 +216,7 @@ class BatchProducer:
     def _continue_or_reseed(self, seed_epoch: int | None = None) -> None:
         """Begin new episodes, unless the envs are as our last batch has left them, or as our seed begins them."""
         workers = self.workers
-        workers.wait()
+        workers.ensure_ready()
         if self._ownership.is_held_by(self._token):
             return
         if not self._ownership.is_free or workers.seed != self._state.seed:
@@ -278,7 +278,7 @@ class BatchProducer:
         try:
             if self._state.frames and not workers.closed and self._info_keys.has_unseen_keys:
                 self.wait_for_job()
-                workers.wait()
+                workers.ensure_ready()
                 self._info_keys.warn_of_unseen_keys()
             if self._job_is_running and not workers.closed:
                 workers.cancel()
