@@ -192,7 +192,7 @@ class BatchProducer:
         try:
             self._job_is_running = False
             result = self.rollouts.result()
-            self._state = result.state._replace(batch_ahead=result.segment)
+            self._state = self._state.after(result)
             if not self._in_worker:
                 self.rollouts.envs.transforms.pool_statistics()
                 attach_statistics(self._policy, self.workers.attrs[0])

@@ -22,9 +22,12 @@ class RolloutState(NamedTuple):
     """All that a rollout goes on from, apart from its envs and its policy.
 
     This is what `BatchProducer` holds, what a worker is sent and sends back, and what is saved. A new field has to be
-    saved (`to_dict`, `from_dict`), sent if workers need it (`to_send`, `join`), and advanced. What follows from the
-    steps is advanced in `LocalRollouts.result`. What counts batches that the user has got is advanced in
-    `BatchProducer._next_segment`, and taken back in `BatchProducer.hand_over`.
+    saved (`to_dict`, `from_dict`), and advanced in one of two ways:
+
+    - What follows from the steps is advanced in `LocalRollouts.result`, which may run in a worker. So it has to travel
+      (`to_send`, `join`), and be taken over (`after`).
+    - What counts batches that the user has got is advanced in `BatchProducer._next_segment`, and taken back in
+      `BatchProducer.hand_over`.
 
     Attributes:
         seed: The collector's.
@@ -61,6 +64,14 @@ class RolloutState(NamedTuple):
         trajectory_counts = np.concatenate([part.trajectory_counts for part in parts])
         recurrent = _as_tensors(join_envs([part.recurrent or {} for part in parts]))
         return cls(seed=parts[0].seed, frames=parts[0].frames, trajectory_counts=trajectory_counts, recurrent=recurrent)
+
+    def after(self, result: RolloutResult) -> RolloutState:
+        """Take over what the steps of a batch have changed. Every other field stays as it is."""
+        return self._replace(
+            trajectory_counts=result.state.trajectory_counts,
+            recurrent=result.state.recurrent,
+            batch_ahead=result.segment,
+        )
 
     def recurrent_of(self, rows: slice, device: torch.device) -> Values:
         assert self.recurrent is not None
