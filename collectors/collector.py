@@ -16,7 +16,7 @@ from torchrl.envs import ExplorationType
 
 from ..common.arguments import whole_number
 from ..common.global_rng import RngScope
-from ..common.migrations.collector_state import may_read_counters, upgrade_collector_state
+from ..common.migrations.collector_state import may_read_counters
 from ..common.seeds import SeedPurpose, derive_seed, draw_seed
 from ..common.weights import load_weights, weights_of
 from ..specs import EnvSource, EnvSpecs, SpecRegistry
@@ -34,9 +34,11 @@ from .parallel.env_arguments import resolve_envs
 from .parallel.env_commands import run_commands
 from .parallel.env_workers import EnvWorkers
 from .parallel.ownership import Ownership
+from .parallel.saving import check_state_fits
 from .parallel.worker_options import checked_options
 from .placement import Cluster, Placement, Wishes, choose_placement, class_of, open_envs, open_rollout
 from .rollout import Rollout, producer_of
+from .rollouts.producer import read_state
 from .rollouts.state import ActingOptions
 
 Policy = Callable[[TensorDictBase], Any]
@@ -359,11 +361,12 @@ class MultiSyncCollector(BaseCollector):
 
         An env that does not arrive where it was begins a new episode, with a warning.
         """
-        state = upgrade_collector_state(state_dict)
+        state = read_state(state_dict)
         with self._lock:
+            check_state_fits(self._envs, state)  # What follows may replace the workers or the policy.
             if state.get("inference") == "workers" and self.inference != "workers":
                 self._place_as_for_long_batches()
-            if "format" in state and leaves_of(self.specs).counters and may_read_counters(state):
+            if leaves_of(self.specs).counters and may_read_counters(state):
                 self._rebuild_policy_if_it_differs(state)
             rollout = self._current_rollout()
             rollout.load_state_dict(state)
@@ -387,7 +390,8 @@ class MultiSyncCollector(BaseCollector):
         try:
             load_weights(self.policy, state["policy"])
         except ValueError:
-            self.set_policy(self.policy_factory(EnvSpecs.from_dict(state["specs"])))
+            with RngScope(derive_seed(self.seed, SeedPurpose.FACTORY)):
+                self.set_policy(self.policy_factory(EnvSpecs.from_dict(state["specs"])))
 
     def update_policy_weights_(self, policy_or_weights: Any = None, *, weights: Any = None, policy: Any = None) -> None:
         """Never needed for the collector's own policy. Weights from elsewhere are copied into it."""

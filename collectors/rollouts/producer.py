@@ -45,6 +45,11 @@ class Batch(NamedTuple):
     episodes: list[Episode]
 
 
+def read_state(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved state in the terms of the current version. Raises `ValueError` if it is not a collector's."""
+    return upgrade_collector_state(check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION))
+
+
 class BatchProducer:
     """The only owner of a `RolloutState`. It sees to it that each batch goes on from the last, or begins new episodes.
 
@@ -254,7 +259,7 @@ class BatchProducer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> list[ExtraState]:
         """Return the extra states that it holds."""
-        saved = upgrade_collector_state(check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION))
+        saved = read_state(state_dict)
         self.wait_for_job()
         check_state_fits(self.rollouts.envs, saved)
         if saved["policy"] and self._policy is None:

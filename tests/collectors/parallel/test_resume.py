@@ -236,3 +236,14 @@ def test_large_values_of_an_attribute_cost_no_exact_resume():
         state, expected = collector.state_dict(), take(collector)
         collector.load_state_dict(state)
         assert_same(take(collector), expected)
+
+
+def test_a_refused_state_leaves_the_collector_as_it_was():
+    with make(toy_envs.Counter, policy_factory=actor_critic, num_envs=2, num_workers=1) as other:
+        state = other.state_dict()
+    with make(toy_envs.Counter, policy_factory=actor_critic, steps=1, num_workers=1) as collector:
+        assert (state["inference"], collector.inference) == ("workers", "central")
+        take(collector)
+        with pytest.raises(ValueError, match="num_envs is 3"):
+            collector.load_state_dict(state)
+        assert collector.stats()["frames"] == 3 and not take(collector)["is_init"].any()
