@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -266,6 +267,8 @@ class BatchProducer:
             raise ValueError("the state holds a policy's weights, which would be lost. Call set_policy before loading.")
         if saved["policy"] is not None and isinstance(self._policy, torch.nn.Module):
             load_weights(self._policy, saved["policy"])
+        elif saved["policy"]:
+            warnings.warn("the state's weights are not loaded, since this policy is not a torch module", stacklevel=1)
 
         try:
             self._state = RolloutState.from_dict(saved)

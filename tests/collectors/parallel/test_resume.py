@@ -247,3 +247,11 @@ def test_a_refused_state_leaves_the_collector_as_it_was():
         with pytest.raises(ValueError, match="num_envs is 3"):
             collector.load_state_dict(state)
         assert collector.stats()["frames"] == 3 and not take(collector)["is_init"].any()
+
+
+def test_weights_that_a_function_cannot_take_are_named():
+    with make(toy_envs.Counter, policy_factory=actor_critic, num_workers=0) as other:
+        state = other.state_dict()
+    with make(toy_envs.Counter, lambda data: data, num_workers=0) as collector:
+        with pytest.warns(UserWarning, match="weights are not loaded"):
+            collector.load_state_dict(state)
