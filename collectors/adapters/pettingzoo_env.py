@@ -15,11 +15,10 @@ import numpy as np
 from ...common.keys import nest
 from ...specs.agents import AgentGroup, agent_groups, state_leaves
 from ...specs.errors import BadDataError
-from ...specs.leaves import AGENT_FLAGS, MASK, PRESENT, Array, Leaf
+from ...specs.leaves import AGENT_FLAGS, MASK, MASK_NAME, PRESENT, Array, Leaf
 from ...specs.live_envs import check_reset
 from ...specs.masks import flatten_mask
 from ..batches.actions import action_rows, env_bounds
-from ..batches.masks import MASK_NAME
 from ..batches.nesting import join_leaves, pick_leaf
 from ..batches.observations import observation_writer, to_batch_form
 from .interfaces import Info

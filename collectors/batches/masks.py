@@ -14,12 +14,10 @@ from ...common.keys import Key
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
 from ...specs.errors import BadDataError
-from ...specs.leaves import MASK, Array
+from ...specs.leaves import MASK, MASK_NAME, Array
 from ...specs.live_envs import unbatch
 from ...specs.masks import flatten_mask
 from .layout import Arrays, Layout
-
-MASK_NAME = "action_mask"  # Its key in an env's observation or info.
 
 
 class MaskWriter:

@@ -11,13 +11,13 @@ from gymnasium.vector import AutoresetMode
 
 from ...common.transform_statistics import normalizers
 from ...specs.describe import describe
+from ...specs.leaves import MASK_NAME
 from ...specs.live_envs import check_kind, is_pettingzoo
 from ...specs.versions import modules_of
 from ..adapters.selection import adapt_env
 from ..batches.actions import split_actions
 from ..batches.copying import snapshot
 from ..batches.layout import Arrays, Layout
-from ..batches.masks import MASK_NAME
 from ..processes.heartbeat import Heartbeat
 from .attributes import set_attrs
 from .group import AttrsByEnv, close_all

@@ -13,9 +13,9 @@ from gymnasium.envs.registration import EnvSpec
 
 from ...common.imports import require
 from ...common.keys import Key
-from ...specs.leaves import MASK, Array
+from ...specs.leaves import MASK, MASK_NAME, Array
 from ..batches.layout import REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
-from ..batches.masks import MASK_NAME, mask_is_in_info
+from ..batches.masks import mask_is_in_info
 from ..batches.nesting import action_space_of, join_leaves, observation_space_of
 from ..batches.observations import to_env_form
 from .episode_plan import EpisodePlan

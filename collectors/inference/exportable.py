@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...common.keys import Values
-from ...specs.leaves import MASK, Array, Leaf
+from ...specs.leaves import MASK, MASK_NAME, Array, Leaf
 from ..batches.actions import env_bounds
 from ..batches.layout import IS_INIT, ROOT_FLAGS, Layout
-from ..batches.masks import MASK_NAME, find_masked_actions, mask_is_in_info
+from ..batches.masks import find_masked_actions, mask_is_in_info
 from ..batches.nesting import join_leaves, pick_leaf
 from ..batches.observations import vector_observations
 from ..batches.tensordicts import to_tensordict

@@ -252,6 +252,6 @@ def test_a_refused_state_leaves_the_collector_as_it_was():
 def test_weights_that_a_function_cannot_take_are_named():
     with make(toy_envs.Counter, policy_factory=actor_critic, num_workers=0) as other:
         state = other.state_dict()
-    with make(toy_envs.Counter, lambda data: data, num_workers=0) as collector:
-        with pytest.warns(UserWarning, match="weights are not loaded"):
-            collector.load_state_dict(state)
+    collector = make(toy_envs.Counter, lambda data: data, num_workers=0)
+    with collector, pytest.warns(UserWarning, match="weights are not loaded"):
+        collector.load_state_dict(state)
