@@ -9,7 +9,7 @@ from .algorithms.dqn import DQN
 from .algorithms.off_policy import OffPolicyAlgorithm
 from .algorithms.ppo import PPO
 from .algorithms.sac import SAC
-from .callbacks.base import Progress
+from .callbacks.base import Callback, Progress
 from .callbacks.self_play import SelfPlay
 from .compiled.loss_step import LossStep
 from .export import export_policy
@@ -21,6 +21,7 @@ __all__ = [
     "PPO",
     "SAC",
     "Algorithm",
+    "Callback",
     "LossStep",
     "OffPolicyAlgorithm",
     "Progress",

@@ -73,8 +73,7 @@ def train(
         trackers: By name, each with `key`, `statistic`, `window` and `per`.
         episode_keys: Final-info keys to record for each episode.
         loggers: TorchRL loggers, or functions that build one.
-        callbacks: Objects with any of `before_training(progress)`, `after_update(progress, metrics)`,
-            `after_checkpoint(progress, path)`, and `state_dict()` with `load_state_dict(state)`.
+        callbacks: Objects with any of the hooks of `Callback`.
         config: JSON data to store in `run.json` and give to the loggers.
         progress: Show a progress bar.
 
@@ -101,7 +100,7 @@ def train(
         adapted.attach_collector(collector)
         all_callbacks = Callbacks(
             tuning=TuningCallback(adapted, run, log),
-            user=UserCallbacks(callbacks),
+            user=UserCallbacks(callbacks, evaluates=evaluator.options.episodes > 0),
             evaluation=EvaluationCallback(evaluator, run.checkpoints, log),
             episode_replays=EpisodeReplayCallback(replay_options, evaluator, run, log),
         )
@@ -122,7 +121,7 @@ def _check_can_train(collector: MultiSyncCollector, run: RunFolder, resume: bool
 
 
 class Callbacks(NamedTuple):
-    """Every `Callback` of a run, in the order in which each hook is called on them."""
+    """Every `BuiltInCallback` of a run, in the order in which each hook is called on them."""
 
     tuning: TuningCallback
     user: UserCallbacks
@@ -153,9 +152,10 @@ class Trainer:
         self._keep_checkpoints = keep_checkpoints
         self._batches = iter(progress.collector)
         self._has_unsaved_updates = False
+        self._stop_is_saved = False
 
     def train(self, inputs: RunInputs, show_progress: bool) -> dict[str, Any]:
-        """Train to the collector's `total_frames`, and return the summary. A signal ends this with an exception."""
+        """Train until the run is over, and return the summary. A signal ends this with an exception."""
         summary: dict[str, Any] = {}
         with contextlib.closing(self._log):
             self._start(inputs)
@@ -163,6 +163,8 @@ class Trainer:
                 if inputs.start.is_warm_start:
                     self._write_checkpoint()  # From here on, the run that it started from is not needed.
                 self._loop(signals, show_progress)
+                if self._progress.stop_requested and not self._stop_is_saved:
+                    self._write_checkpoint()  # A callback has asked before the first batch, or after a checkpoint.
                 if not signals.stop_requested:
                     summary = self._finish()
                 elif self._has_unsaved_updates:
@@ -191,7 +193,7 @@ class Trainer:
         progress = self._progress
         total_frames = self._collector.total_frames
         with ProgressBar(progress.frames, total_frames, visible=show_progress) as progress_bar:
-            while progress.frames < total_frames and not signals.stop_requested:
+            while not self._is_over() and not signals.stop_requested:
                 for callback in self._callbacks:
                     callback.before_batch(progress)
                 metrics = self._collect_and_learn()
@@ -199,8 +201,7 @@ class Trainer:
                     callback.after_update(progress, metrics)
                 is_checkpoint_due = self._is_checkpoint_due()
                 if is_checkpoint_due:
-                    for callback in self._callbacks:
-                        callback.before_checkpoint(progress, metrics)
+                    self._evaluate(metrics)
 
                 metrics["seconds"] = self._log.seconds
                 self._log.add_metrics(metrics)
@@ -208,9 +209,20 @@ class Trainer:
                     self._save()
                 progress_bar.update(metrics)
 
+    def _is_over(self) -> bool:
+        return self._progress.stop_requested or self._progress.frames >= self._collector.total_frames
+
     def _is_checkpoint_due(self) -> bool:
-        is_last_batch = self._progress.frames >= self._collector.total_frames
-        return is_last_batch or has_passed_multiple(self._progress, self._checkpoint_every)
+        return self._is_over() or has_passed_multiple(self._progress, self._checkpoint_every)
+
+    def _evaluate(self, metrics: dict[str, Any]) -> None:
+        """Add an evaluation to the batch's metrics, and show them to the callbacks."""
+        results = self._callbacks.evaluation.evaluate(self._progress)
+        if not results:
+            return
+        metrics.update(results)
+        for callback in self._callbacks:
+            callback.after_evaluation(self._progress, metrics)
 
     def _collect_and_learn(self) -> dict[str, Any]:
         """Take one batch, and return its metrics."""
@@ -241,6 +253,8 @@ class Trainer:
             "seed": self._collector.seed,
             **self._log.episode_metrics(),
         }
+        if self._progress.frames < self._collector.total_frames:
+            summary["stopped_early"] = True
         for callback in self._callbacks:
             callback.after_training(self._progress, summary)
         self._log.add_summary(summary)
@@ -267,11 +281,12 @@ class Trainer:
             **self._log.state_dict(),
             "best": self._callbacks.evaluation.state_dict(),
             "tuning": self._callbacks.tuning.state_dict(),
-            "callbacks": self._callbacks.user.state_dict(),
+            "callbacks": self._callbacks.user.state_dict(self._progress),
             "streams": to_serializable(get_global_rng_state()),
         }
         path = self._run.checkpoints.save(checkpoint, self._keep_checkpoints)
         self._has_unsaved_updates = False
+        self._stop_is_saved = self._progress.stop_requested
         return path
 
     def _load_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -281,7 +296,8 @@ class Trainer:
         self._algorithm.load_state_dict(from_stored_state(checkpoint["algorithm"]))
         self._callbacks.evaluation.load_state_dict(checkpoint["best"])
         self._callbacks.tuning.load_state_dict(checkpoint["tuning"])
-        self._callbacks.user.load_state_dict(checkpoint["callbacks"])
+        self._callbacks.user.load_state_dict(checkpoint["callbacks"], self._progress)
+        self._stop_is_saved = self._progress.stop_requested
 
 
 def _storable_attrs(env_attrs: Mapping[str, Any]) -> dict[str, Any]:

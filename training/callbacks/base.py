@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ class Progress:
         algorithm: What `train`'s `algorithm` returned.
         frames: How many have been collected and learned from.
         batch: The last one collected.
+        stop_requested: Whether a callback has called `stop`.
     """
 
     folder: Path
@@ -28,31 +29,41 @@ class Progress:
     algorithm: Any
     frames: int = 0
     batch: TensorDictBase | None = None
+    stop_requested: bool = field(default=False, init=False)
+
+    def stop(self) -> None:
+        """End the run after this batch, as if it had all its frames: with a checkpoint, an evaluation and a summary."""
+        self.stop_requested = True
 
 
 class Callback:
-    """The base class of rollspec's own callbacks. Its hooks are in the order of a run, and by default do nothing.
+    """What `train` calls around its loop. A callback needs no base class, and may have any few of these hooks.
 
-    A user's callback gets only `before_training`, `after_update` and `after_checkpoint`, through `UserCallbacks`.
+    They are listed in the order of a run, and by default do nothing. Any of them may call `progress.stop()`. A callback
+    that has `state_dict()` and `load_state_dict(state)` is saved with each checkpoint.
     """
 
     def before_training(self, progress: Progress) -> None:
         """Once in each process, after any checkpoint has been loaded."""
 
-    def before_batch(self, progress: Progress) -> None:
-        """Before each batch is collected."""
-
     def after_update(self, progress: Progress, metrics: dict[str, Any]) -> None:
         """After the algorithm has learned from each batch. What is added to `metrics` is logged with them."""
 
-    def before_checkpoint(self, progress: Progress, metrics: dict[str, Any]) -> None:
-        """After `after_update`, if a checkpoint is due. One that a signal asks for is written without this."""
+    def after_evaluation(self, progress: Progress, metrics: dict[str, Any]) -> None:
+        """After the evaluation that precedes each checkpoint. `metrics` now has `eval_return_mean` and the like too."""
 
     def after_checkpoint(self, progress: Progress, path: Path) -> None:
         """After a numbered checkpoint has been written. A run that is killed here does not repeat it."""
 
+
+class BuiltInCallback(Callback):
+    """The base class of the callbacks that every run has. They get two more hooks than a user's."""
+
+    def before_batch(self, progress: Progress) -> None:
+        """Before each batch is collected."""
+
     def after_training(self, progress: Progress, summary: dict[str, Any]) -> None:
-        """Once the run has all its frames, but not if it is stopped. What is added to `summary` is written with it."""
+        """Once the run is over, but not after a signal. What is added to `summary` is written with it."""
 
 
 def has_passed_multiple(progress: Progress, every: int) -> bool:

@@ -14,7 +14,7 @@ from ...common.opponents import OPPONENTS
 from ..runs.checkpoint_folder import padded_frames
 from ..runs.folder import RunFolder
 from ..tracking.run_log import RunLog
-from .base import Callback, Progress
+from .base import BuiltInCallback, Progress
 from .evaluator import Evaluator
 
 SELF = "self"  # As an opponent, this names the checkpoint that is playing.
@@ -35,7 +35,7 @@ class EpisodeReplayOptions:
         self.seed = whole_number("seed", self.seed, 0)
 
 
-class EpisodeReplayCallback(Callback):
+class EpisodeReplayCallback(BuiltInCallback):
     """The episodes are played under the evaluator's conditions. Whatever fails is a warning."""
 
     def __init__(self, options: EpisodeReplayOptions, evaluator: Evaluator, run: RunFolder, log: RunLog) -> None:

@@ -12,11 +12,11 @@ from ..runs.checkpoint_folder import CheckpointFolder
 from ..runs.checkpoints import BestScore, read_checkpoint
 from ..runs.stored_policy import restore_policy
 from ..tracking.run_log import RunLog
-from .base import Callback, Progress
+from .base import BuiltInCallback, Progress
 from .evaluator import Evaluator
 
 
-class EvaluationCallback(Callback):
+class EvaluationCallback(BuiltInCallback):
     """The owner of the best score so far. It decides which checkpoint is the best, and writes no file.
 
     Each checkpoint stores its `state_dict`. `CheckpointFolder` makes `best.pt` follow that, also after a kill.
@@ -40,22 +40,23 @@ class EvaluationCallback(Callback):
         if not self._checkpoints.has_best():
             self._forget_best()  # Any checkpoint that had the saved score is lost.
 
-    def before_checkpoint(self, progress: Progress, metrics: dict[str, Any]) -> None:
+    def evaluate(self, progress: Progress) -> dict[str, float]:
+        """Score the policy for the checkpoint that is about to be written. Return its metrics, if there are any."""
         self._forget_best_if_settings_changed()
         if not self._evaluator.options.episodes:
-            return
+            return {}
         try:
             results = self._evaluator.checkpoint_metrics(progress.collector.policy)
         except Exception as error:  # The checkpoint that follows matters more.
             warnings.warn(f"evaluating at {progress.frames} frames failed, and training goes on: {error}", stacklevel=1)
-            return
-        metrics.update(results)
+            return {}
 
         score = self._evaluator.score(results)
         score_to_beat = -math.inf if self._best_score is None else self._best_score
         if score >= score_to_beat:  # Of equal scores the later wins, having trained for longer. NaN never does.
             self._best_score = score
             self._best_frames = progress.frames
+        return results
 
     def _forget_best_if_settings_changed(self) -> None:
         settings = self._evaluator.settings_text()

@@ -10,12 +10,12 @@ from ...collectors import EnvError, MultiSyncCollector
 from ..algorithms.adapter import AnyAlgorithm
 from ..runs.folder import RunFolder
 from ..tracking.run_log import RunLog
-from .base import Callback, Progress
+from .base import BuiltInCallback, Progress
 from .tuning_file import ENV_PREFIX, TuningFile
 from .tuning_values import convert_like
 
 
-class TuningCallback(Callback):
+class TuningCallback(BuiltInCallback):
     """Owns the record of edits, which lets them hold across a resume unless the config has changed meanwhile."""
 
     def __init__(self, algorithm: AnyAlgorithm, run: RunFolder, log: RunLog) -> None:
