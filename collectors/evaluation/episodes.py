@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from ...common.eval_mode import in_eval_mode
 from ...common.keys import Values
 from ...common.seeds import SeedPurpose, seed_sequence
 from ...specs import EnvSpecs
@@ -20,7 +21,7 @@ from ..env_groups.shard import Seeding
 from ..inference.devices import resolve_device
 from ..inference.forward import select_forward
 from ..inference.inference import Inference
-from ..inference.preparing import in_eval_mode, prepare_policy
+from ..inference.preparing import prepare_policy
 from ..inference.random_actions import RandomActions
 from ..inference.recurrent_state import initial_state
 from ..inference.staging import staging_for

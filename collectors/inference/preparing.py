@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ...common.eval_mode import in_eval_mode
 from ...common.global_rng import RngScope
 from ...common.keys import Values
 from ...common.seeds import SeedPurpose, derive_seed
@@ -86,17 +85,3 @@ def _blank_inputs(layout: Layout, num_rows: int, device: torch.device) -> Values
             array.fill(1)
         inputs[key] = torch.from_numpy(array).to(device)
     return inputs
-
-
-@contextlib.contextmanager
-def in_eval_mode(policy: Any) -> Iterator[None]:
-    """Afterwards each module is in the mode that it had, which need not be the same for all."""
-    modules = list(policy.modules()) if isinstance(policy, torch.nn.Module) else []
-    was_training = {module: module.training for module in modules}
-    try:
-        for module in modules:
-            module.training = False
-        yield
-    finally:
-        for module, training in was_training.items():
-            module.training = training
