@@ -6,16 +6,19 @@ The order in which a factory builds its layers decides which initial weights a s
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
+from ..common.callables import encode_callables
 from ..common.keys import Key, as_key
 from ..common.origins import note_origin
 from ..specs import EnvSpecs
 from ..specs.env_specs import leaves_of
 from ..specs.leaves import Leaf
 from .critics import ActionCritic, GroupCritic
+from .encoder_option import EncoderOption, check_encoder_keys, choose_encoders
 from .leaf_selection import central_leaves, observation_leaves, only_action
 from .networks.body import Body
 from .networks.continuous_heads import GaussianHead, SquashedGaussianHead
@@ -24,6 +27,7 @@ from .networks.heads import Head
 from .networks.layers import MLP, RowScorer
 from .networks.multi_agent import GroupNetwork, MultiAgentNetwork
 from .networks.network import Network
+from .networks.normalizer import Normalizer
 from .networks.spec_signature import SpecSignature
 from .policy import ActorCritic, MultiAgentActorCritic, NetworkPolicy, QPolicy, SoftActorCritic
 
@@ -31,6 +35,7 @@ FactoryT = TypeVar("FactoryT", bound=Callable[..., NetworkPolicy])
 
 _ON_POLICY_HIDDEN_SIZES = (64, 64)
 _OFF_POLICY_HIDDEN_SIZES = (256, 256)
+_RECURRENT_SIZE = 64
 
 
 def _factory(build: FactoryT) -> FactoryT:
@@ -43,20 +48,34 @@ def _factory(build: FactoryT) -> FactoryT:
                 f"a policy is built from specs, such as collector.specs or SpecRegistry().get(env), not {specs!r}"
             )
         policy = build(specs, **options)
-        note_origin(policy, {"id": f"{__package__}.{build.__name__}", "kwargs": options}, specs.to_dict())
+        _warn_of_idle_options(policy, options)
+        keywords = encode_callables(options)
+        note_origin(policy, {"id": f"{__package__}.{build.__name__}", "kwargs": keywords}, specs.to_dict())
         return policy
 
     return cast(FactoryT, factory)
+
+
+def _warn_of_idle_options(policy: NetworkPolicy, options: Mapping[str, Any]) -> None:
+    if options.get("recurrent_size", _RECURRENT_SIZE) != _RECURRENT_SIZE and options.get("recurrent") is None:
+        warnings.warn("recurrent_size has no effect without recurrent='lstm' or 'gru'", stacklevel=3)
+    has_normalizer = any(isinstance(module, Normalizer) for module in policy.modules())
+    if options.get("normalize_observations") and not has_normalizer:
+        warnings.warn(
+            "normalize_observations has no effect here, since the policy reads only indices, flags or uint8 pixels",
+            stacklevel=3,
+        )
 
 
 @_factory
 def actor_critic(
     specs: EnvSpecs,
     *,
+    encoder: EncoderOption = None,
     hidden_sizes: Sequence[int] | None = None,
     activation: Literal["tanh", "relu", "elu"] = "tanh",
     recurrent: Literal["lstm", "gru"] | None = None,
-    recurrent_size: int = 64,
+    recurrent_size: int = _RECURRENT_SIZE,
     previous_action: bool = False,
     normalize_observations: bool = False,
     masked: bool = True,
@@ -73,7 +92,10 @@ def actor_critic(
 
     Args:
         specs: The env's.
-        hidden_sizes: Of each MLP. By default (64, 64), or none if the observation is one image.
+        encoder: A class of your own in place of those encoders. It is built with the observation's space, and maps a
+            batch of observations to a batch of features. It may also be a partial or an import path, or a dict of
+            these by key, such as `{"image": MyCNN}`, which leaves the other keys to the built-in encoders.
+        hidden_sizes: Of each MLP. By default (64, 64), or none after the built-in encoder of a lone image.
         activation: Of the MLPs.
         recurrent: Put an LSTM or a GRU between the encoders and the MLPs. Train it on `[sequences, time]`
             batches under TorchRL's `set_recurrent_mode(True)`.
@@ -90,9 +112,12 @@ def actor_critic(
         central_critic: With several agents: each critic also reads the global `state`, or else every observation.
 
     Raises:
-        ValueError: The action has several parts or is text, or the mask does not fit it.
+        ValueError: The action has several parts or is text, or the mask or the encoder does not fit.
     """
+    if score_rows and encoder is not None:
+        raise ValueError("score_rows scores the observation's own rows, so it cannot be used with an encoder")
     builder = _ActorCriticBuilder(
+        encoder=encoder,
         hidden_sizes=hidden_sizes,
         activation=activation,
         recurrent=recurrent,
@@ -114,9 +139,11 @@ def actor_critic(
 def q_network(
     specs: EnvSpecs,
     *,
+    encoder: EncoderOption = None,
     hidden_sizes: Sequence[int] | None = None,
     activation: Literal["tanh", "relu", "elu"] = "relu",
     epsilon: float = 0.05,
+    normalize_observations: bool = False,
     masked: bool = True,
     in_keys: Sequence[str | Sequence[str]] | None = None,
 ) -> QPolicy:
@@ -124,14 +151,14 @@ def q_network(
 
     Args:
         specs: The env's, with one discrete action.
-        hidden_sizes: By default (256, 256), or none if the observation is one image.
+        hidden_sizes: By default (256, 256), or none after the built-in encoder of a lone image.
         activation: Of the MLP.
         epsilon: The first value of `policy.epsilon`.
         masked: Obey the env's action mask, if it has one.
-        in_keys: As for `actor_critic`.
+        encoder, normalize_observations, in_keys: As for `actor_critic`.
     """
     head = EpsilonGreedyHead(only_action(specs), epsilon)
-    body = Body(observation_leaves(specs, in_keys))
+    body = _off_policy_body(observation_leaves(specs, in_keys), encoder, normalize_observations)
     hidden_sizes = _hidden_sizes(hidden_sizes, body, default=_OFF_POLICY_HIDDEN_SIZES)
     mlp = MLP(body.output_size, hidden_sizes, head.input_size, activation)
     network = Network(body, mlp, head, specs, obey_mask=masked)
@@ -142,8 +169,10 @@ def q_network(
 def soft_actor_critic(
     specs: EnvSpecs,
     *,
+    encoder: EncoderOption = None,
     hidden_sizes: Sequence[int] = (256, 256),
     activation: Literal["tanh", "relu", "elu"] = "relu",
+    normalize_observations: bool = False,
     in_keys: Sequence[str | Sequence[str]] | None = None,
 ) -> SoftActorCritic:
     """Build a policy with an `.actor` and two `.qvalues` for `SACLoss`, over the encoders of `actor_critic`.
@@ -152,28 +181,35 @@ def soft_actor_critic(
         specs: The env's, with a bounded vector of continuous actions.
         hidden_sizes: Of each MLP.
         activation: Of the MLPs.
-        in_keys: As for `actor_critic`.
+        encoder, normalize_observations, in_keys: As for `actor_critic`. The actor and each critic have an encoder of
+            their own, and all share the observation statistics.
     """
     action = only_action(specs)
     head = SquashedGaussianHead(action)
     leaves = observation_leaves(specs, in_keys)
-    body = Body(leaves)
+    body = _off_policy_body(leaves, encoder, normalize_observations)
     hidden_sizes = _hidden_sizes(hidden_sizes, body, default=_OFF_POLICY_HIDDEN_SIZES)
     mlp = MLP(body.output_size, hidden_sizes, head.input_size, activation)
     network = Network(body, mlp, head, specs, obey_mask=False)
 
     qvalues = []
     for _ in range(2):
-        critic_body = Body(leaves)
+        critic_body = _off_policy_body(leaves, encoder, normalize_observations)
         critic_mlp = MLP(critic_body.output_size + head.encoded_size, hidden_sizes, 1, activation)
         qvalues.append(ActionCritic(critic_body, critic_mlp, action))
     return SoftActorCritic(network, qvalues)
+
+
+def _off_policy_body(leaves: Sequence[Leaf], encoder: EncoderOption, normalize: bool) -> Body:
+    check_encoder_keys(encoder, leaves)
+    return Body(leaves, user_encoders=choose_encoders(encoder, leaves), normalize=normalize)
 
 
 @dataclass(frozen=True)
 class _ActorCriticBuilder:
     """Builds the parts of `actor_critic`. It holds the options that apply to each agent's network."""
 
+    encoder: EncoderOption
     hidden_sizes: Sequence[int] | None
     activation: str
     recurrent: str | None
@@ -186,10 +222,16 @@ class _ActorCriticBuilder:
 
     def single_agent_policy(self, specs: EnvSpecs) -> ActorCritic:
         network = self._network(specs)
+        check_encoder_keys(self.encoder, observation_leaves(specs, self.in_keys))
         reward = leaves_of(specs).returned_rewards[0]
         return ActorCritic(network, self._value_mlp(network.body, num_values=reward.size))
 
     def multi_agent_policy(self, specs: EnvSpecs, share_weights: bool, central_critic: bool) -> MultiAgentActorCritic:
+        read_leaves = central_leaves(specs) if central_critic else []
+        for name in specs.groups:
+            read_leaves += observation_leaves(specs.of_agent(name), self.in_keys)
+        check_encoder_keys(self.encoder, read_leaves)
+
         groups = []
         critics = []
         for name, agents in specs.groups.items():
@@ -207,6 +249,7 @@ class _ActorCriticBuilder:
         leaves = observation_leaves(specs, self.in_keys)
         body = Body(
             leaves,
+            user_encoders=choose_encoders(self.encoder, leaves),
             normalize=self.normalize_observations,
             previous_action_size=head.encoded_size if self.previous_action else 0,
             recurrent=self.recurrent,
@@ -225,7 +268,10 @@ class _ActorCriticBuilder:
         central = None
         central_size = 0
         if central_critic:
-            central = Body(central_leaves(specs), normalize=self.normalize_observations)
+            leaves = central_leaves(specs)
+            # An encoder that has no key is written for what one agent observes.
+            by_key = self.encoder if isinstance(self.encoder, Mapping) else None
+            central = Body(leaves, user_encoders=choose_encoders(by_key, leaves), normalize=self.normalize_observations)
             central_size = central.output_size
         values = [self._value_mlp(member.body, num_values=1, central_size=central_size) for member in group.members]
         return GroupCritic(group, values, central)

@@ -21,10 +21,12 @@ from . import networks
 from .actor import Actor, ArgumentsModule, state_primer, write_action
 from .critics import ActionCritic, Critic, GroupCritic
 from .interface import ActingNetwork, BuiltInPolicy
+from .networks.body import share_normalizers
 from .networks.discrete_heads import EpsilonGreedyHead
 from .networks.layers import MLP, module_list, set_unregistered
 from .networks.multi_agent import MultiAgentNetwork
 from .networks.network import Network, NetworkKeys
+from .networks.user_encoder import UserEncoder
 
 _NETWORKS_PREFIX = f"{networks.__name__}."
 
@@ -51,7 +53,10 @@ class NetworkPolicy(TensorDictModuleBase, BuiltInPolicy):
         return write_action(self.network, data)
 
     def update_normalization(self, batch: TensorDictBase) -> None:
-        """Add a batch to the observation statistics. Call it after optimising, so that PPO's first ratio is 1."""
+        """Add a batch to the observation statistics, which the actor, the critics and any target networks share.
+
+        Call it once for each collected batch. With PPO, do so after optimising, so that the first ratio is 1.
+        """
         self.network.update_normalization(batch)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
@@ -60,7 +65,7 @@ class NetworkPolicy(TensorDictModuleBase, BuiltInPolicy):
     def acting_network(self) -> ActingNetwork | None:
         if self._overrides_forward() or any(map(is_hooked, self.modules())):
             return None
-        if not all(map(_is_built_in, self.network.modules())):
+        if not _is_all_built_in(self.network):
             return None
         return self.network
 
@@ -71,6 +76,13 @@ class NetworkPolicy(TensorDictModuleBase, BuiltInPolicy):
 
     def _overrides_forward(self) -> bool:
         return type(self).forward is not NetworkPolicy.forward
+
+
+def _is_all_built_in(module: nn.Module) -> bool:
+    """The module inside a `UserEncoder` does not count, since every way to act calls it."""
+    if type(module) is UserEncoder:
+        return True
+    return _is_built_in(module) and all(map(_is_all_built_in, module.children()))
 
 
 def _is_built_in(module: nn.Module) -> bool:
@@ -105,6 +117,7 @@ class QPolicy(NetworkPolicy):
     def __init__(self, network: Network, action_space: str) -> None:
         """`action_space` is TorchRL's word for how the action is encoded: "categorical" or "one-hot"."""
         super().__init__(network, [network.keys])
+        self.normalizers = share_normalizers([network.body])
         self.action_space = action_space
         out_keys = [unravel_key(network.head.action_key), "action_value", "chosen_action_value"]
         take_best = QValueModule(action_space, out_keys=out_keys)
@@ -129,6 +142,7 @@ class SoftActorCritic(NetworkPolicy):
 
     def __init__(self, network: Network, qvalues: list[ActionCritic]) -> None:
         super().__init__(network, [network.keys])
+        self.normalizers = share_normalizers([network.body, *(qvalue.body for qvalue in qvalues)])
         set_unregistered(self, actor=Actor(network), qvalues=qvalues)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:

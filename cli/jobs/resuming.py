@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...common.callables import callables_as_targets
 from ...common.runs import check_unused, is_run, read_run, run_of
 from .interpolations import escape_interpolations, with_secrets_revealed
 from .train_config import AUTO, TargetConfig, TrainConfig, without_repeats
@@ -116,7 +117,7 @@ def with_policy_of_run(config: TrainConfig, source: Path, overrides: Sequence[st
         policy = stored_config["policy"]
     elif description["policy"]:
         factory = description["policy"]
-        policy = {"_target_": factory["id"], **factory["kwargs"]}
+        policy = {"_target_": factory["id"], **callables_as_targets(factory["kwargs"])}
     else:
         raise ValueError(
             f"{source}'s policy has no importable factory. Start from it in Python: train(..., init_from=)."

@@ -18,6 +18,8 @@ from .interpolations import escape_interpolations, with_secrets_revealed
 _OMITTED_DEFAULTS: dict[str, object] = {
     "reset_options": {},
     "in_keys": None,
+    "encoder": None,
+    "normalize_observations": None,
     "compile": "auto",
     "overlap": False,
     "share_weights": True,

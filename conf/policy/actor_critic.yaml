@@ -1,4 +1,5 @@
 _target_: rollspec.policies.actor_critic
+encoder: null  # your own, such as my_module.MyEncoder, or a dict of those by the observation's keys
 hidden_sizes: null  # [64, 64], or none if the observation is one image
 activation: tanh
 recurrent: null  # lstm or gru

@@ -1,7 +1,7 @@
 """Copies in NumPy of a network's parts. On a small network they take less than half of torch's time.
 
 `Network.inference_fn` chooses among them. Each is made for today's weights and a fixed number of rows, and has no
-gradients. A policy with hooks or layers of the user's never comes here.
+gradients. A policy with hooks, or with layers of the user's outside an `encoder`, never comes here.
 """
 
 from __future__ import annotations
@@ -66,10 +66,10 @@ class NumpyBody:
 
     @staticmethod
     def supports(body: Body) -> bool:
-        encoder, *other_encoders = body.encoders
-        if other_encoders or body.state_sizes or type(encoder) is not VectorEncoder:
+        if len(body.encoders) != 1 or body.user_encoders or body.state_sizes:
             return False
-        return encoder.is_flat_and_unscaled
+        (encoder,) = body.encoders
+        return type(encoder) is VectorEncoder and encoder.is_flat_and_unscaled
 
     def __init__(self, body: Body) -> None:
         (encoder,) = body.encoders

@@ -16,6 +16,7 @@ from .base import Algorithm
 from .buffers.replay_buffer import ReplayBuffer, without_transitions
 from .losses import discount_of, unwrap_loss, warn_of_replaced_value
 from .settings import check_setting
+from .shared_normalizers import bodies_to_normalize
 from .targets import TargetWeights, initialize_targets
 
 _TORCHRL_GAMMA = 0.99  # What a loss has if nobody has chosen its discount.
@@ -70,6 +71,8 @@ class OffPolicyAlgorithm(Algorithm):
         self._target_weights = TargetWeights(self.loss)  # The user may have moved the loss, or replaced some tensors.
         frames_before = self.replay_buffer.num_frames
         self.replay_buffer.add(batch)
+        for body in bodies_to_normalize(self.loss):
+            body.update_normalization(batch)
         num_steps = self._steps_earned(frames_before, self.replay_buffer.num_frames)
         for minibatch in self.replay_buffer.sample(num_steps, self._minibatch_size, self._device):
             self.num_updates += 1

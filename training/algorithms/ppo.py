@@ -19,6 +19,7 @@ from ...common.arguments import whole_number
 from ...common.keys import Key, Values, as_key
 from ...common.torchrl_conventions import primers_of
 from ...policies.networks.normalizer import Normalizer
+from ...policies.networks.user_encoder import mode_dependent_layers
 from ...specs import EnvSpecs
 from .advantages import AdvantageEstimator
 from .base import Algorithm
@@ -135,6 +136,7 @@ class PPO(Algorithm):
         if self._sequence_length is not None and not self._is_recurrent:
             warnings.warn("sequence_length has no effect, since the policy is not recurrent", stacklevel=2)
         _zero_new_normalizers(self.loss if specs.groups else self._actor_critics[0].actor)
+        _warn_of_mode_dependent_layers(policy)
 
     def attach_collector(self, collector: MultiSyncCollector) -> None:
         if self._is_recurrent:
@@ -317,6 +319,16 @@ def _keys_read_by_loss(actor_critics: Sequence[_ActorCritic]) -> list[Key]:
 
 def _has_recurrent_state(policy: Any) -> bool:
     return any(len(primer.primers.keys()) > 0 for primer in primers_of(policy))
+
+
+def _warn_of_mode_dependent_layers(policy: Any) -> None:
+    kinds = mode_dependent_layers(policy)
+    if kinds:
+        warnings.warn(
+            f"the encoder has {' and '.join(kinds)}, so PPO learns with another policy than the one that acted, and "
+            "its ratios do not start at 1. Use LayerNorm and no dropout, or call eval() on those layers.",
+            stacklevel=3,
+        )
 
 
 def _zero_new_normalizers(network: torch.nn.Module) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...collectors import MultiSyncCollector, PolicyRunner
+from ...common.callables import decode_callables, encode_callables, name_of, unimportable_callables
 from ...common.internals import is_hooked
 from ...common.origins import FactoryDescription, note_origin, origin_of
 from ...common.serializable import from_serializable
@@ -28,11 +29,11 @@ class PolicySource(NamedTuple):
 
 
 def describe_factory(factory: Callable[..., Any] | None) -> FactoryDescription | None:
-    """None, unless the factory can be imported, or is a partial of such a one with only plain keywords."""
+    """None, unless the factory can be imported, or is a partial of one, whose keywords are plain or importable."""
     if factory is None or getattr(factory, "args", None):
         return None
     function = getattr(factory, "func", factory)
-    keywords = getattr(factory, "keywords", {})
+    keywords = encode_callables(getattr(factory, "keywords", {}))
     try:
         recipe = EnvRecipe(function, kwargs=keywords)  # A recipe describes any call, whether or not it builds an env.
     except TypeError:
@@ -47,7 +48,13 @@ def import_factory(description: FactoryDescription) -> PolicyFactory:
         function = pkgutil.resolve_name(description["id"])
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot import this run's policy factory {description['id']}: {error}") from None
-    return functools.partial(function, **from_serializable(description["kwargs"]))
+    try:
+        keywords = decode_callables(from_serializable(description["kwargs"]))
+    except ValueError as error:
+        raise ValueError(
+            f"this run's policy needs code of yours: {error}. Put its module on PYTHONPATH, or pass factory=."
+        ) from None
+    return functools.partial(function, **keywords)
 
 
 def build_policy(factory: PolicyFactory, specs: EnvSpecs) -> Any:
@@ -73,11 +80,13 @@ def source_of_run(description: Mapping[str, Any]) -> PolicySource:
 def source_of_collector(collector: MultiSyncCollector) -> PolicySource:
     """The source of the collector's policy. One that came ready-built counts only if it has not been altered since."""
     if collector.policy_factory is not None:
+        warn_unless_loadable(collector.policy_factory)
         return PolicySource(describe_factory(collector.policy_factory), collector.specs)
 
     factory, stored_specs = origin_of(collector.policy)
     specs = EnvSpecs.from_dict(stored_specs) if stored_specs else collector.specs
     if factory and same_architecture(build_policy(import_factory(factory), specs), collector.policy):
+        warn_unless_loadable(import_factory(factory))
         return PolicySource(factory, specs)
     warnings.warn(
         "this policy is not as a factory made it, so only load_policy(run, factory=...) can open the run's "
@@ -85,6 +94,23 @@ def source_of_collector(collector: MultiSyncCollector) -> PolicySource:
         stacklevel=5,  # The caller of `train`, in a new run.
     )
     return PolicySource(None, specs)
+
+
+def warn_unless_loadable(factory: PolicyFactory) -> None:
+    """Say now, and not when the run is loaded, that the factory or an option of it exists only in this process."""
+    names = [name_of(function) for function in unimportable_callables(factory)]
+    encoder = getattr(factory, "keywords", {}).get("encoder")
+    if names:
+        problem = f"another process cannot import {' or '.join(names)}"
+        advice = "Define it at the top level of a module, and not in a script, a notebook or a function."
+    elif encoder is not None and describe_factory(factory) is None:
+        problem = "the policy's encoder cannot be stored"
+        advice = "Give a class or a partial of one, with strings for any keys, and plain data or classes as keywords."
+    else:
+        return
+    warnings.warn(
+        f"{problem}, so `rollspec eval` cannot open this run, and load_policy may need factory=. {advice}", stacklevel=2
+    )
 
 
 def same_architecture(policy: Any, other: Any) -> bool:
