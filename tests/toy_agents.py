@@ -90,3 +90,31 @@ class Unlike(Shifts):
         assert actions["red_0"] == 7 and self.action_space("red_1").contains(actions["red_1"])
         (observations, infos), never = self.reset(), dict.fromkeys(self.agents, False)
         return observations, dict.fromkeys(self.agents, 0), never, never, infos
+
+
+class Team(ParallelEnv):
+    """Any number of agents that are alike."""
+
+    metadata = {}  # noqa: RUF012
+
+    def __init__(self, size=2, options=2):
+        self.possible_agents, self.options = [f"agent_{index}" for index in range(size)], options
+
+    def observation_space(self, agent):
+        return box(2)
+
+    def action_space(self, agent):
+        return spaces.Discrete(self.options)
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents = 0, list(self.possible_agents)
+        return dict.fromkeys(self.agents, np.zeros(2)), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        self.t += 1
+        everyone = self.agents
+        self.agents = everyone if self.t < 3 else []
+        observations = {agent: np.float32([self.t, actions[agent]]) for agent in everyone}
+        rewards = {agent: float(actions[agent]) for agent in everyone}
+        ended = dict.fromkeys(everyone, not self.agents)
+        return observations, rewards, ended, dict.fromkeys(everyone, False), {agent: {} for agent in everyone}

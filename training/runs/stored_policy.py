@@ -10,7 +10,7 @@ from ...common.transform_statistics import attach_statistics
 from ...common.weights import load_weights
 from .checkpoints import read_checkpoint
 from .folder import Folder, locate
-from .policy_source import PolicyFactory, build_policy, import_factory, source_of_run
+from .policy_source import PolicyFactory, PolicySource, build_policy, import_factory, source_of_run
 
 
 def load_policy(run: Folder, checkpoint: str | int = "best", *, factory: PolicyFactory | None = None) -> Any:
@@ -36,12 +36,17 @@ def policy_from(
     """As `load_policy`, for a caller that has already read `run.json` and the checkpoint."""
     source = source_of_run(description)
     if factory is None:
-        if source.factory is None:
-            raise ValueError("this run's policy did not come from an importable factory. Pass factory= to build it.")
-        factory = import_factory(source.factory)
+        factory = factory_of(source)
     policy = build_policy(factory, source.specs)
     restore_policy(policy, checkpoint)
     return policy
+
+
+def factory_of(source: PolicySource) -> PolicyFactory:
+    """Import a run's policy factory. Raises `ValueError` if it has none that can be imported."""
+    if source.factory is None:
+        raise ValueError("this run's policy did not come from an importable factory. Pass factory= to build it.")
+    return import_factory(source.factory)
 
 
 def restore_policy(policy: Any, checkpoint: Mapping[str, Any]) -> None:

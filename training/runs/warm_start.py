@@ -24,8 +24,22 @@ from .policy_source import (
     same_architecture,
     source_of_collector,
     source_of_run,
+    warn_unless_loadable,
 )
-from .stored_policy import policy_from, restore_policy
+from .stored_policy import factory_of, policy_from, restore_policy
+
+
+class _NormalizingWrapper(NamedTuple):
+    name: str
+    attribute: str  # An env has this if it has the wrapper.
+    alternative: str
+
+
+# Gymnasium's wrappers that keep statistics inside each env, where no run stores them.
+_NORMALIZING_WRAPPERS = (
+    _NormalizingWrapper("NormalizeObservation", attribute="obs_rms", alternative="the policy's normalize_observations"),
+    _NormalizingWrapper("NormalizeReward", attribute="return_rms", alternative="PPO's normalize_rewards"),
+)
 
 
 class WarmStart(NamedTuple):
@@ -42,13 +56,19 @@ def warm_start(collector: MultiSyncCollector, init_from: Folder) -> WarmStart:
     checkpoint = read_checkpoint(path)
     other_source = source_of_run(description)
 
-    source = _take_over_policy(collector, description, checkpoint)
     try:
-        _check_fits_env(collector.policy, source.specs, collector.specs)
+        if _has_other_team_sizes(other_source.specs, collector.specs):
+            source = _take_over_shared_weights(collector, other_source, checkpoint)
+            for group in collector.specs.groups:
+                _check_fits_agent(other_source.specs.of_agent(group), collector.specs.of_agent(group))
+        else:
+            source = _take_over_policy(collector, description, checkpoint)
+            _check_fits_env(collector.policy, source.specs, collector.specs)
     except SpecMismatchError as error:
         raise SpecMismatchError(f"{init_from} does not fit {collector.sources[0].label}: {error}") from None
     if source.factory != other_source.factory:
         _check_same_options(collector.policy, other_source, init_from)
+    _warn_of_lost_statistics(collector, description, init_from)
     pass_on_statistics(collector)
     return WarmStart(source, checkpoint.get("algorithm"))
 
@@ -60,6 +80,7 @@ def _take_over_policy(
     other_source = source_of_run(description)
     factory = collector.policy_factory
     if factory is not None:
+        warn_unless_loadable(factory)
         collector.set_policy(policy_from(description, checkpoint, factory))
         return PolicySource(describe_factory(factory), other_source.specs)
     if collector.policy is None:
@@ -68,6 +89,62 @@ def _take_over_policy(
     source = source_of_collector(collector)
     restore_policy(collector.policy, checkpoint)
     return source
+
+
+def _has_other_team_sizes(old: EnvSpecs, new: EnvSpecs) -> bool:
+    """Whether the envs have the same groups of agents, and some group has another number of them."""
+    if list(old.groups) != list(new.groups):
+        return False
+    return any(len(agents) != len(new.groups[group]) for group, agents in old.groups.items())
+
+
+def _take_over_shared_weights(
+    collector: MultiSyncCollector, other_source: PolicySource, checkpoint: Checkpoint
+) -> PolicySource:
+    """As `_take_over_policy`, but the policy is built for this env, since it knows how many agents it acts for."""
+    if collector.policy is None:
+        policy = build_policy(factory_of(other_source), collector.specs)
+        source = PolicySource(other_source.factory, collector.specs)
+    else:
+        policy = collector.policy
+        source = source_of_collector(collector)
+    try:
+        restore_policy(policy, checkpoint)
+    except ValueError as error:
+        raise SpecMismatchError(
+            f"it had another number of agents, and {error}. Weights suit any number only if each agent observes the "
+            "same, with share_weights=True, and with no central_critic whose input grows with the team."
+        ) from None
+    if collector.policy is None:
+        collector.set_policy(policy)
+    return source
+
+
+def _warn_of_lost_statistics(collector: MultiSyncCollector, description: RunDescription, init_from: Folder) -> None:
+    """Say so if either env normalises by statistics that do not come with the policy."""
+    other_wrappers: set[str] = set()
+    for recipe in description["envs"] or ():
+        other_wrappers.update(wrapper["id"].rpartition(".")[-1] for wrapper in recipe["wrappers"])
+    problems = []
+    for wrapper in _NORMALIZING_WRAPPERS:
+        advice = f"A run stores no statistics of that wrapper. In its place, use {wrapper.alternative}."
+        if _has_attribute(collector, wrapper.attribute):
+            problems.append(f"this env's {wrapper.name} starts from blank statistics. {advice}")
+        elif wrapper.name in other_wrappers:
+            problems.append(f"its env had {wrapper.name}, and this one has none. {advice}")
+    [vec_norms] = collector.get_env_attr(STATISTICS, indices=[0])
+    if vec_norms and not statistics_of(collector.policy):
+        problems.append("this env has a VecNormV2, and its env had none.")
+    for problem in problems:
+        warnings.warn(f"the policy of {init_from} learned on another scale: {problem}", stacklevel=6)
+
+
+def _has_attribute(collector: MultiSyncCollector, name: str) -> bool:
+    try:
+        collector.get_env_attr(name, indices=[0])
+    except AttributeError:
+        return False
+    return True
 
 
 def pass_on_statistics(collector: MultiSyncCollector) -> None:
@@ -108,10 +185,23 @@ def _check_fits_env(policy: Any, built_for: EnvSpecs, specs: EnvSpecs) -> None:
     if not isinstance(policy, BuiltInPolicy):
         _check_has_every_key(built_for.observation_spec, specs.observation_spec)
         _check_has_every_key(built_for.full_action_spec, specs.full_action_spec)
-    elif built_for.full_action_spec != specs.full_action_spec:
+    else:
+        _warn_of_other_bounds(built_for, specs)
+
+
+def _check_fits_agent(old: EnvSpecs, new: EnvSpecs) -> None:
+    """Raise `SpecMismatchError` if weights that fit both agents in shape would mean something else to the new one."""
+    _check_same_scale(old.observation_spec, new.observation_spec)
+    _check_has_every_key(old.observation_spec, new.observation_spec)
+    _check_has_every_key(old.full_action_spec, new.full_action_spec)
+    _warn_of_other_bounds(old, new)
+
+
+def _warn_of_other_bounds(old: EnvSpecs, new: EnvSpecs) -> None:
+    if old.full_action_spec != new.full_action_spec:
         warnings.warn(
             "the actions' bounds differ from the other run's, and the policy goes on aiming at those",
-            stacklevel=6,  # The caller of `train`.
+            stacklevel=7,  # The caller of `train`.
         )
 
 

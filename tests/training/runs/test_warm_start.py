@@ -157,3 +157,49 @@ def test_a_policy_that_was_altered_is_not_taken_for_its_factorys():
         train_with(policy, "run")
     with pytest.raises(ValueError, match="Pass factory="):
         load_policy("run")
+
+
+EAGER = partial(PPO, epochs=1, compile=False)
+
+
+def team(size, options=2):
+    return EnvRecipe("toy_agents:Team", kwargs={"size": size, "options": options})
+
+
+def test_shared_weights_go_on_with_another_number_of_agents():
+    factory = partial(small, recurrent="gru")
+    run("old", team(2), factory, EAGER, batches=1, **QUICK)
+    run("named", team(4), None, EAGER, batches=1, init_from="old", **QUICK)
+    run("given", team(4), factory, EAGER, batches=1, init_from="old", **QUICK)
+    same(load_policy("named", 0), load_policy("old"))
+    same(load_policy("named", 32), load_policy("given", 32))
+    assert run("given", team(4), factory, EAGER, batches=2, resume=True)["frames"] == 64
+
+
+@pytest.mark.parametrize(
+    ("options", "env"), [({"share_weights": False}, team(4)), ({"central_critic": True}, team(4)), ({}, team(4, 3))]
+)
+def test_weights_that_do_not_fit_another_number_of_agents_are_refused(options, env):
+    run("old", team(2), partial(small, **options), EAGER, batches=1, **QUICK)
+    with pytest.raises(SpecMismatchError, match=r"old does not fit.*another number of agents"):
+        run("new", env, None, EAGER, init_from="old")
+
+
+@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
+def test_a_wrapper_whose_statistics_are_not_carried_is_named(name):
+    wrapper = getattr(gym.wrappers, name)
+    run("old", EnvRecipe("toy_envs:Walk", wrappers=[wrapper]), small, EAGER, batches=1, **QUICK)
+    start = partial(run, factory=None, algorithm=EAGER, batches=1, init_from="old", **QUICK)
+    with pytest.warns(UserWarning, match=f"this env's {name} starts from blank statistics"):
+        start("wrapped", lambda: wrapper(toy_envs.Walk()))
+    with pytest.warns(UserWarning, match=f"its env had {name}, and this one has none"):
+        start("bare")
+
+
+def test_a_transform_that_the_other_run_lacked_is_named():
+    def plain():
+        return normalized().base_env
+
+    run("old", plain, small, EAGER, batches=1, **QUICK)
+    with pytest.warns(UserWarning, match="this env has a VecNormV2"):
+        run("new", normalized, None, EAGER, batches=1, init_from="old", **QUICK)
