@@ -147,6 +147,7 @@ class Seeding(NamedTuple):
         attrs: For each env, the attributes to set before its first reset.
         fixed_env_seeds: A seed for each env, in place of those that would follow from `seed`.
         seeds_global_rngs: False where the global generators are the user's own, and must be left alone.
+        global_stream: Not 0 where a worker's global generators would repeat those of the policy or of a dead worker.
     """
 
     seed: int
@@ -154,6 +155,7 @@ class Seeding(NamedTuple):
     attrs: Sequence[Mapping[str, Any]] = ()
     fixed_env_seeds: Sequence[int] | None = None
     seeds_global_rngs: bool = True
+    global_stream: int = 0
 
     def env_seeds(self, shard: EnvShard) -> Sequence[int]:
         if self.fixed_env_seeds is not None:
@@ -165,5 +167,9 @@ class Seeding(NamedTuple):
         return derive_seed(self.seed, SeedPurpose.GLOBALS, shard.start_index, self.seed_epoch)
 
     def seed_global_rngs(self, shard: EnvShard) -> None:
-        if self.seeds_global_rngs:
-            seed_global_rngs(self.global_seed(shard))
+        if not self.seeds_global_rngs:
+            return
+        seed = self.global_seed(shard)
+        if self.global_stream:
+            seed = derive_seed(seed, SeedPurpose.GLOBALS, self.global_stream)
+        seed_global_rngs(seed)

@@ -137,6 +137,9 @@ class EnvWorkers:
 
     def seeding_of(self, worker_index: int) -> Seeding:
         seeding = self._starting_points.seeding_of(self.shards[worker_index])
+        if worker_index == 0 and self.options.num_workers and self._scope.has_own_rngs:
+            # A policy in this process draws from generators that are seeded by the first env's index too.
+            seeding = seeding._replace(global_stream=1)
         return seeding._replace(seeds_global_rngs=self._seeds_global_rngs)
 
     @property
@@ -421,6 +424,7 @@ class EnvWorkers:
             mirror=self._mirror,
             starting_points=self._starting_points,
             seeds_global_rngs=self._seeds_global_rngs,
+            global_stream=1 + self.launch_counts[worker_index],
             launch=functools.partial(self._launch_and_wait, worker_index),
             ask=functools.partial(self._ask_once, worker_index),
         )

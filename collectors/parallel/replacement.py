@@ -33,6 +33,7 @@ class Replacement:
         binding: None if the other workers have not been bound yet.
         starting_points: Here a restart is counted each time that the envs begin afresh.
         seeds_global_rngs: See `Seeding`.
+        global_stream: One that no earlier worker had. Envs that are restored count no restart, and go on with it.
         launch: Starts a worker in place of the last, and waits for its envs.
         ask: Sends that worker a request, and returns its reply or a `Failure`.
     """
@@ -42,6 +43,7 @@ class Replacement:
     mirror: EnvMirror
     starting_points: StartingPoints
     seeds_global_rngs: bool
+    global_stream: int
     launch: Callable[[Seeding], list[EnvMetadata] | Failure]
     ask: Callable[[Request[Any]], Any]
 
@@ -79,7 +81,7 @@ class Replacement:
         return seeding._replace(attrs=[{}] * len(self.shard), fixed_env_seeds=seeds)
 
     def _restore(self, saved: SavedEnvs, seeding: Seeding) -> LostEnvs | Failure:
-        fallback_seeding = seeding._replace(seed_epoch=seeding.seed_epoch + 1)
+        fallback_seeding = seeding._replace(seed_epoch=seeding.seed_epoch + 1, global_stream=self.global_stream)
         reply = self.ask(request(EnvHost.restore, saved, fallback_seeding))
         if isinstance(reply, Failure):
             return reply

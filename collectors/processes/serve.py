@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from ...common.global_rng import seed_global_rngs
 from ...common.internals import run_exit_handlers
+from ...common.seeds import draw_seed
 from .backend import CLOSE, STEP, Request, WorkerContext, portable_failure
 from .channel import Channel
 from .heartbeat import Heartbeat
@@ -56,6 +58,8 @@ class Launch(NamedTuple):
 def serve(connection: socket.socket, arena_descriptor: int, launch_region: Region) -> None:
     launch: Launch = pickle.loads(launch_region.map(arena_descriptor))
     launch.surroundings.adopt()
+    # Every fork begins with the server's generators, and would draw the same numbers as all the others.
+    seed_global_rngs(draw_seed())
     heartbeat = Heartbeat.from_buffer(launch.heartbeat.map(arena_descriptor))
     heartbeat.pid = os.getpid()
     _leave_signals_to_the_caller(heartbeat)
