@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space
 
 from ..common.arguments import whole_number
 from ..common.files import check_format
+from ..common.refusals import Fixed, NotSupportedError, Refused
 from ..common.seeds import draw_seed
 from ..specs import EnvSpecs, SpecRegistry
 from ..specs.leaves import Array
@@ -26,15 +27,30 @@ from .env_groups.attributes import call_command, set_command
 from .env_groups.infos import InfoColumns, add_info, batch_infos
 from .env_groups.protocol import DISABLED, NEXT_STEP, SAME_STEP, EnvMetadata
 from .env_groups.shard import Seeding
+from .env_groups.space_generators import SpaceGenerators, with_generators
+from .env_groups.step_host import StepHost
 from .parallel.env_arguments import resolve_envs
 from .parallel.env_commands import run_commands
 from .parallel.saving import check_state_fits, load_envs, save_envs
 from .parallel.shared_envs import SharedEnvs
 from .parallel.worker_options import checked_options
+from .processes.backend import request
 
 STATE_FORMAT = "rollspec-envs"
 STATE_VERSION = 1
 _STEPS_BETWEEN_POOLINGS = 16  # Of the statistics in the envs' transforms.
+
+# Keywords of gymnasium's own vector envs: those that can change no result, and those that must stay at their defaults.
+_WITHOUT_EFFECT = ("copy", "shared_memory", "context", "daemon")
+_ONLY_AT_DEFAULT = {"observation_mode": "same", "worker": None, "max_concurrency": None}
+_NO_PROCESSES = "It keeps its processes to itself. Reach the envs with call, get_attr and set_attr."
+
+
+class _Spaces(NamedTuple):
+    single_observation: gym.Space[Any]
+    single_action: gym.Space[Any]
+    observation: gym.Space[Any]
+    action: gym.Space[Any]
 
 
 class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
@@ -55,15 +71,29 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         step_timeout: Seconds that one step or reset in a worker may take.
         startup_timeout: Seconds that a worker's start, or one env's construction, may take.
         max_restarts: How many failed workers to replace before raising.
+        gymnasium_keywords: Those of `SyncVectorEnv` and `AsyncVectorEnv`. `env_fns` is another name for `env`, and
+            each of the others either can change no result, or is refused unless it is at its default.
 
     Raises:
         EnvError: An env raised, died, hung or returned bad data. The envs are closed then.
         SpecMismatchError: The envs disagree with each other, or with cached specs that were already used.
     """
 
+    observation_mode = Fixed("same")
+    worker = Fixed(None)
+    max_concurrency = Fixed(None)
+    reset_async = Refused("Call reset.")
+    reset_wait = Refused("Call reset.")
+    call_async = Refused("Use call.")
+    call_wait = Refused("Use call.")
+    observations = Refused("Keep what reset and step return.")
+    processes = Refused(_NO_PROCESSES)
+    parent_pipes = Refused(_NO_PROCESSES)
+    error_queue = Refused(_NO_PROCESSES)
+
     def __init__(
         self,
-        env: EnvLike | Sequence[EnvLike] | SharedEnvs,
+        env: EnvLike | Sequence[EnvLike] | SharedEnvs | None = None,
         num_envs: int | None = None,
         *,
         num_workers: int | Literal["each"] | None = None,
@@ -74,7 +104,18 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         step_timeout: float = 300.0,
         startup_timeout: float = 600.0,
         max_restarts: int = 0,
+        **gymnasium_keywords: Any,
     ) -> None:
+        if env is None:
+            env = gymnasium_keywords.pop("env_fns", None)
+        if env is None:
+            raise TypeError("VectorEnv needs an env: a gymnasium id, a function that builds one, or a list of these")
+        _check_gymnasium_keywords(gymnasium_keywords)
+        self.copy = gymnasium_keywords.get("copy", True)
+        self.shared_memory = gymnasium_keywords.get("shared_memory", True)
+        self.context = gymnasium_keywords.get("context")
+        self.daemon = gymnasium_keywords.get("daemon", True)
+
         self._asked_mode = _checked_autoreset_mode(autoreset_mode)
         self._token = object()
         self._step_is_running = False
@@ -112,7 +153,32 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         with self._lock:
             return self._workers.specs
 
+    @property
+    def envs(self) -> list[Any]:
+        """The envs themselves, if they are in this process."""
+        if self._workers.options.num_workers:
+            raise NotSupportedError("the envs are in workers. Use call, get_attr and set_attr, or give num_workers=0.")
+        with self._lock:
+            self._wait_until_idle()
+            (envs,) = self._workers.ask(lambda _: request(StepHost.live_envs)).values()
+            return envs
+
+    @property
+    def env_fns(self) -> list[Callable[[], Any]]:
+        sources = self._workers.all_envs.sources
+        return [source.build if source.factory is None else source.factory for source in sources]
+
     @cached_property
+    def _spaces(self) -> _Spaces:
+        """All are made at once, since a batched space begins with a copy of the single one's generator."""
+        generators: SpaceGenerators = {}
+        if not self._workers.closed:
+            generators = self._first_metadata().space_generators
+        specs = self._specs_for_spaces()
+        observation = with_generators(observation_space_of(specs), "observation_space", generators)
+        action = with_generators(action_space_of(specs), "action_space", generators)
+        return _Spaces(observation, action, batch_space(observation, self.num_envs), batch_space(action, self.num_envs))
+
     def _specs_for_spaces(self) -> EnvSpecs:
         """The spaces are known without a reset, except that only a reset shows several agents' masks and state."""
         workers = self._workers
@@ -122,19 +188,19 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     @cached_property
     def single_observation_space(self) -> gym.Space[Any]:  # type: ignore[override]
-        return observation_space_of(self._specs_for_spaces)
+        return self._spaces.single_observation
 
     @cached_property
     def single_action_space(self) -> gym.Space[Any]:  # type: ignore[override]
-        return action_space_of(self._specs_for_spaces)
+        return self._spaces.single_action
 
     @cached_property
     def observation_space(self) -> gym.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_observation_space, self.num_envs)
+        return self._spaces.observation
 
     @cached_property
     def action_space(self) -> gym.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_action_space, self.num_envs)
+        return self._spaces.action
 
     @cached_property
     def autoreset_mode(self) -> AutoresetMode:
@@ -175,7 +241,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             self._wait_until_idle()
             seeds = dict(enumerate(self._seed_for_each_env(seed)))
             if options is not None and "reset_mask" in options:
-                # Gymnasium's own vector envs take it out too, and wrappers see that.
+                # The caller's dict keeps the mask, since `RecordEpisodeStatistics` looks for it after this call.
+                options = dict(options)
                 rows = self._rows_in_mask(options.pop("reset_mask"))
                 seeds = {row: seeds[row] for row in rows}
             is_partial = len(seeds) < self.num_envs
@@ -235,8 +302,10 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
                 self._workers.interrupt()
                 raise
 
-    def step_wait(self) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+    def step_wait(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Return the observations, rewards, terminations, truncations and infos of the step that was started."""
+        if timeout is not None:
+            raise NotImplementedError("step_wait does not support a timeout. Give the VectorEnv a step_timeout.")
         with self._lock:
             if not self._step_is_running:
                 raise RuntimeError("step_wait needs a step_async before it")
@@ -380,9 +449,10 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             restored = ~np.isin(np.arange(self.num_envs), loaded.lost_envs)
             return self._observations(), {"restored": restored}
 
-    def close_extras(self) -> None:
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """`timeout` is gymnasium's limit on the wait for a step that is under way, and none is waited for here."""
         with self._lock:
-            self._workers.close()
+            self._workers.close(abort=terminate)
 
     def __enter__(self) -> Self:
         return self
@@ -394,6 +464,17 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def __repr__(self) -> str:
         return f"VectorEnv({self._workers.all_envs.sources[0].label!r}, num_envs={self.num_envs})"
+
+
+def _check_gymnasium_keywords(keywords: Mapping[str, Any]) -> None:
+    for name, value in keywords.items():
+        if name in _WITHOUT_EFFECT:
+            continue
+        if name not in _ONLY_AT_DEFAULT:
+            raise TypeError(f"VectorEnv got an unexpected keyword argument {name!r}")
+        default = _ONLY_AT_DEFAULT[name]
+        if value != default:
+            raise NotImplementedError(f"VectorEnv does not support {name}={value!r}. Leave it at {default!r}.")
 
 
 def _checked_autoreset_mode(mode: AutoresetMode | str | None) -> AutoresetMode | None:

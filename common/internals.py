@@ -94,6 +94,19 @@ def _memory_of(generator: np.random.MT19937) -> memoryview:
     return memoryview(state).cast("B")
 
 
+# Gymnasium
+
+
+def generator_of_space(space: object) -> np.random.Generator | None:
+    """Return None if the space has neither been seeded nor sampled. Reading `np_random` would give it a generator."""
+    generator: np.random.Generator | None = vars(space).get("_np_random")
+    return generator
+
+
+def set_generator_of_space(space: object, generator: np.random.Generator | None) -> None:
+    vars(space)["_np_random"] = generator
+
+
 # TensorDict and TorchRL
 
 

@@ -1,7 +1,9 @@
 """What several test modules need."""
 
 import csv
+import inspect
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -10,11 +12,13 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from warm_python import WarmProcess
 
 from rollspec.collectors import MultiSyncCollector
+from rollspec.common.refusals import Refused
 from rollspec.policies import actor_critic
 from rollspec.training import PPO, train
 
@@ -143,3 +147,30 @@ class At:
     def after_update(self, progress, metrics):
         if progress.frames == self.frames:
             self.action()
+
+
+def public_names(instance):
+    return {name for name in dir(instance) if not name.startswith("_")}
+
+
+def assert_stands_in_for(ours, theirs, page):
+    """Each public member of theirs is ours too, with the same parameters, or is refused by name and is on the page."""
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / page).read_text()))
+    assert public_names(theirs) - public_names(ours) == set()
+    for name in public_names(theirs):
+        own = inspect.getattr_static(ours, name)
+        original = inspect.getattr_static(theirs, name)
+        if type(own) is Refused:
+            assert name in listed
+            with pytest.raises(NotImplementedError, match=name):
+                getattr(ours, name)
+        elif inspect.isfunction(original):
+            assert not _parameters_missing_from(own, original), name
+
+
+def _parameters_missing_from(own, original):
+    taken = inspect.signature(own).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
+        return []
+    wanted = inspect.signature(original).parameters.values()
+    return [each.name for each in wanted if each.name not in taken and each.kind is not each.VAR_KEYWORD]

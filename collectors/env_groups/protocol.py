@@ -17,6 +17,7 @@ from ...specs.errors import EnvError
 from .attributes import CommandResult, EnvCommand
 from .saved_envs import SavedEnvs
 from .shard import Seeding
+from .space_generators import SpaceGenerators
 
 # Each step compares with these several times, and in Python 3.11 a member of an enum is slow to look up.
 SAME_STEP = AutoresetMode.SAME_STEP
@@ -32,6 +33,7 @@ class EnvMetadata(NamedTuple):
         modules: Those that the env comes from.
         autoreset_modes: In which it can be stepped.
         gym_metadata: Its own `metadata`.
+        space_generators: Those that its spaces had when it was built.
         warning: For the caller to give.
         has_statistics: A transform of it keeps running statistics.
         shares_nothing: It declares that it shares no state with other envs in its process.
@@ -47,6 +49,7 @@ class EnvMetadata(NamedTuple):
     has_statistics: bool = False
     shares_nothing: bool = False
     on_device: Values | None = None
+    space_generators: SpaceGenerators = {}  # noqa: RUF012 (it is never written to)
 
 
 class Applied(NamedTuple):

@@ -28,6 +28,7 @@ from .restoring import play_saved_episode
 from .saved_envs import SavedEnv
 from .seeded_env import SeededEnv
 from .shard import BuiltEnv, EnvShard
+from .space_generators import SpaceGenerators, space_generators_of
 from .step_writer import StepWriter
 
 
@@ -52,6 +53,7 @@ class SerialEnvGroup:
         self._reporter = reporter
         self._first_env = first_env
         self._envs: list[SeededEnv] = []
+        self._space_generators: SpaceGenerators = {}  # Of the batch's first env, if this group has that.
         self._writer: StepWriter | None = None
         self._first_resets: dict[int, _ResetResult] = {}  # Kept until there is a writer.
         self._used = False  # Whether the envs have had more done to them than their first reset.
@@ -65,6 +67,8 @@ class SerialEnvGroup:
             self._heartbeat.begin(Phase.CONSTRUCTOR, row)
             built = self._build_env(row, seeds[row])
             self._envs.append(SeededEnv(source, built, seeds[row]))
+            if self._shard.start_index + row == 0:
+                self._space_generators = space_generators_of(built.env)
             self._heartbeat.begin(Phase.ATTRIBUTES, row)
             set_attrs(built.env, attrs[row])
 
@@ -93,6 +97,8 @@ class SerialEnvGroup:
                 has_statistics=bool(normalizers(env)),
                 shares_nothing=getattr(env, "__dict__", {}).get("shares_nothing", False),
             )
+            if row == 0:
+                metadata = metadata._replace(space_generators=self._space_generators)
             if row == 0 and (isinstance(env, gym.Env) or is_pettingzoo(env)):
                 gym_metadata = snapshot(dict(getattr(env, "metadata", {})))
                 metadata = metadata._replace(render_mode=getattr(env, "render_mode", None), gym_metadata=gym_metadata)

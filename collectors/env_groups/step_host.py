@@ -180,6 +180,10 @@ class StepHost:
                 self._reporter.add_command(self._row_of(index), command)
         return Applied(results, None), self._report()
 
+    def live_envs(self) -> list[Any]:
+        """Only a caller in this process may ask for these."""
+        return self._group.attribute_holders(range(len(self._shard)))
+
     def _holders_of(self, commands: Mapping[int, EnvCommand]) -> dict[int, Any]:
         holders = self._group.attribute_holders([self._row_of(index) for index in commands])
         return dict(zip(commands, holders, strict=True))

@@ -1,5 +1,7 @@
 """`VectorEnv`, beside gymnasium's `SyncVectorEnv`."""
 
+import copy
+import inspect
 import os
 import signal
 from functools import partial
@@ -10,9 +12,9 @@ import pytest
 import torch
 import toy_envs
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
-from support import SAMPLES, python, script
+from support import ROOT, SAMPLES, assert_stands_in_for, python, script
 from toy_spaces import LISTED
 
 from rollspec.collectors import EnvError, VectorEnv
@@ -208,3 +210,76 @@ def test_an_env_that_has_just_ended_resets_when_its_neighbour_raises():
         assert (observations[:, 0] % 100).tolist() == [0, 2]
         assert not terminated.any() and truncated.tolist() == infos["interrupted"].tolist() == [False, True]
         assert (envs.step([0, 0])[0][:, 0] % 100).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, partial(AsyncVectorEnv, context="fork")])
+def test_it_has_or_refuses_each_public_name_of_gymnasiums(kind):
+    theirs = kind([toy_envs.Counter])
+    with VectorEnv([toy_envs.Counter], num_workers=0) as ours:
+        assert_stands_in_for(ours, theirs, "parts.md")
+    theirs.close()
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_it_takes_each_argument_of_gymnasiums_and_the_docs_list_it(kind):
+    defaults = {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
+    with VectorEnv(**defaults | {"env_fns": [toy_envs.Counter] * 2}, num_workers=0) as envs:
+        assert envs.env_fns == [toy_envs.Counter] * 2
+    page = (ROOT / "docs" / "parts.md").read_text()
+    assert all(f"`{name}" in page for name in defaults)
+
+
+def test_what_it_would_ignore_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="observation_mode"):
+        VectorEnv(toy_envs.Counter, observation_mode="different")
+    with pytest.raises(TypeError, match="num_worker"):
+        VectorEnv(toy_envs.Counter, num_worker=1)
+    envs = VectorEnv(toy_envs.Counter, num_workers=1)
+    assert not hasattr(envs, "envs")
+    with pytest.raises(NotImplementedError, match="timeout"):
+        envs.step_wait(timeout=1)
+    envs.close(terminate=True)
+    assert envs.closed
+
+
+def test_with_no_workers_the_envs_themselves_can_be_reached():
+    with VectorEnv(toy_envs.Counter, 2, num_workers=0) as envs:
+        envs.reset()
+        envs.envs[1].pay = 5.0
+        assert envs.step([0, 0])[1][1] == 5
+
+
+def seeded_spaces(name):
+    env = toy_envs.Echo(copy.deepcopy(LISTED[name]))
+    env.action_space.seed(7)
+    env.observation_space.seed(8)
+    return env
+
+
+@pytest.mark.parametrize(("name", "workers"), [*((name, 0) for name in LISTED), (next(iter(LISTED)), 2)])
+def test_spaces_that_the_envs_function_has_seeded_sample_as_gymnasiums_do(name, workers):
+    make = partial(seeded_spaces, name)
+    theirs = SyncVectorEnv([make] * 2)
+    for _ in ("the specs are not cached", "they may be"):
+        with VectorEnv([make] * 2, num_workers=workers) as ours:
+            for space in ("single_action_space", "action_space", "single_observation_space", "observation_space"):
+                same(getattr(ours, space).sample(), copy.deepcopy(getattr(theirs, space)).sample())
+
+
+def test_the_unseeded_spaces_of_two_vector_envs_sample_apart():
+    registry = SpecRegistry()
+    samples = set()
+    for _ in range(3):
+        with VectorEnv("Pendulum-v1", 2, num_workers=0, registry=registry) as envs:
+            samples.add(envs.action_space.sample().tobytes())
+    assert len(samples) == 3
+
+
+def test_a_partial_reset_leaves_the_other_envs_episode_statistics_alone():
+    with VectorEnv([partial(toy_envs.Counter, 2), partial(toy_envs.Counter, 3)], num_workers=0) as envs:
+        recorded = wrappers.RecordEpisodeStatistics(envs)
+        recorded.reset()
+        recorded.step([0, 0])
+        ended = recorded.step([0, 0])[2]
+        recorded.reset(options={"reset_mask": ended})
+        assert recorded.step([0, 0])[4]["episode"]["l"].tolist() == [0, 3]
