@@ -20,6 +20,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..common.secrets import mask
 from .mistakes import is_mistake
 from .resolvers import register_resolvers
 
@@ -72,7 +73,7 @@ def _run_command(command: str, arguments: list[str]) -> None:
     except Exception as error:
         if not is_mistake(error):
             raise
-        sys.exit(f"rollspec {command}: {error}")
+        sys.exit(f"rollspec {command}: {mask(str(error))}")
 
 
 @contextlib.contextmanager
@@ -91,7 +92,7 @@ def _short_warnings() -> Iterator[None]:
     """Show a warning without its file and line, which mean nothing to the user of a command."""
 
     def format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
-        return f"warning: {message}\n"
+        return f"warning: {mask(str(message))}\n"
 
     original_format = warnings.formatwarning
     warnings.formatwarning = format_warning

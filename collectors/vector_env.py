@@ -15,6 +15,7 @@ from gymnasium.vector.utils import batch_space
 from ..common.arguments import whole_number
 from ..common.files import check_format
 from ..common.refusals import Fixed, NotSupportedError, Refused
+from ..common.secrets import reveal
 from ..common.seeds import draw_seed
 from ..specs import EnvSpecs, SpecRegistry
 from ..specs.leaves import Array
@@ -435,7 +436,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
         An env that does not arrive where it was begins a new episode, with a warning. `infos["restored"]` says which.
         """
-        state = check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION)
+        state = reveal(check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION))
         with self._lock:
             self._wait_until_idle()
             mode = self.autoreset_mode

@@ -1,7 +1,10 @@
-"""Writing files so that a crash leaves no half of one, and reading them so that a bad one cannot exhaust memory.
+"""The one way out for what rollspec writes, and reading it back so that a bad file cannot exhaust memory.
+
+`write_json`, `write_yaml`, `write_text` and `write_tensors` take the secrets out of what they are given, and a crash
+leaves no half of a file. A test lists the few writers that cannot use them, and fails for any other.
 
 Every JSON file of rollspec's, such as cached specs, `run.json` or an episode replay, is an object with a `format` that
-names its kind and a `version`. The YAML files are ones that a person typed.
+names its kind and a `version`. The YAML files that are read are ones that a person typed.
 """
 
 from __future__ import annotations
@@ -16,6 +19,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .secrets import conceal, mask
+from .serializable import jsonable
+
 MAX_JSON_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 100
 MAX_YAML_BYTES = 64 * 1024
@@ -28,7 +34,7 @@ class RefusedFileError(ValueError):
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that replaces `path` only once it is whole and on disk."""
+    """Open a file that replaces `path` only once it is whole and on disk. The caller must see to any secrets."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -70,17 +76,43 @@ def _check_not_taken(path: Path) -> None:
 
 
 def write_json(path: Path, kind: str, version: int, body: dict[str, Any], indent: int | None = 1) -> None:
-    """Write `body` atomically, with its format and version.
+    """Write `body` with its format and version, and with a template for each string that holds a secret.
 
     Raises:
         RefusedFileError: The file would be too large for `read_json`.
     """
-    document = {"format": kind, "version": version, **body}
+    document = {"format": kind, "version": version, **conceal(jsonable(body))}
     content = json.dumps(document, indent=indent).encode() + b"\n"
     if len(content) > MAX_JSON_BYTES:
         raise RefusedFileError(f"{path} would pass the size limit of {MAX_JSON_BYTES // 2**20} MB")
     with atomic_write(path) as file:
         file.write(content)
+
+
+def write_tensors(path: Path, kind: str, version: int, body: dict[str, Any]) -> None:
+    """As `write_json`, in the format of `torch.save`."""
+    import torch
+
+    with atomic_write(path) as file:
+        torch.save({"format": kind, "version": version, **conceal(body)}, file)
+
+
+def write_yaml(path: Path, config: Any) -> None:
+    """Write a config of Hydra's, unresolved. In the place of each secret it reads an environment variable."""
+    import yaml
+    from omegaconf import OmegaConf
+
+    data = OmegaConf.to_container(config, resolve=False, enum_to_str=True)
+    text = yaml.dump(mask(data, placeholder="${{oc.env:{}}}"), sort_keys=False, allow_unicode=True)
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def write_text(path: Path, content: str | bytes) -> None:
+    """Write text with its secrets masked. Of bytes, only those that spell a secret change."""
+    text = content if isinstance(content, str) else content.decode(errors="surrogateescape")
+    with atomic_write(path) as file:
+        file.write(mask(text).encode(errors="surrogateescape"))
 
 
 def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:

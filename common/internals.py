@@ -13,9 +13,12 @@ import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+
+from .temporary import temporary_attribute
 
 if TYPE_CHECKING:
     import torch
@@ -373,3 +376,13 @@ def _is_unmodified_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
         return False
     (group,) = optimizer.param_groups
     return bool(group["fused"]) and not group["amsgrad"]
+
+
+# Hydra
+
+
+def saving_job_configs_with(save: Callable[[Any, str, Path], None]) -> AbstractContextManager[None]:
+    """In this block, Hydra writes each file of a job's `output_subdir` with `save(config, file_name, folder)`."""
+    import hydra.core.utils
+
+    return temporary_attribute(hydra.core.utils, "_save_config", save)

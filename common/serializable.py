@@ -78,9 +78,9 @@ def from_serializable(value: Any) -> Any:
     if ARRAY in value:
         return _decode_array(value)
     if TEMPLATE in value:
-        return reveal(value[TEMPLATE])
+        return reveal(value)
     if _PATH in value:
-        return Path(value[_PATH])
+        return Path(reveal(value[_PATH]))
     if _TUPLE in value:
         return tuple(from_serializable(value[_TUPLE]))
     if _ITEMS in value:
@@ -103,7 +103,7 @@ def _decode_array(encoded: Mapping[str, Any]) -> Any:
         flat = np.fromiter(from_serializable(elements), encoded["dtype"], count=len(elements))
         array = flat.reshape(encoded["shape"])
     else:  # They are in nested lists.
-        array = np.array(elements, encoded.get("dtype"))
+        array = np.array(reveal(elements), encoded.get("dtype"))
     if encoded.get("scalar"):
         return array[()]
     return array

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 
+from ..common.secrets import comparable
 from .import_paths import is_import_path, paths_in_main
 from .recipe import fields_as_json
 from .source import EnvSource
@@ -23,6 +24,11 @@ def cache_key(source: EnvSource) -> str | None:
     del fields["isolated"]
     del fields["seed_each_episode"]
     return json.dumps(fields, sort_keys=True)
+
+
+def without_secrets(key: str) -> str:
+    """Return the key as it reads once its recipe has been stored. Recipes that differ only in a password share it."""
+    return json.dumps(comparable(json.loads(key)), sort_keys=True)
 
 
 def name_key(name: str) -> str:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import gymnasium as gym
 
+from ..common.secrets import comparable
 from .cache_keys import name_key
 from .import_paths import paths_in_main
-from .recipe import EnvRecipe
+from .recipe import EnvRecipe, fields_as_json
 from .source import EnvFactory
 from .store import Store
 
@@ -22,7 +23,7 @@ class EnvNames:
     """What each name in one cache folder stands for.
 
     A recipe's name is written to the folder. A name lasts only for this process if it stands for a function, or for
-    code in the user's script, or if the folder cannot be written.
+    code in the user's script, or if the folder cannot be written. A recipe's secrets, too, are kept only here.
     """
 
     def __init__(self, store: Store) -> None:
@@ -40,7 +41,7 @@ class EnvNames:
     def check_can_bind(self, name: str, env: NamedEnv, replace: bool) -> None:
         """Raise `ValueError` if the name means something else already, unless `replace` is True."""
         current = self.find(name)
-        if replace or current == env:
+        if replace or _differ_only_in_secrets(current, env):
             return
         advice = "Pass replace=True (--replace) to rebind it."
         if current is not None:
@@ -60,7 +61,8 @@ class EnvNames:
                 self._store.remove_name(name)
             if isinstance(env, EnvRecipe) and not paths_in_main(env):
                 self._store.write_name(name, env)
-                del self._unstored[name]
+                if self._store.read_name(name) == env:
+                    del self._unstored[name]
         except OSError as error:
             self._store.warn_unwritable(error)
 
@@ -70,3 +72,9 @@ class EnvNames:
         was_stored = self._store.remove_name(name)
         was_unstored = self._unstored.pop(name, None) is not None
         return had_entry or was_stored or was_unstored
+
+
+def _differ_only_in_secrets(env: NamedEnv | None, other: NamedEnv) -> bool:
+    if isinstance(env, EnvRecipe) and isinstance(other, EnvRecipe):
+        return bool(comparable(fields_as_json(env)) == comparable(fields_as_json(other)))
+    return env == other

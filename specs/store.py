@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..common.files import RefusedFileError, check_format, read_json, write_json
 from ..common.migrations.spec_cache import earlier_cache_keys
-from .cache_keys import cache_key, name_key
+from .cache_keys import cache_key, name_key, without_secrets
 from .env_specs import EnvSpecs
 from .recipe import EnvRecipe, stored_recipe
 from .source import EnvSource
@@ -92,7 +92,7 @@ class Store:
     def read_entry(self, key: str) -> Entry | None:
         for path in self._possible_entry_paths(key):
             entry = _read_if_valid(path, _ENTRY_FORMAT, Entry.from_dict)
-            if entry is not None and entry.key == key:
+            if entry is not None and without_secrets(entry.key) == without_secrets(key):
                 return entry
         return None
 
@@ -104,11 +104,14 @@ class Store:
                 continue
             # Two files may have one key. The one to list is the one that a lookup finds.
             preferred = self.read_entry(entry.key)
-            entries_by_key[entry.key] = entry if preferred is None else preferred
+            entries_by_key[without_secrets(entry.key)] = entry if preferred is None else preferred
         return sorted(entries_by_key.values(), key=lambda entry: str(entry.env))
 
     def write_entry(self, entry: Entry) -> None:
-        write_registry_file(self._entry_path(entry.key), _ENTRY_FORMAT, entry.to_dict())
+        key = without_secrets(entry.key)
+        write_registry_file(self._entry_path(key), _ENTRY_FORMAT, entry.to_dict())
+        if key != entry.key:
+            _remove_file(self._entry_path(entry.key))  # An earlier release kept the entry there, with its secrets.
 
     def remove_entry(self, key: str) -> bool:
         """Return whether there was one."""
@@ -147,7 +150,7 @@ class Store:
         return self.folder / _file_name(key)
 
     def _possible_entry_paths(self, key: str) -> list[Path]:
-        keys = [key, *earlier_cache_keys(key)]
+        keys = dict.fromkeys([without_secrets(key), key, *earlier_cache_keys(key)])
         return [self._entry_path(key) for key in keys]
 
     def _name_path(self, name: str) -> Path:

@@ -13,6 +13,7 @@ from ..collectors import MultiSyncCollector, keeping_workers
 from ..common.arguments import whole_number
 from ..common.global_rng import RngScope, get_global_rng_state, set_global_rng_state
 from ..common.runs import check_unused
+from ..common.secrets import reveal, same_variables_throughout
 from ..common.seeds import SeedPurpose, derive_seed
 from ..common.serializable import from_serializable, to_serializable
 from .algorithms.adapter import AnyAlgorithm, adapt
@@ -35,6 +36,7 @@ from .tracking.run_log import RunLog
 from .tracking.trackers import TrackerOptions, Trackers
 
 
+@same_variables_throughout()
 def train(
     collector: MultiSyncCollector,
     algorithm: Callable[..., Any],
@@ -176,7 +178,7 @@ class Trainer:
         if isinstance(inputs.start.inherited_state, Mapping):
             self._algorithm.inherit(from_stored_state(inputs.start.inherited_state))
         resume_point = self._run.checkpoints.find_resume_point()
-        checkpoint = resume_point.checkpoint
+        checkpoint = reveal(resume_point.checkpoint)
         if checkpoint is not None:
             self._load_checkpoint(checkpoint)
         self._callbacks.evaluation.check_options(self._progress)

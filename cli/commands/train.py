@@ -14,8 +14,10 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from ...common.runs import is_run
+from ...common.secrets import mask
 from ...common.temporary import temporary_attribute
 from ..jobs.config_files import reading_files_as_saved
+from ..jobs.hydra_output import masking_hydras_output
 from ..jobs.job import run_job
 from ..jobs.objective import ObjectiveValue
 from ..jobs.process_state import restoring_process_state
@@ -40,7 +42,12 @@ def main(argv: Sequence[str]) -> None:
 
     hydra_app = hydra.main("pkg://rollspec.conf", config_name, version_base="1.3")(_run_job_with_short_errors)
     hydra_argv = [sys.argv[0], *arguments]  # Hydra reads its arguments only from `sys.argv`.
-    with temporary_attribute(sys, "argv", hydra_argv), reading_files_as_saved(), restoring_process_state():
+    with (
+        temporary_attribute(sys, "argv", hydra_argv),
+        reading_files_as_saved(),
+        masking_hydras_output(),
+        restoring_process_state(),
+    ):
         hydra_app()
 
 
@@ -62,5 +69,5 @@ def _run_job_with_short_errors(composed: DictConfig) -> ObjectiveValue:
         return run_job(composed)
     except Exception as error:
         if is_mistake(error) or isinstance(error, OmegaConfBaseException):
-            raise CompactHydraException(f"rollspec train: {error}") from None
+            raise CompactHydraException(f"rollspec train: {mask(str(error))}") from None
         raise

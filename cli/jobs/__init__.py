@@ -7,8 +7,8 @@ Start at `run_job`, in `job.py`. It uses these, in this order:
 - `objective.py` chooses the value that the job returns.
 - `targets.py` turns each `_target_` into a function.
 
-`config_files.py` reads the user's files before any job begins. A sweep is several jobs in one process: `sweeps.py`
-checks it first, and `process_state.py` keeps one job from affecting the next.
+`config_files.py` reads the user's files before any job begins, and `hydra_output.py` writes Hydra's own. A sweep is
+several jobs in one process: `sweeps.py` checks it first, and `process_state.py` keeps one job from affecting the next.
 """
 
 # Configs name it as `rollspec.cli.jobs.SweepCheck`.

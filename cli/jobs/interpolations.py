@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...common.secrets import SECRET_NAME, TEMPLATE
-from ...common.serializable import from_serializable
+from ...common.secret_patterns import SECRET_NAME
 
 # Any option of a logger or a callback may be a credential, except for these three that say where the logs are.
 _SERVICE_OPTION = re.compile(r"\.(logger|callbacks)\.(?!tracking_uri$|log_dir$|exp_name$)")
@@ -35,17 +34,6 @@ def _may_hold_secret(path: str) -> bool:
     if _NEVER_SECRET.match(path):
         return False
     return bool(SECRET_NAME.search(path) or _SERVICE_OPTION.match(path))
-
-
-def with_secrets_revealed(value: Any) -> Any:
-    """Copy a part of a resolved config, reading each secret that `conceal` took out from the environment again."""
-    if isinstance(value, dict) and TEMPLATE in value:
-        return from_serializable(value)
-    if isinstance(value, dict):
-        return {key: with_secrets_revealed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_secrets_revealed(item) for item in value]
-    return value
 
 
 def escape_interpolations(value: Any) -> Any:

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from ...collectors import keeping_workers
 from ...common.arguments import whole_number
 from ...common.global_rng import RngScope
 from ...common.imports import import_large
-from ...common.secrets import mask_uri_passwords
+from ...common.secrets import reveal, same_variables_throughout
 from ...common.seeds import SeedPurpose, derive_seed, draw_seed
 from ...common.text import format_table
 from ...specs import EnvRecipe
 from ..env_argument import recipe_from_config
-from .interpolations import with_secrets_revealed
+from .hydra_output import write_hydra_files
 from .objective import ObjectiveValue, choose_objective, objective_value
 from .process_state import restoring_process_state
 from .resuming import match_run_in_folder, should_resume, with_policy_of_run
@@ -53,6 +53,7 @@ class _Parts(NamedTuple):
     logger_factories: list[Callable[..., Any]]
 
 
+@same_variables_throughout()
 def run_job(composed: DictConfig) -> ObjectiveValue:
     """Train as the config says, in the folder that Hydra has chosen, and return the value of the objective."""
     with restoring_process_state():
@@ -128,7 +129,7 @@ def _run(job: _Job, envs: EnvRecipe | list[EnvRecipe], composed: DictConfig) -> 
         _set_learner_threads(config["threads"], collector.policy)
         print(f"Writing to {job.folder}", file=sys.stderr)
         if not job.resumes:
-            _write_hydra_files(composed, job.folder)
+            write_hydra_files(composed, job.folder)
         try:
             return _train(job, parts, collector)
         except (KeyboardInterrupt, SystemExit):
@@ -167,23 +168,6 @@ def _set_learner_threads(threads: int | str, policy: nn.Module) -> None:
         torch.set_num_threads(1)
 
 
-def _write_hydra_files(composed: DictConfig, folder: Path) -> None:
-    """Write `.hydra/`. Hydra is told not to, since it would write before the job can refuse the folder."""
-    hydra_config = HydraConfig.get()
-    if hydra_config.output_subdir is not None:
-        return  # The user has asked Hydra to write them after all.
-    contents = {
-        "config.yaml": composed,
-        "hydra.yaml": {"hydra": hydra_config},
-        "overrides.yaml": hydra_config.overrides.task,
-    }
-    (folder / ".hydra").mkdir(exist_ok=True)
-    for file_name, content in contents.items():
-        lines = OmegaConf.to_yaml(content).splitlines(keepends=True)
-        text = "".join(mask_uri_passwords(line) for line in lines)
-        (folder / ".hydra" / file_name).write_text(text, encoding="utf-8")
-
-
 def _train(job: _Job, parts: _Parts, collector: MultiSyncCollector) -> dict[str, Any]:
     from ...training import train
 
@@ -197,8 +181,8 @@ def _train(job: _Job, parts: _Parts, collector: MultiSyncCollector) -> dict[str,
         init_from=None if init_from is None else str(init_from),
         checkpoint_every=config["checkpoint"]["every"],
         keep_checkpoints=config["checkpoint"]["keep"],
-        evaluation=with_secrets_revealed(config["eval"]),
-        replays=with_secrets_revealed(config["replays"]),
+        evaluation=reveal(config["eval"]),
+        replays=reveal(config["replays"]),
         trackers=config["trackers"],
         episode_keys=config["episode_keys"] if config["episode_keys"] else (),
         loggers=parts.logger_factories,

@@ -11,7 +11,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from .interpolations import with_secrets_revealed
+from ...common.secrets import reveal
 from .train_config import TrainConfig
 
 Objective = str | list[str] | None
@@ -59,6 +59,6 @@ def _summary_names(config: TrainConfig) -> list[str]:
     from ...training.callbacks.options import options_from
     from ...training.tracking.trackers import Trackers
 
-    eval_options = options_from(EvalOptions, with_secrets_revealed(config["eval"]), "evaluation")
+    eval_options = options_from(EvalOptions, reveal(config["eval"]), "evaluation")
     trackers = Trackers(config["trackers"], groups=())
     return [*_IN_EVERY_SUMMARY, *trackers.names, *final_metric_names(eval_options)]

@@ -13,7 +13,8 @@ from typing import Any
 
 from ...common.callables import callables_as_targets
 from ...common.runs import check_unused, is_run, read_run, run_of
-from .interpolations import escape_interpolations, with_secrets_revealed
+from ...common.secrets import reveal
+from .interpolations import escape_interpolations
 from .train_config import AUTO, TargetConfig, TrainConfig, without_repeats
 
 # A resumed run keeps its choice in each config group, its seed and its folder, and is not a sweep.
@@ -62,7 +63,7 @@ def should_resume(config: TrainConfig, folder: Path) -> bool:
     if resume in (None, False, AUTO):
         check_unused(folder)
         return False
-    named_folder = Path(str(with_secrets_revealed(resume)))
+    named_folder = Path(str(reveal(resume)))
     if named_folder.resolve() != folder.resolve():
         raise ValueError("resume= goes on the command line, since the run's own config then takes the place of yours")
     return True

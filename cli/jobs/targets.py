@@ -11,7 +11,8 @@ import hydra
 from hydra.errors import InstantiationException
 
 from ...common.arguments import closest_name
-from .interpolations import escape_interpolations, with_secrets_revealed
+from ...common.secrets import reveal
+from .interpolations import escape_interpolations
 
 # Rollspec's configs have these keys, and a target of the user's may have been written before they did. So they are
 # passed only where they differ from these defaults.
@@ -42,7 +43,7 @@ def partial_from_config(config: object, where: str) -> functools.partial[Any]:
     if not isinstance(config, Mapping) or "_target_" not in config:
         raise ValueError(f"{where} needs a `_target_`")
     passed = {key: value for key, value in config.items() if not _is_omitted_default(key, value)}
-    passed = with_secrets_revealed(passed)
+    passed = reveal(passed)
     try:
         partial: functools.partial[Any] = hydra.utils.instantiate(
             escape_interpolations(passed), _partial_=True, _convert_="all"

@@ -14,7 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from ...common.arguments import closest_name
-from ...common.secrets import conceal
+from ...common.secrets import conceal, declare_secret
 from ...common.temporary import temporary_attribute
 from .interpolations import secret_variables
 
@@ -32,7 +32,7 @@ class CheckpointConfig(TypedDict):
 class TrainConfig(TypedDict):
     """The keys that `rollspec train` reads. The user may add others, and each value is checked only where it is used.
 
-    In place of a secret from an environment variable it has a template, which `with_secrets_revealed` fills in.
+    In place of a secret from an environment variable it has a template, which `reveal` fills in.
     """
 
     env: dict[str, Any] | list[dict[str, Any]]
@@ -77,8 +77,9 @@ def resolve_config(composed: DictConfig) -> TrainConfig:
     if set(resolved["checkpoint"]) != {"every", "keep"}:
         raise ValueError(f"checkpoint has the keys every and keep, not {', '.join(resolved['checkpoint'])}")
 
-    # A password that was typed into a URI stays, since no variable could give it back. `run.json` leaves it out.
-    config: TrainConfig = conceal(resolved, set(secret_variables(unresolved)), typed=False)
+    declare_secret(secret_variables(unresolved))
+    # A password that was typed stays, since no variable could give it back. It is left out of each file.
+    config: TrainConfig = conceal(resolved, typed=False)
     config["python_path"] = python_path
     return config
 

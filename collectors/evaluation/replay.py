@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ...common.files import atomic_write, read_json, write_json
+from ...common.files import read_json, write_json, write_text
 from ...common.opponents import SCRIPTED_ACTIONS
+from ...common.secrets import MissingSecretError, reveal
 from ...common.serializable import from_serializable, to_typed_json
 from ...specs import EnvRecipe, EnvSource, SpecRegistry
 from ...specs.describe import describe
@@ -76,8 +77,7 @@ def write_replay(
     write_json(paths[0], FORMAT, VERSION, body, indent=None)
     for suffix, contents in recording.native_files.items():
         paths.append(folder / f"{stem}{suffix}")
-        with atomic_write(paths[-1]) as file:
-            file.write(contents)
+        write_text(paths[-1], contents)
     return paths
 
 
@@ -103,10 +103,12 @@ class Replay:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Replay:
-        """Raises `ValueError` for a file that is damaged or too new."""
+        """Raises `ValueError` for a file that is damaged or too new, or that needs a secret which is not set."""
         data = read_json(Path(path), FORMAT, VERSION)
         try:
             return cls._from_json(data)
+        except MissingSecretError:
+            raise
         except MALFORMED as error:
             raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 
@@ -114,8 +116,8 @@ class Replay:
     def _from_json(cls, data: Mapping[str, Any]) -> Replay:
         attrs = dict(from_serializable(data["env_attrs"]))
         if data["opponent_actions"] is not None:
-            attrs[SCRIPTED_ACTIONS] = data["opponent_actions"]
-        actions = list(data["actions"])
+            attrs[SCRIPTED_ACTIONS] = reveal(data["opponent_actions"])
+        actions = list(reveal(data["actions"]))
         rewards = [np.array(reward, float) for reward in data["rewards"]]
         if not len(actions) == len(rewards) == len(data["digests"]) - 1:
             raise ValueError("its actions, rewards and digests differ in number")

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...common.secrets import conceal
 from ...common.serializable import from_serializable, to_serializable
 from ...specs import EnvSpecs, SpecMismatchError
 from ...specs.differences import describe_differences
@@ -19,13 +20,14 @@ def save_envs(envs: ParallelEnvs, own_extra_states: Sequence[ExtraState] = ()) -
     """`own_extra_states` are those of a rollout in this process. Workers add theirs."""
     saved = envs.save()
     extra_states = [tuple(extra) for extra in (*saved.extra_states, *own_extra_states)]
-    return {
+    state = {
         "specs": envs.workers.specs.to_dict(),
         "seed": envs.workers.seed,
         "envs": [_serializable_env(env) for env in saved.envs],
         "streams": to_serializable(saved.rngs),
         "extra_states": to_serializable(extra_states),
     }
+    return dict(conceal(state))  # The user will write it to a file.
 
 
 def _serializable_env(saved: SavedEnv) -> object:

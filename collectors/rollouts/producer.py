@@ -14,6 +14,7 @@ import torch
 
 from ...common.files import check_format
 from ...common.migrations.collector_state import upgrade_collector_state
+from ...common.secrets import reveal, same_variables_throughout
 from ...common.serializable import to_serializable
 from ...common.transform_statistics import attach_statistics
 from ...common.weights import load_weights, weights_of
@@ -48,7 +49,8 @@ class Batch(NamedTuple):
 
 def read_state(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Return a saved state in the terms of the current version. Raises `ValueError` if it is not a collector's."""
-    return upgrade_collector_state(check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION))
+    saved = upgrade_collector_state(check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION))
+    return dict(reveal(saved))
 
 
 class BatchProducer:
@@ -245,6 +247,7 @@ class BatchProducer:
 
     # Saved state
 
+    @same_variables_throughout()
     def state_dict(self, extra_states: Sequence[ExtraState]) -> dict[str, Any]:
         self.wait_for_job()
         self._continue_or_reseed()

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ...common.keys import Values
+from ...common.secrets import conceal
 from ...common.serializable import from_serializable, to_serializable
 from ...specs.leaves import Array
 from ..batches.joining import as_tensor, join_envs
@@ -88,7 +89,7 @@ class RolloutState(NamedTuple):
         if self.batch_ahead is not None:
             # An object in a final info that only pickle could store becomes its `repr`.
             episodes = to_serializable(self.batch_ahead.episode_tuples(), repr)
-            data["ahead"] = [to_serializable(self.batch_ahead.values), episodes]
+            data["ahead"] = conceal([to_serializable(self.batch_ahead.values), episodes])
         return data
 
     @classmethod

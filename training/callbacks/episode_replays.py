@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import warnings
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from ...collectors import record_replays
 from ...common.arguments import whole_number
 from ...common.imports import python_command
 from ...common.opponents import OPPONENTS
+from ...common.secrets import typed_variables
 from ..runs.checkpoint_folder import padded_frames
 from ..runs.folder import RunFolder
 from ..tracking.run_log import RunLog
@@ -98,7 +100,10 @@ def _render_gif(replay_path: Path) -> Path:
     video_path = replay_path.with_suffix(".gif")
     code = "from rollspec.collectors import Replay; Replay.read(argument[0]).write_video(argument[1])"
     command = python_command(code, [str(replay_path), str(video_path)])
-    result = subprocess.run(command, capture_output=True, text=True, timeout=_RENDER_TIMEOUT, start_new_session=True)
+    environ = {**os.environ, **typed_variables()}
+    result = subprocess.run(
+        command, env=environ, capture_output=True, text=True, timeout=_RENDER_TIMEOUT, start_new_session=True
+    )
     if result.returncode:
         error_lines = result.stderr.strip().splitlines()
         reason = error_lines[-1] if error_lines else result.returncode

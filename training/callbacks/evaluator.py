@@ -18,7 +18,7 @@ from ...collectors import Evaluation, MultiSyncCollector, evaluate
 from ...common.arguments import whole_number
 from ...common.machine import can_fork
 from ...common.opponents import OPPONENTS
-from ...common.secrets import conceal
+from ...common.secrets import comparable
 from ...common.seeds import SeedPurpose, derive_seed
 from ...common.serializable import jsonable
 from ...common.transform_statistics import without_statistics
@@ -192,7 +192,8 @@ class Evaluator:
 
 def _as_text(value: Any) -> str:
     """Return JSON text that is the same in every process. It has no secrets, and of other objects only the type."""
-    return json.dumps(conceal(jsonable(value)), sort_keys=True, default=lambda other: type(other).__name__)
+    text = json.dumps(jsonable(value), default=lambda other: type(other).__name__)
+    return json.dumps(comparable(json.loads(text)), sort_keys=True)
 
 
 def _are_all_alike(attrs_by_source: Sequence[Mapping[str, Any]]) -> bool:

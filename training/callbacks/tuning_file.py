@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...common.files import MAX_YAML_BYTES, atomic_write, read_yaml
+from ...common.files import MAX_YAML_BYTES, read_yaml, write_text
 from ..algorithms.settings import check_setting
 
 ENV_PREFIX = "env."  # An env's attribute is named as "env.gravity", and an algorithm's setting as "lr".
@@ -33,8 +33,7 @@ class TuningFile:
         if self.path.exists():
             return
         lines = [f"# {name}: {value}\n" for name, value in settings.items()]
-        with atomic_write(self.path) as file:
-            file.write(_TEMPLATE.format(settings="".join(lines)).encode())
+        write_text(self.path, _TEMPLATE.format(settings="".join(lines)))
 
     def poll(self) -> bool:
         """Whether a new version has been saved since the last call that returned True."""

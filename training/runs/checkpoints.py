@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypedDict, cast
 import torch
 from torch import Tensor
 
-from ...common.files import atomic_write, check_format
+from ...common.files import check_format, write_tensors
 from ...common.migrations.checkpoint import upgrade_checkpoint
 
 _FORMAT = "rollspec-checkpoint"
@@ -65,8 +65,7 @@ def write_checkpoint(path: Path, checkpoint: PolicyCheckpoint) -> None:
     had_checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
-        with atomic_write(path) as file:
-            torch.save({"format": _FORMAT, "version": _VERSION, **checkpoint}, file)
+        write_tensors(path, _FORMAT, _VERSION, dict(checkpoint))
     except (OSError, RuntimeError) as error:
         cause: BaseException = error
         if isinstance(error, RuntimeError) and error.__context__ is not None:
@@ -77,7 +76,7 @@ def write_checkpoint(path: Path, checkpoint: PolicyCheckpoint) -> None:
 
 
 def read_checkpoint(path: Path, mapped: bool = True) -> Checkpoint:
-    """Read a checkpoint onto the CPU, without running any code that it names.
+    """Read a checkpoint onto the CPU, without running any code that it names. Its secrets stay concealed.
 
     With `mapped`, tensors are read only when they are used, so a replay buffer takes no memory. The file then stays
     open for as long as any of them is held.

@@ -12,7 +12,6 @@ import filelock
 
 from ...common import runs
 from ...common.files import write_json
-from ...common.secrets import conceal
 from .checkpoint_folder import CheckpointFolder
 
 Folder = str | os.PathLike[str]
@@ -47,9 +46,7 @@ class RunFolder:
         return runs.read_run(self.path)
 
     def write_description(self, description: Mapping[str, Any]) -> None:
-        """Secrets are left out of all but the specs, which must stay as they are to be compared."""
-        specs = {key: value for key, value in description.items() if key in ("specs", "policy_specs")}
-        write_json(self.path / "run.json", runs.FORMAT, runs.VERSION, conceal(description) | specs)
+        write_json(self.path / "run.json", runs.FORMAT, runs.VERSION, dict(description))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self._summary_path, "rollspec-summary", 1, summary)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ...collectors import MultiSyncCollector
 from ...common.runs import RunDescription
-from ...common.secrets import conceal
+from ...common.secrets import comparable
 from ...specs import EnvSpecs
 from .folder import Folder, RunFolder
 from .policy_source import (
@@ -74,10 +74,10 @@ def _resume_with_factory(
 ) -> PolicySource:
     """Check that the factory is the run's own, and have it build the network that the run began with."""
     stored = source_of_run(description)
-    given = conceal(describe_factory(factory))
-    if stored.factory and given and stored.factory != given:
+    given = describe_factory(factory)
+    if stored.factory and given and comparable(stored.factory) != comparable(given):
         # The run's earlier checkpoints would be loaded into another network.
-        raise ValueError(f"a resumed run keeps its policy, which is {stored.factory}, not {given}")
+        raise ValueError(f"a resumed run keeps its policy, which is {stored.factory}, not {comparable(given)}")
 
     # On another env the policy is left as it is, and loading the checkpoint reports the mismatch.
     is_same_env = EnvSpecs.from_dict(description["specs"]) == collector.specs

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...common.serializable import from_serializable
-from ...common.transform_statistics import attach_statistics
+from ...common.transform_statistics import STATISTICS, attach_statistics
 from ...common.weights import load_weights
 from .checkpoints import read_checkpoint
 from .folder import Folder, locate
@@ -52,4 +52,6 @@ def factory_of(source: PolicySource) -> PolicyFactory:
 def restore_policy(policy: Any, checkpoint: Mapping[str, Any]) -> None:
     """Give a policy the checkpoint's weights, and the transform statistics that it was trained under."""
     load_weights(policy, checkpoint["policy"])
-    attach_statistics(policy, from_serializable(checkpoint.get("env_attrs", {})))
+    # The env's other attributes may hold secrets, which a policy does not need.
+    statistics = {name: value for name, value in checkpoint.get("env_attrs", {}).items() if name == STATISTICS}
+    attach_statistics(policy, from_serializable(statistics))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...common.files import atomic_write
+from ...common.secrets import mask
 
 Cells = list[str]  # One row of a file.
 _MAX_CELL_LENGTH = 2**31 - 1  # The csv module's own limit is too short for some infos.
@@ -84,7 +85,7 @@ class Table:
         """Add rows. A name that no row has had before becomes a new column."""
         if not rows:
             return
-        named_cells = [_to_named_cells(row) for row in rows]
+        named_cells = [_to_named_cells(row) for row in mask([dict(row) for row in rows])]
         names = dict.fromkeys(itertools.chain.from_iterable(named_cells))
         new_columns = [name for name in names if name not in self._columns]
 

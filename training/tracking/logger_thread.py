@@ -9,7 +9,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...common.secrets import mask_uri_passwords
+from ...common.secrets import mask
 from .logger_adapters import LoggerAdapter, MetricsRow, Parameters, Summary
 
 _GATHER_SECONDS = 2.0  # Rows wait for this long, since one write to a database costs about as much as fifty.
@@ -116,4 +116,4 @@ class LoggerThread:
 def warn_of_failure(logger_or_factory: Any, error: Exception) -> None:
     function = getattr(logger_or_factory, "func", logger_or_factory)
     name = getattr(function, "__name__", type(logger_or_factory).__name__)
-    warnings.warn(f"{name} failed, and training goes on: {mask_uri_passwords(repr(error))}", stacklevel=1)
+    warnings.warn(f"{name} failed, and training goes on: {mask(repr(error))}", stacklevel=1)

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 from torchrl.record.loggers import Logger, MLFlowLogger, TensorboardLogger
 
-from ...common.secrets import TEMPLATE, conceal
+from ...common.secrets import mask
+from ...common.serializable import jsonable
 from .logger_adapters import LoggerAdapter, MetricsRow, Parameters, Summary, TensorBoardAdapter
 from .logger_thread import FileMessage, LoggerThread, Message, ParametersMessage, warn_of_failure
 from .mlflow import MLflowAdapter, build_mlflow_logger, is_mlflow_factory
@@ -66,7 +67,7 @@ class Loggers:
 
     def log_config(self, config: Mapping[str, Any]) -> None:
         if self._threads:
-            self._send(ParametersMessage(_to_parameters(conceal(config))))
+            self._send(ParametersMessage(_to_parameters(mask(jsonable(config)))))
 
     def log_metrics(self, frames: int, metrics: Mapping[str, Any]) -> None:
         """Only finite numbers are sent. The frame count is their step, and no metric of its own."""
@@ -95,13 +96,11 @@ class Loggers:
 
 
 def _to_parameters(config: Mapping[str, Any], prefix: str = "") -> Parameters:
-    """Flatten a config whose secrets are concealed. Text that held one is given as its template."""
+    """Flatten a config."""
     parameters: Parameters = {}
     for key, value in config.items():
         name = f"{prefix}{key}"
-        if isinstance(value, Mapping) and TEMPLATE in value:
-            parameters[name] = value[TEMPLATE]
-        elif isinstance(value, Mapping):
+        if isinstance(value, Mapping):
             parameters |= _to_parameters(value, f"{name}.")
         elif isinstance(value, int | float | str):
             parameters[name] = value

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...collectors import Episode
 from ...common.runs import RunDescription
+from ...common.secrets import mask
 from ..runs.checkpoints import Checkpoint, LogState
 from ..runs.folder import RunFolder
 from ..runs.tables import Table, TableContents
@@ -106,7 +107,7 @@ class RunLog:
         self._loggers.log_metrics(metrics["frames"], metrics)
 
     def add_tuning(self, frames: int, changes: Mapping[str, Any]) -> None:
-        rows = [{"frames": frames, "name": name, "value": value} for name, value in changes.items()]
+        rows = [{"frames": frames, "name": name, "value": value} for name, value in mask(dict(changes)).items()]
         self._tables["tuning"].append(rows)
 
     def add_file(self, frames: int, path: Path) -> None:
