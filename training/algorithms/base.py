@@ -75,7 +75,7 @@ class Algorithm(ABC):
         parameters = _trainable_parameters(loss)
         if compile == "auto":
             compile = _is_worth_tracing(parameters)
-        self._default_optimizer = torch.optim.AdamW(parameters, eps=adam_epsilon, fused=True)
+        self._default_optimizer = torch.optim.AdamW(parameters, eps=adam_epsilon, weight_decay=0.0, fused=True)
         apply_settings(self._default_optimizer, self.settings, warn=False)
         self.step = make_step(loss, self._default_optimizer, max_grad_norm, compile=compile)
         self._prepared_loss = loss

@@ -77,6 +77,12 @@ def built(env="CartPole-v1", factory=actor_critic):
 quick_ppo = partial(PPO, epochs=1, compile=False)
 
 
+def test_the_default_optimiser_has_no_weight_decay_of_its_own():
+    policy, specs, batch = built()
+    ppo = quick_ppo(policy, specs)
+    assert ppo.update(batch, 0)["weight_decay"] == ppo.optimizer.param_groups[0]["weight_decay"] == 0
+
+
 def test_a_replaced_optimisers_weight_decay_is_obeyed_and_logged():
     policy, specs, batch = built()
     ppo = quick_ppo(policy, specs, lr=0.5, max_grad_norm=1e-12)
