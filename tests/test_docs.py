@@ -39,7 +39,7 @@ def command(line):
 @pytest.mark.slow
 def test_a_pages_examples_run(page, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "path", [*sys.path, str(Path.cwd())])  # As a script's own folder is.
     shutil.copytree(SAMPLES / "run-v1", "RUN")
     shutil.copy(SAMPLES / "replay-v1.json", "REPLAY.json")
     names = {"__name__": "__main__"}

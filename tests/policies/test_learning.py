@@ -7,11 +7,12 @@ import pytest
 import torch
 from gymnasium import spaces
 from support import make
+from toy_encoders import Pixels, Small
 from toy_envs import Alternate, Quiz, box
 
 from rollspec.collectors import evaluate
-from rollspec.policies import actor_critic
-from rollspec.training import PPO
+from rollspec.policies import actor_critic, q_network, soft_actor_critic
+from rollspec.training import DQN, PPO, SAC
 
 pytestmark = pytest.mark.slow
 SIGNS = np.float32([[-1], [1]])
@@ -53,6 +54,7 @@ TASKS = {
     "channels last": (partial(Quiz, *pictures((8, 10, 3), lambda part: np.s_[part, part, 2])), {}),
     "large image": (partial(Quiz, *pictures((36, 36), lambda part: np.s_[part])), {}),
     "dict and tuple": (mixed, {}),
+    "the user's encoder": (partial(Quiz, *pictures((6, 6, 3), lambda part: np.s_[part, part])), {"encoder": Pixels}),
     "multi-discrete action": (
         partial(Quiz, box(1), SIGNS, spaces.MultiDiscrete([2, 3], start=[1, 0]), [[1, 2], [2, 0]]),
         {},
@@ -89,3 +91,26 @@ def test_it_is_learned(task):
 @pytest.mark.parametrize("env", [remembered, Alternate, offset])
 def test_it_is_not_learned_without_the_feature(env):
     assert score_after_training(env, {}) < 0.75
+
+
+def offset_with_continuous_answers():
+    return Quiz(box(1), 1000 + SIGNS / 100, spaces.Box(-1, 1, (1,)), [[-0.6], [0.6]])
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(
+    ("env", "factory", "algorithm"),
+    [(offset, partial(q_network, encoder=Small), DQN), (offset_with_continuous_answers, soft_actor_critic, SAC)],
+    ids=["dqn", "sac"],
+)
+def test_an_off_policy_algorithm_learns_from_offset_observations_if_they_are_normalised(
+    env, factory, algorithm, normalize
+):
+    torch.manual_seed(0)
+    factory = partial(factory, hidden_sizes=[16], normalize_observations=normalize)
+    with make(env, policy_factory=factory, num_envs=16, steps=4, num_workers=0, total_frames=640) as collector:
+        learner = algorithm(collector.policy, collector.specs, lr=1e-2, learning_starts=0, updates_per_frame=0.5)
+        for batch in collector:
+            learner.update(batch, 0)
+        score = evaluate(env, collector.policy, episodes=48).returns.mean()
+    assert score > 0.85 if normalize else score < 0.75

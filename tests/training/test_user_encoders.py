@@ -136,6 +136,7 @@ def test_a_ready_built_policy_with_an_encoder_is_loaded_from_the_folder():
     same(load_policy("run"), policy)
 
 
+@pytest.mark.slow
 def test_the_command_takes_an_import_path_and_its_run_resumes():
     main(["train", "policy.encoder=toy_encoders.Small", "hydra.run.dir=run", *SHORT])
     main(["train", "resume=run", "total_frames=512"])
@@ -174,7 +175,8 @@ def test_an_encoder_that_has_gone_is_named_on_loading():
         load_policy("run")
 
 
-@pytest.mark.parametrize("suffix", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
 @pytest.mark.parametrize("kind", ["pixels", "sac"])
 def test_a_policy_with_an_encoder_is_exported(kind, suffix):
     """`export_policy` keeps a file only if it acts as the policy does."""
