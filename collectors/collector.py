@@ -189,6 +189,16 @@ class MultiSyncCollector(BaseCollector):
         return self._placement.inference
 
     @property
+    def overlap(self) -> bool:
+        """Whether the next batch is collected while the caller learns."""
+        return self._wishes.overlap
+
+    @property
+    def rollout_factory(self) -> Callable[..., Rollout]:
+        """What was given as `rollout`, or else `Rollout`."""
+        return self._wishes.rollout
+
+    @property
     def specs(self) -> EnvSpecs:
         """The specs of one env, from the registry or from a live worker."""
         return self._workers.specs

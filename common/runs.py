@@ -11,9 +11,16 @@ from .migrations.run_description import upgrade_run_description
 from .origins import FactoryDescription
 
 FORMAT = "rollspec-run"
-VERSION = 2
+VERSION = 3
 # What a new run would write over, in a folder that has no run.json.
 _OUTPUTS = ("metrics.csv", "episodes.csv", "tuning.csv", "summary.json", "checkpoints/best.pt", "checkpoints/0*.pt")
+
+
+class Stage(TypedDict):
+    """How a run was trained up to some frame count."""
+
+    frames: int
+    description: dict[str, Any]  # Its `run.json` of that time, without the specs.
 
 
 class RunDescription(TypedDict):
@@ -31,6 +38,8 @@ class RunDescription(TypedDict):
     reset_options: dict[str, Any] | None
     evaluation: dict[str, Any]
     config: Mapping[str, Any] | None
+    sketches: NotRequired[dict[str, Any]]  # The settings that the other keys leave out, under a config's names.
+    earlier_stages: NotRequired[list[Stage]]  # `RunLog` adds one when the run is resumed with other settings.
     loggers: NotRequired[dict[str, Any]]  # `RunLog` adds their state, once they are open.
 
 

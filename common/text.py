@@ -1,4 +1,4 @@
-"""Tables of text, for what commands print and for the `repr` of specs."""
+"""Tables of text: what commands print, the `repr` of specs, and the cells of CSV files."""
 
 from __future__ import annotations
 
@@ -16,3 +16,11 @@ def format_table(rows: Sequence[Sequence[object]]) -> str:
         cells = [str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)]
         lines.append("  ".join(cells).rstrip())
     return "\n".join(lines)
+
+
+def spreadsheet_text(value: str) -> str:
+    """Return a CSV cell that a spreadsheet shows as text, and does not run as a formula."""
+    text = value.encode(errors="backslashreplace").decode()
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{text}"
+    return text

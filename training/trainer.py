@@ -15,7 +15,7 @@ from ..common.global_rng import RngScope, get_global_rng_state, set_global_rng_s
 from ..common.runs import check_unused
 from ..common.secrets import reveal, same_variables_throughout
 from ..common.seeds import SeedPurpose, derive_seed
-from ..common.serializable import from_serializable, to_serializable
+from ..common.serializable import from_serializable, jsonable, to_serializable
 from .algorithms.adapter import AnyAlgorithm, adapt
 from .algorithms.stored_state import from_stored_state, to_stored_state
 from .callbacks.base import Progress, has_passed_multiple
@@ -26,8 +26,9 @@ from .callbacks.options import options_from
 from .callbacks.tuning import TuningCallback
 from .callbacks.user_callbacks import UserCallbacks
 from .runs.checkpoints import Checkpoint
-from .runs.description import RunInputs, describe_run
+from .runs.description import RunInputs, describe_run, sketch_algorithm, sketch_collector
 from .runs.folder import Folder, RunFolder
+from .runs.sketches import sketch
 from .runs.start import choose_start
 from .signals import DeferredSignals
 from .tracking.loggers import LoggerOrFactory, Loggers
@@ -86,13 +87,13 @@ def train(
     _check_can_train(collector, run, resume, init_from)
     start = choose_start(collector, run, resume, init_from)
 
+    requested_checkpoint_every = checkpoint_every
     if not checkpoint_every:
         checkpoint_every = max(collector.total_frames // 10, 1)
     checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
     keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints, 1)
     evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
     replay_options = options_from(EpisodeReplayOptions, replays, "replays")
-    inputs = RunInputs(start, algorithm, dataclasses.asdict(evaluator.options), config)
 
     with run.locked(), keeping_workers(), RngScope(derive_seed(collector.seed, SeedPurpose.LEARNER)):
         learner = algorithm(collector.policy, collector.specs)  # The envs may still be starting meanwhile.
@@ -100,6 +101,14 @@ def train(
         collector.wait_for_envs()
         adapted = adapt(learner)
         adapted.attach_collector(collector)
+        sketches = {
+            **sketch_collector(collector, start),
+            "algo": sketch_algorithm(algorithm, learner, adapted.settings),
+            "callbacks": sketch(callbacks),
+            "checkpoint": {"every": sketch(requested_checkpoint_every)},
+            "trackers": jsonable(trackers) if trackers else {},
+        }
+        inputs = RunInputs(start, algorithm, dataclasses.asdict(evaluator.options), config, sketches)
         all_callbacks = Callbacks(
             tuning=TuningCallback(adapted, run, log),
             user=UserCallbacks(callbacks, evaluates=evaluator.options.episodes > 0),

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ...common.files import atomic_write
 from ...common.secrets import mask
+from ...common.text import spreadsheet_text
 
 Cells = list[str]  # One row of a file.
 _MAX_CELL_LENGTH = 2**31 - 1  # The csv module's own limit is too short for some infos.
@@ -183,10 +184,7 @@ def _to_cell(value: Any) -> str:
         return f"{value:.9g}"
     if not isinstance(value, str):
         return str(value)
-    text = value.encode(errors="backslashreplace").decode()
-    if text.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{text}"  # A spreadsheet would run it as a formula.
-    return text
+    return spreadsheet_text(value)
 
 
 def _to_line(cells: Cells) -> bytes:

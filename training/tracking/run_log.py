@@ -13,6 +13,7 @@ from ...common.runs import RunDescription
 from ...common.secrets import mask
 from ..runs.checkpoints import Checkpoint, LogState
 from ..runs.folder import RunFolder
+from ..runs.stages import earlier_stages
 from ..runs.tables import Table, TableContents
 from .episode_rows import EpisodeRow, episode_row
 from .loggers import Loggers
@@ -48,7 +49,8 @@ class RunLog:
         """Begin the run's files, or take them back to the checkpoint that it resumes from. Call `close` afterwards."""
         self._loggers.open(self._earlier_logger_state(checkpoint))
         # This file comes first, since a folder that has tables and no run.json is taken for someone else's.
-        self._run.write_description({**description, "loggers": self._loggers.state_dict()})
+        stages = [] if checkpoint is None else earlier_stages(self._run, description, checkpoint["frames"])
+        self._run.write_description({**description, "earlier_stages": stages, "loggers": self._loggers.state_dict()})
         self._run.remove_summary()
         if checkpoint is None:
             for table in self._tables.values():
