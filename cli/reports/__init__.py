@@ -1,5 +1,7 @@
-"""The parts of `rollspec report`.
+"""The parts of `rollspec report`, in the order in which it uses them.
 
-Start at `experiments.py`, which sorts runs into experiments. `results_table.py` and `plot.py` present those, and
-`curves.py` reads a run's metrics for both.
+- `runs.py` reads each run, with its `settings.py` and its `curves.py`.
+- `experiments.py` pools the runs that differ only in their seed. Start there.
+- `results.py` computes the figures, with `statistics.py`, `baselines.py` and `scales.py`.
+- `tables.py`, `spreadsheet.py` and `plot.py` present them.
 """

@@ -1,130 +1,210 @@
-"""Finding runs, and sorting them into experiments. An experiment is the runs that differ only in their seed."""
+"""Sorting runs into experiments, and labelling those. An experiment is the runs that differ only in their seed."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+import math
+import re
+import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...common.runs import read_run
+from ...common.secrets import mask
+from .runs import ReportedRun, ScoreName, without_module
+from .settings import SPECS, UNSET, Settings, is_same, without_source
 
-# These differ between the seeds of one experiment, or do not change what is learned.
-_IGNORED_SETTINGS = (
-    "seed",
-    "resume",
-    "progress",
-    "threads",
-    "logger",
-    "objective",
-    "checkpoint",
-    "replays",
-    "python_path",
-    "algo.compile",
-    "collector.num_workers",
-)
-# A run that was trained from Python may have no config. These keys of its `run.json` are then its settings.
-_DESCRIPTION_KEYS = ("algorithm", "policy", "batch", "envs", "total_frames")
-
-Settings = Mapping[str, Any]  # By dotted name, such as "algo.lr".
+_MAX_NAMED_SETTINGS = 3  # In a label, unless it takes more to tell the experiment from another.
 
 
 class Experiment(NamedTuple):
-    """Runs with the same settings on one env."""
+    """Runs with the same settings on one env, each with a seed of its own."""
 
     env: str
     label: str  # It tells this experiment from the others on that env.
-    runs: list[Path]
+    differences: Settings  # All in which it differs from any of those that have its algorithm.
+    runs: list[ReportedRun]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.runs[0].is_finished
+
+    def scores(self, name: ScoreName) -> list[float]:
+        """Of the runs that have it."""
+        return [run.scores[name] for run in self.runs if name in run.scores]
+
+    def has_finite(self, name: ScoreName) -> bool:
+        """Whether it has that score, and no run has diverged to NaN or infinity."""
+        scores = self.scores(name)
+        return bool(scores) and all(math.isfinite(score) for score in scores)
 
 
-def find_runs(folders: Iterable[Path]) -> list[Path]:
-    """Return each run in or under these folders once. Raises `ValueError` for a folder that has none."""
-    runs = []
-    for folder in folders:
-        found = sorted(path.parent.resolve() for path in folder.rglob("run.json"))
-        if not found:
-            raise ValueError(f"{folder} is not a run folder, and holds none")
-        runs += found
-    return list(dict.fromkeys(runs))
-
-
-def group_into_experiments(runs: Iterable[Path]) -> list[Experiment]:
+def group_into_experiments(runs: Sequence[ReportedRun]) -> list[Experiment]:
     """The experiments on one env come together. Apart from that, they are in the order of their first runs."""
-    # The inner key is the settings as JSON text, since a dict cannot be a key.
-    runs_by_env: dict[str, dict[str, list[Path]]] = {}
-    for run in runs:
-        description = read_run(run)
-        settings_text = json.dumps(_settings_of(description), sort_keys=True)
-        runs_by_settings = runs_by_env.setdefault(_env_title(description), {})
-        runs_by_settings.setdefault(settings_text, []).append(run)
-
     experiments = []
-    for env, runs_by_settings in runs_by_env.items():
-        all_settings = [json.loads(settings_text) for settings_text in runs_by_settings]
-        for settings, own_runs in zip(all_settings, runs_by_settings.values(), strict=True):
-            experiments.append(Experiment(env, _label(settings, all_settings), own_runs))
+    for env in dict.fromkeys(run.env for run in runs):
+        groups = _join_seeds(_group_equals([run for run in runs if run.env == env]))
+        first_runs = [group[0] for group in groups]
+        labels: list[str] = []
+        for group in groups:
+            rivals = _rivals(group[0], first_runs)
+            differences = _differences(group[0], rivals)
+            labels.append(_numbered(_label(group[0], differences, rivals), labels))
+            experiments.append(Experiment(env, labels[-1], differences, _one_for_each_seed(group)))
+    for experiment in experiments:
+        _warn_if_unrecorded(experiment)
     return experiments
 
 
-def _env_title(description: Mapping[str, Any]) -> str:
-    """Name the run's envs and their wrappers, such as `Pong-v5 + AtariPreprocessing`."""
-    if not description["envs"]:
-        return "env"
-    ids = []
-    for recipe in description["envs"]:
-        ids.append(recipe["id"])
-        ids += [wrapper["id"] for wrapper in recipe["wrappers"]]
-    distinct_names = dict.fromkeys(_without_module(path) for path in ids)
-    return " + ".join(distinct_names)
+def differing_names(runs: Sequence[ReportedRun]) -> list[str]:
+    """The settings in which these runs are not all alike."""
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    return [name for name in names if not all(_agree(runs[0], run, name) for run in runs)]
 
 
-def _settings_of(description: Mapping[str, Any]) -> Settings:
-    config = description["config"]
-    if not config:
-        config = {key: description.get(key) for key in _DESCRIPTION_KEYS}
-    settings = _flatten(config, prefix="")
-    settings["init_from"] = _init_from_without_seed(description)
-    return settings
+# Grouping
 
 
-def _flatten(config: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Give each value its dotted name, and leave out the settings that are ignored."""
-    settings = {}
-    for key, value in config.items():
-        name = f"{prefix}{key}"
-        if name in _IGNORED_SETTINGS:
-            continue
-        if isinstance(value, Mapping):
-            settings.update(_flatten(value, prefix=f"{name}."))
+def _group_equals(runs: Sequence[ReportedRun]) -> list[list[ReportedRun]]:
+    groups: list[list[ReportedRun]] = []
+    for run in runs:
+        equal_group = next((group for group in groups if _are_equal(group[0], run)), None)
+        if equal_group is None:
+            groups.append([run])
         else:
-            settings[name] = value
-    return settings
+            equal_group.append(run)
+    return groups
 
 
-def _init_from_without_seed(description: Mapping[str, Any]) -> str | None:
-    """Runs belong together if each starts from its own seed of another experiment, as from `old/0` and `old/1`."""
-    init_from = description.get("init_from")
-    if not init_from:
-        return None
-    seed = str(description["seed"])
-    parts = ["SEED" if part == seed else part for part in Path(init_from).parts]
-    return "/".join(parts) if parts else None
+def _are_equal(run: ReportedRun, other: ReportedRun) -> bool:
+    if run.is_finished != other.is_finished or run.settings.keys() != other.settings.keys():
+        return False
+    return all(is_same(value, other.settings[name]) for name, value in run.settings.items())
 
 
-def _label(settings: Settings, all_settings: Sequence[Settings]) -> str:
-    """Name the algorithm, and just enough settings to tell this experiment from the others with that algorithm."""
-    algorithm_key = "algo._target_" if "algo._target_" in settings else "algorithm.id"
-    algorithm = settings.get(algorithm_key)
-    words = [_without_module(str(algorithm)) if algorithm else "run"]
-    # These are the experiments that the words so far would fit.
-    still_alike = [other for other in all_settings if other.get(algorithm_key) == algorithm]
-    for name, value in settings.items():
-        sharing_value = [other for other in still_alike if other.get(name) == value]
-        if len(sharing_value) < len(still_alike):
-            words.append(f"{name}={value}")
-            still_alike = sharing_value
-    return " ".join(words)
+def _join_seeds(groups: Sequence[list[ReportedRun]]) -> list[list[ReportedRun]]:
+    """Join groups of one seed each whose settings hold that seed, as in `init_from=old/0` and `init_from=old/1`.
+
+    This comes second, because seed 0 also starts from `old/0` in an experiment all of whose seeds do.
+    """
+    result: list[list[ReportedRun]] = []
+    open_groups: list[list[ReportedRun]] = []
+    for group in groups:
+        has_one_seed = len({run.seed for run in group}) == 1
+        fitting = [other for other in open_groups if has_one_seed and _fits(group[0], other)]
+        if fitting:
+            fitting[0].extend(group)
+            continue
+        result.append(list(group))
+        if has_one_seed:
+            open_groups.append(result[-1])
+    return [_with_seeds_hidden(group) for group in result]
 
 
-def _without_module(import_path: str) -> str:
-    return import_path.split(".")[-1]
+def _with_seeds_hidden(group: Sequence[ReportedRun]) -> list[ReportedRun]:
+    """Make the runs' settings equal, so that a label holds for all of them."""
+    hidden = {name: _seed_hidden(group[0], name) for name in differing_names(group)}
+    return [run._replace(settings=run.settings | hidden) for run in group]
+
+
+def _fits(run: ReportedRun, group: Sequence[ReportedRun]) -> bool:
+    for other in group:
+        if run.is_finished != other.is_finished or run.seed == other.seed:
+            return False
+        for name in run.settings.keys() | other.settings.keys():
+            if not _agree(run, other, name) and not is_same(_seed_hidden(run, name), _seed_hidden(other, name)):
+                return False
+    return True
+
+
+def _agree(run: ReportedRun, other: ReportedRun, name: str) -> bool:
+    return is_same(run.settings.get(name, UNSET), other.settings.get(name, UNSET))
+
+
+def _seed_hidden(run: ReportedRun, name: str) -> Any:
+    """A setting, with SEED for the run's seed: as the value of a `seed`, as a folder, or in such text as `seed_3`."""
+    value = run.settings.get(name, UNSET)
+    if isinstance(value, str):
+        value = re.sub(rf"(?i)(seed[-_=]?){run.seed}(?!\d)", r"\1SEED", value)
+        return re.sub(rf"(?<![^/\\]){run.seed}(?=[/\\])|(?<=[/\\]){run.seed}$", "SEED", value)
+    is_seed = "seed" in name.lower() and value == run.seed
+    return "SEED" if is_seed else value
+
+
+def _one_for_each_seed(group: Sequence[ReportedRun]) -> list[ReportedRun]:
+    """A seed that was launched twice is not two observations."""
+    by_seed: dict[int, ReportedRun] = {}
+    for run in group:
+        first = by_seed.setdefault(run.seed, run)
+        if first is not run:
+            warnings.warn(
+                f"{run.path} is left out, since {first.path} has the same settings and the same seed, {run.seed}",
+                stacklevel=1,
+            )
+    return list(by_seed.values())
+
+
+def _warn_if_unrecorded(experiment: Experiment) -> None:
+    first = experiment.runs[0]
+    if first.unrecorded and len(experiment.runs) > 1:
+        warnings.warn(
+            f"{first.path} and {len(experiment.runs) - 1} more are pooled, but an earlier release did not store their "
+            f"{' or '.join(first.unrecorded)}. If they differ in that, report them separately.",
+            stacklevel=1,
+        )
+
+
+# Labelling
+
+
+def _algorithm(run: ReportedRun) -> str:
+    return without_module(str(run.settings.get("algo._target_", "run")))
+
+
+def _rivals(run: ReportedRun, all_runs: Sequence[ReportedRun]) -> list[ReportedRun]:
+    """Those that its label must tell it from, and itself. A run that has crashed changes no finished one's label."""
+    rivals = [other for other in all_runs if _algorithm(other) == _algorithm(run)]
+    return [other for other in rivals if other.is_finished] if run.is_finished else rivals
+
+
+def _differences(run: ReportedRun, rivals: Sequence[ReportedRun]) -> Settings:
+    """What only repeats another difference is left out. The specs come last, since they follow from the env."""
+    names = differing_names(rivals)
+    names.sort(key=lambda name: (name == SPECS, without_source(name) != name))
+    differences: Settings = {}
+    for name in names:
+        may_repeat = name == SPECS or without_source(name) != name
+        if not may_repeat or _tells_more(name, list(differences), run, rivals):
+            differences[name] = run.settings.get(name, UNSET)
+    return dict(mask(differences))  # An earlier release stored some secrets in clear.
+
+
+def _tells_more(name: str, named: Sequence[str], run: ReportedRun, rivals: Sequence[ReportedRun]) -> bool:
+    """Whether this setting tells the run from a rival that the `named` ones do not."""
+    still_alike = [rival for rival in rivals if all(_agree(run, rival, other_name) for other_name in named)]
+    return any(not _agree(run, rival, name) for rival in still_alike)
+
+
+def _label(run: ReportedRun, differences: Settings, rivals: Sequence[ReportedRun]) -> str:
+    """Name the algorithm and what differs. Of many differences, name just enough to tell this from its rivals."""
+    names = list(differences)
+    if len(names) > _MAX_NAMED_SETTINGS:
+        names = []
+        for name in differences:
+            if _tells_more(name, names, run, rivals):
+                names.append(name)
+
+    words = [_algorithm(run), *[f"{name}={differences[name]}" for name in names]]
+    if len(names) < len(differences):
+        words.append(f"and {len(differences) - len(names)} more")
+    if not run.is_finished:
+        words.append("(unfinished)")
+    return " ".join(" ".join(words).split())  # A value may hold a line break.
+
+
+def _numbered(label: str, taken: Sequence[str]) -> str:
+    """Values that differ can print alike, as 1 and "1" do."""
+    candidate = label
+    number = 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{label} #{number}"
+    return candidate
