@@ -8,6 +8,7 @@ Torch's generators are included only where torch is already imported, and a GPU'
 
 from __future__ import annotations
 
+import importlib
 import random
 import sys
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,22 @@ def seed_global_rngs(seed: int) -> None:
         torch.default_generator.manual_seed(seed + 2)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed + 2)
+
+
+def global_generator(name: str) -> object:
+    """Return the object behind the functions of "random", "numpy" or "torch"."""
+    if name == "torch":
+        return importlib.import_module("torch").default_generator
+    function: Any = random.seed if name == "random" else np.random.rand
+    return function.__self__
+
+
+def name_of_global_generator(value: object) -> str | None:
+    """Undo `global_generator`. Return None for any other object."""
+    if type(value).__name__ not in ("Random", "RandomState", "Generator"):
+        return None
+    names = ("random", "numpy", "torch") if "torch" in sys.modules else ("random", "numpy")
+    return next((name for name in names if value is global_generator(name)), None)
 
 
 def get_global_rng_state() -> dict[str, Any]:

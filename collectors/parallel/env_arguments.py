@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...common.arguments import whole_number
+from ...common.copied_generators import warn_of_copied_generators
 from ...common.keys import as_key
 from ...common.machine import usable_cores
 from ...specs import EnvSource, SpecRegistry
@@ -50,6 +51,8 @@ def resolve_envs(
         reset_options=dict(reset_options) if reset_options else None,
         size_is_default=num_envs is None and not is_env_list(env),
     )
+    if wanted_workers > 1 or all_envs.isolated:
+        warn_of_copied_generators([source.factory for source in sources])
     if not all_envs.isolated:
         return ResolvedEnvs(all_envs, min(wanted_workers, len(all_envs)))
     if num_workers == 0:

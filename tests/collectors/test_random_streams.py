@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +16,11 @@ from rollspec.collectors import VectorEnv, WorkerPool
 
 
 def draw():
-    return [random.random(), np.random.random(), torch.rand((), dtype=torch.float64).item()]
+    """Importing torch would take a worker seconds, so only one that has it draws from it."""
+    numbers = [random.random(), np.random.random()]
+    if "torch" in sys.modules:
+        numbers.append(sys.modules["torch"].rand((), dtype=float).item())
+    return numbers
 
 
 class Drawing(toy_envs.Pids):
@@ -25,7 +31,7 @@ class Drawing(toy_envs.Pids):
 
     def step(self, action):
         *result, _ = super().step(action)
-        return *result, {"noise": torch.rand(()).item(), "draws": draw()}
+        return *result, {"noise": np.random.random(), "draws": draw()}
 
 
 def assert_distinct(draws):
@@ -63,7 +69,30 @@ def test_a_worker_that_is_restored_twice_never_repeats_itself():
 
 def test_the_policy_and_the_envs_never_draw_the_same_numbers(mode):
     def noisy(observation):
-        return torch.zeros(len(observation), dtype=torch.long), torch.rand(len(observation))
+        return torch.zeros(len(observation), dtype=torch.long), torch.tensor(np.random.random(len(observation))).float()
 
     batch = collect(Drawing, acts(noisy, out_keys=["action", "noise"]), steps=8, info_keys=["noise"], **mode)
     assert_distinct([batch["noise"].flatten(), batch["next", "info", "noise"].flatten()])
+
+
+def test_a_function_of_a_global_generator_draws_from_the_workers_own():
+    functions = [random.random, np.random.random, partial(torch.rand, (), generator=torch.default_generator)]
+
+    class Imported(toy_envs.Counter):
+        def draw(self):
+            return [float(function()) for function in functions]
+
+    with WorkerPool([lambda tick: Imported()] * 2) as pool:
+        for index in range(2):
+            pool.submit(index, "draw")
+        assert_distinct([pool.result()[1] for _ in range(2)])
+
+
+def test_a_generator_that_each_worker_would_copy_is_warned_of(recwarn):
+    def make(generator):
+        return toy_envs.Counter()
+
+    VectorEnv([partial(make, np.random.default_rng()) for _ in range(2)], num_workers=2).close()
+    assert not recwarn
+    with pytest.warns(UserWarning, match="Generator of your process"):
+        VectorEnv(partial(make, np.random.default_rng()), 2, num_workers=2).close()
