@@ -10,7 +10,8 @@ the caller's process (`single_collector.py`) or in each worker of a `WorkerPool`
 
 For `ParallelEnv`, start at `parallel_env.py`. It is a `VectorEnv` in which each TorchRL env is a `WorkerEnv`.
 
-`torchrl_arguments.py` lists the arguments that are supported. All others are refused by name.
+`torchrl_arguments.py` lists the arguments that are supported. All others are refused by name, as are the members that
+a class marks as `Refused`.
 """
 
 from .multi_collectors import AsyncCollector, MultiAsyncCollector, MultiSyncCollector

@@ -7,13 +7,16 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
+import psutil
 from tensordict import TensorDictBase
 
 from ..collectors import WorkerPool
 from ..common.captured_tensors import TensorWatcher, find_captured
 from ..common.transform_statistics import Statistics, merge_statistics
-from .collector_worker import BatchReply, BatchRequest, CollectorWorker, CollectorWorkerSetup
+from .collector_worker import BatchReply, CollectorWorker, CollectorWorkerSetup
+from .rollout_options import BatchRequest
 from .torchrl_arguments import UserPolicy
+from .worker_view import Answer, Query
 
 Args = TypeVarTuple("Args")
 ResultT = TypeVar("ResultT")
@@ -46,6 +49,13 @@ class CollectorPool:
         self._pool = WorkerPool(builders, step_timeout=600.0)
         self._arrived: deque[WorkerBatch] = deque()
         self._statistics: Statistics | None = None
+        self._pids: dict[int, int] = {}  # Of each worker that has sent a batch.
+
+    @property
+    def num_alive(self) -> int:
+        if self._pool.closed:
+            return 0
+        return self._num_workers - sum(not psutil.pid_exists(pid) for pid in list(self._pids.values()))
 
     def set_policy(self, worker_index: int, policy: UserPolicy) -> None:
         self._pool.set_policy(worker_index, policy)
@@ -91,6 +101,14 @@ class CollectorPool:
         results = dict(self._pool.result() for _ in worker_indices)
         return [results[index] for index in worker_indices]
 
+    def ask(self, queries: Mapping[int, Query]) -> list[Any]:
+        """Return the workers' answers, each to its own query. An error in one is raised, and closes nothing."""
+        self._wait_until_idle()
+        for index, query in queries.items():
+            self._submit(index, CollectorWorker.answer, query)
+        answers: dict[int, Answer] = dict(self._pool.result() for _ in queries)
+        return [answers[index].value() for index in queries]
+
     def state_dicts(self) -> list[dict[str, Any]]:
         """Return each worker's state. All of them hold the merged statistics."""
         # Wait first, since a batch that is under way changes those.
@@ -114,10 +132,13 @@ class CollectorPool:
 
     def _receive_batches(self, count: int) -> None:
         """Wait for this many batches. They are handled in the workers' order, so that the merge is repeatable."""
-        replies: dict[int, BatchReply] = dict(self._pool.result() for _ in range(count))
+        results = dict(self._pool.result() for _ in range(count))
+        # After Ctrl-C, a worker may still owe the result of some other call.
+        replies = {index: result for index, result in results.items() if isinstance(result, BatchReply)}
         readings = []
         for index, reply in sorted(replies.items()):
             self._arrived.append(WorkerBatch(index, reply.batch))
+            self._pids[index] = reply.pid
             if reply.readings:
                 readings.append(reply.readings)
         if readings:

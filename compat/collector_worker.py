@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,16 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import ExplorationType
 
 from ..common.captured_tensors import apply_tensor_changes, mark_captured
 from ..common.transform_statistics import NormalizerReading, Statistics, read_statistics, write_statistics
 from ..specs import EnvSpecs
+from .compat_collector import Hook
 from .env_setup import build_collector_env
 from .policy_lifecycle import copy_weights
-from .rollout_options import RolloutOptions
+from .rollout_options import BatchRequest, RolloutOptions
 from .tensordict_rollout import TensorDictRollout
 from .torchrl_arguments import EnvKwargs, EnvMaker, UserPolicy
+from .worker_view import Answer, Query, WorkerCounts, WorkerView, answer
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,7 @@ class CollectorWorkerSetup:
     rollout_options: RolloutOptions
     num_sub_threads: int
     init_fn: Callable[[], None] | None
-    pre_collect_hook: Callable[[], None] | None
-    post_collect_hook: Callable[[TensorDictBase], None] | None
-
-
-class BatchRequest(NamedTuple):
-    """How a worker is to collect its next batch."""
-
-    num_frames: int
-    random_actions: bool
-    exploration_type: ExplorationType
-    policy_version: int | str | None
+    hooks: Mapping[str, Hook]
 
 
 class BatchReply(NamedTuple):
@@ -51,6 +43,7 @@ class BatchReply(NamedTuple):
 
     batch: TensorDictBase
     readings: list[NormalizerReading]
+    pid: int
 
 
 class CollectorWorker:
@@ -73,6 +66,8 @@ class CollectorWorker:
         self._setup = setup
         self._captured = captured
         self._tick = tick
+        self._hooks = dict(setup.hooks)
+        self._counts = WorkerCounts()
         self._env = build_collector_env(setup.env_maker, setup.env_kwargs, setup.rollout_options)
 
         # The rollout is made at its first use, since a policy factory may need the env's specs before that.
@@ -101,12 +96,20 @@ class CollectorWorker:
         if setup.rollout_options.version_tracker is not None:
             setup.rollout_options.version_tracker.version = request.policy_version
 
-        if setup.pre_collect_hook is not None:
-            setup.pre_collect_hook()
-        batch = rollout.collect(request.num_frames, request.random_actions, request.exploration_type)
-        if setup.post_collect_hook is not None:
-            setup.post_collect_hook(batch)
-        return BatchReply(batch, read_statistics(self._env))
+        self._run_hook("pre_collect_hook")
+        batch = rollout.collect(request)
+        self._counts.frames += batch.numel()
+        self._counts.batches += 1
+        self._run_hook("post_collect_hook", batch)
+        return BatchReply(batch, read_statistics(self._env), os.getpid())
+
+    def set_hook(self, name: str, hook: Hook) -> None:
+        self._hooks[name] = hook
+
+    def _run_hook(self, name: str, *args: TensorDictBase) -> None:
+        hook = self._hooks[name]
+        if hook is not None:
+            hook(*args)
 
     def set_seed(self, seed: int, static_seed: bool) -> int:
         """Seed the env and this process's generators, and return the next worker's seed."""
@@ -127,11 +130,10 @@ class CollectorWorker:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._current_rollout().load_state_dict(state)
 
-    def has_env_attribute(self, name: str) -> bool:
-        return hasattr(self._env, name)
-
-    def env_attribute(self, name: str) -> Any:
-        return getattr(self._env, name)
+    def answer(self, query: Query) -> Answer:
+        rollout = self._current_rollout()
+        view = WorkerView(rollout, self._acting_policy, self._hooks, self._setup.worker_index, self._counts, query)
+        return answer(view, query)
 
     def close(self) -> None:
         self._env.close(raise_if_closed=False)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchrl.envs import EnvBase, InitTracker, StepCounter, TransformedEnv
 
 from ..common.keys import Key, as_key
+from ..common.pickling import find_reachable
+from ..common.seeds import draw_seed
 from ..common.torchrl_conventions import primers_of
 from ..common.transform_statistics import note_initial_statistics, note_loaded_statistics
 from .rollout_options import RolloutOptions
@@ -17,6 +20,8 @@ from .torchrl_arguments import EnvKwargs, EnvMaker, UserPolicy
 def build_env(maker: EnvMaker, kwargs: EnvKwargs) -> EnvBase:
     """Return the env that a `create_env_fn` is, or builds."""
     if isinstance(maker, EnvBase):
+        if kwargs:
+            _update_kwargs(maker, kwargs)
         return maker
     env = maker(**kwargs) if kwargs else maker()
     if not isinstance(env, EnvBase):
@@ -24,10 +29,39 @@ def build_env(maker: EnvMaker, kwargs: EnvKwargs) -> EnvBase:
     return env
 
 
+def _update_kwargs(env: EnvBase, kwargs: Mapping[str, Any]) -> None:
+    """A `SerialEnv` or a `ParallelEnv` has yet to build the envs inside it. No other env can take the keywords."""
+    if not hasattr(type(env), "update_kwargs"):
+        raise ValueError("create_env_kwargs is for a function that builds the env, and this env is already built")
+    env.update_kwargs(kwargs)
+
+
+def with_copies_reseeded(makers: Sequence[EnvMaker]) -> list[EnvMaker]:
+    """Seed the later copies of an env object that several workers get, or all would play the same episodes.
+
+    The maker may be that object, or a function that returns it, as `lambda: env` does.
+    """
+    distinct = {id(maker): maker for maker in makers}
+    envs_by_maker = {key: find_reachable(maker, (EnvBase,)) for key, maker in distinct.items()}
+    already_sent: set[EnvBase] = set()
+    reseeded: list[EnvMaker] = []
+    for maker in makers:
+        copies = [env for env in envs_by_maker[id(maker)] if env in already_sent]
+        already_sent.update(envs_by_maker[id(maker)])
+        reseeded.append(functools.partial(_build_and_reseed, maker, copies) if copies else maker)
+    return reseeded
+
+
+def _build_and_reseed(maker: EnvMaker, copies: Sequence[EnvBase], /, **kwargs: Any) -> EnvBase:
+    """A function may hold an env only to read its specs, and build a new one. That one is left as it is."""
+    env = build_env(maker, kwargs)
+    if any(part is copy for part in env.modules() for copy in copies):
+        env.set_seed(draw_seed())
+    return env
+
+
 def build_collector_env(maker: EnvMaker, kwargs: EnvKwargs, options: RolloutOptions) -> EnvBase:
     """Build a collector's env, on its device and under the transforms that the options ask for."""
-    if isinstance(maker, EnvBase) and kwargs:
-        raise ValueError("create_env_kwargs is for a function that builds the env, and this env is already built")
     env = build_env(maker, kwargs)
     note_initial_statistics(env)
 

@@ -52,7 +52,7 @@ def _observes_plain_boxes(env: EnvBase, space: spaces.Space[Any]) -> bool:
     if specs.keys() != parts.keys():
         return False
     for name, part in parts.items():
-        if not isinstance(part, spaces.Box):
+        if not isinstance(part, spaces.Box) or -1 in specs[name].shape:
             return False
         expected = box_for(specs[name])
         if part.shape != expected.shape or part.dtype != expected.dtype:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -18,11 +19,15 @@ from torchrl.envs import EnvBase
 from ..common.arguments import whole_number
 from ..common.internals import unchecked_tensordict
 from ..common.keys import Key, Values, as_key, nest
-from .env_setup import build_env, load_env_state
+from ..common.refusals import Fixed, Refused
+from .env_attributes import RemoteAttribute, attribute_of_envs
+from .env_setup import build_env, load_env_state, with_copies_reseeded
 from .gym_worker_env import GymWorkerEnv, is_bare_gym_env
 from .torchrl_arguments import EnvKwargs, EnvMaker, ParallelEnvArguments, per_worker, read_arguments, signature_of
 from .worker_env import Array, Arrays, TensorDictWorkerEnv, WorkerEnv
 from .worker_env_batch import WorkerEnvBatch
+
+_NO_BUFFERS = "It keeps its processes and its shared memory to itself."
 
 
 class ParallelEnv(EnvBase):
@@ -34,6 +39,19 @@ class ParallelEnv(EnvBase):
         EnvError: An env raised, died, hung, or returned a value that is not finite or does not fit its spec.
     """
 
+    auto_complete_done_specs = False  # The envs inside have completed theirs, if they are to.
+    pin_memory = Fixed(False)
+    allow_step_when_done = Fixed(False)
+    policy_proof = Fixed(None)
+    has_lazy_inputs = Fixed(False)
+    BATCHED_PIPE_TIMEOUT = Refused("An env that takes 300 s for a step is an EnvError.")
+    meta_data = Refused("Read its specs.")
+    select_and_clone = Refused(_NO_BUFFERS)
+    parent_channels = Refused(_NO_BUFFERS)
+    event = Refused(_NO_BUFFERS)
+    shared_tensordicts = Refused(_NO_BUFFERS)
+    shared_tensordict_parent = Refused(_NO_BUFFERS)
+
     @signature_of(torchrl.envs.ParallelEnv)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # This asks for a lambda to be made picklable, which it always is here.
@@ -43,27 +61,71 @@ class ParallelEnv(EnvBase):
         makers = per_worker("create_env_fn", arguments.create_env_fn, num_workers)
         env_kwargs = per_worker("create_env_kwargs", arguments.create_env_kwargs, num_workers)
 
-        builders = _worker_env_builders(makers, env_kwargs, arguments.num_sub_threads)
         in_this_process = arguments.serial_for_single and num_workers == 1
-        start_envs = functools.partial(WorkerEnvBatch, builders, in_this_process)
-        envs = start_envs()
+        if arguments.num_threads is not None:
+            torch.set_num_threads(arguments.num_threads)
+        envs = _start_envs(makers, env_kwargs, arguments.num_sub_threads, in_this_process)
 
         first = envs.descriptions[0]
-        device = arguments.device if arguments.device else first.device
+        device = first.device if arguments.device is None else arguments.device
         super().__init__(device=device, batch_size=[num_workers, *first.batch_size])
         self._set_specs([description.input_spec for description in envs.descriptions])
         self._set_specs([description.output_spec for description in envs.descriptions])
 
         self.num_workers = num_workers
         self.create_env_fn = makers
-        self.create_env_kwargs = env_kwargs
+        self.create_env_kwargs: list[Mapping[str, Any]] = [{} if kwargs is None else kwargs for kwargs in env_kwargs]
+        self.serial_for_single = arguments.serial_for_single
+        self.num_threads = torch.get_num_threads()
+        self.num_sub_threads = arguments.num_sub_threads
+        self.share_individual_td = bool(arguments.share_individual_td)
+        self.non_blocking = arguments.non_blocking
+        self.consolidate = arguments.consolidate
+        self.daemon = arguments.daemon
+        self.shutdown_timeout = arguments.shutdown_timeout
+
         self.is_gym = envs.is_gym
         self.is_closed = False
-        self._start_envs = start_envs
+        self._in_this_process = in_this_process
+        self._is_used = False  # TorchRL's builds its envs at its first use, and until then they can be configured.
         self._envs: WorkerEnvBatch | None = envs  # It is None once closed, and in a copy that has not been used.
         self._reward_keys_as_tuples = {as_key(key) for key in self.reward_keys}
         self._nested_shapes = self._find_nested_shapes()
         self._state_keys_in_outputs = [key for key in envs.input_names if key in envs.output_names]
+
+    @classmethod
+    def make_parallel(cls, *args: Any, num_envs: int = 1, **parallel_kwargs: Any) -> Self:
+        if args and isinstance(args[0], int):
+            return cls(*args, **parallel_kwargs)
+        return cls(num_envs, *args, **parallel_kwargs)
+
+    def configure_parallel(self, **options: Any) -> Self:
+        """Of the constructor's arguments that this takes, only the numbers of threads have any effect."""
+        given = {name: value for name, value in options.items() if value is not None}
+        arguments = read_arguments(ParallelEnvArguments, torchrl.envs.ParallelEnv, (1, None), given)
+        if arguments.num_threads is not None:
+            self.num_threads = arguments.num_threads
+            torch.set_num_threads(self.num_threads)
+        if "num_sub_threads" in given:
+            self.num_sub_threads = arguments.num_sub_threads
+            self._rebuild_if_unused("num_sub_threads")
+        return self
+
+    def update_kwargs(self, kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Add to `create_env_kwargs`. As in TorchRL, envs that are in use get them only after `close`."""
+        changes = per_worker("kwargs", kwargs, self.num_workers)
+        self.create_env_kwargs = [{**old, **new} for old, new in zip(self.create_env_kwargs, changes, strict=True)]
+        self._rebuild_if_unused("create_env_kwargs")
+
+    def _rebuild_if_unused(self, setting: str) -> None:
+        if self._envs is None:
+            return
+        if self._is_used:
+            warnings.warn(f"these envs are in use, so they get the new {setting} only after close()", stacklevel=3)
+            return
+        self.close()
+        self._running_envs()
+        self._is_used = False
 
     def start(self) -> None:
         """Build the envs again after `close`. Any use does that too."""
@@ -76,13 +138,15 @@ class ParallelEnv(EnvBase):
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Seed each env with what the one before it returned, as TorchRL does."""
         for index in range(self.num_workers):
-            set_env_seed = functools.partial(_set_env_seed, seed=seed, static_seed=static_seed)
+            set_env_seed = functools.partial(
+                _set_env_seed, seed=seed, static_seed=static_seed, owns_process=not self._in_this_process
+            )
             seed = self._running_envs().apply_to_one(index, set_env_seed)
         return seed
 
     def state_dict(self, *args: Any, **kwargs: Any) -> OrderedDict[str, Any]:
         """Return the state of each worker's transforms."""
-        states = self._call_env_method("state_dict")
+        states = self._apply_to_envs(operator.methodcaller("state_dict"))
         return OrderedDict((f"worker{index}", state) for index, state in enumerate(states))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
@@ -102,6 +166,9 @@ class ParallelEnv(EnvBase):
 
         As in TorchRL, the workers are asked for any public name that this object lacks, even a mistyped one.
         """
+        member = getattr(type(self), name, None)
+        if isinstance(member, Refused):
+            member.refuse(self)
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -110,17 +177,18 @@ class ParallelEnv(EnvBase):
                 raise
             return from_envs
 
-    def _attribute_of_envs(self, name: str) -> list[Any] | Callable[..., list[Any]] | None:
+    def _attribute_of_envs(self, name: str) -> RemoteAttribute | None:
         """Return None unless the envs are running, and all have this attribute."""
         envs: WorkerEnvBatch | None = vars(self).get("_envs")
         if envs is None or name.startswith("_") or hasattr(EnvBase, name):
             return None
-        attributes = envs.apply(functools.partial(_read_attribute, name=name))
-        if not all(attribute.exists for attribute in attributes):
-            return None
-        if any(attribute.is_method for attribute in attributes):
-            return functools.partial(self._call_env_method, name)
-        return [attribute.value for attribute in attributes]
+        return attribute_of_envs(envs.apply, (name,))
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise NotImplementedError("rollspec's ParallelEnv does not support indexing. Step some envs with '_step'.")
+
+    def __setitem__(self, index: object, env: object) -> NoReturn:
+        raise NotImplementedError("rollspec's ParallelEnv does not support indexing. Use load_state_dict.")
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as the one in a collector's worker, starts envs of its own."""
@@ -173,12 +241,16 @@ class ParallelEnv(EnvBase):
 
     def _running_envs(self) -> WorkerEnvBatch:
         if self._envs is None:
-            self._envs = self._start_envs()
+            self._envs = _start_envs(
+                self.create_env_fn, self.create_env_kwargs, self.num_sub_threads, self._in_this_process
+            )
             self.is_closed = False
+        if not self._is_used:  # Setting an attribute of a module is slow, and this runs at every step.
+            self._is_used = True
         return self._envs
 
-    def _call_env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._running_envs().apply(operator.methodcaller(name, *args, **kwargs))
+    def _apply_to_envs(self, function: Callable[[EnvBase], Any]) -> list[Any]:
+        return self._running_envs().apply(function)
 
     def _set_specs(self, spec_by_env: Sequence[Composite]) -> None:
         """Join the envs' `input_spec`s, or their `output_spec`s, and take each part as this env's own."""
@@ -229,18 +301,18 @@ class ParallelEnv(EnvBase):
         return results.to(self.device)
 
 
-def _worker_env_builders(
-    makers: Sequence[EnvMaker], env_kwargs: Sequence[EnvKwargs], num_threads: int
-) -> list[Callable[[], WorkerEnv]]:
-    """Return a builder for each env. Envs that are built alike share one, which shows the `VectorEnv` that they are."""
+def _start_envs(
+    makers: Sequence[EnvMaker], env_kwargs: Sequence[EnvKwargs], num_threads: int, in_this_process: bool
+) -> WorkerEnvBatch:
+    """Envs that are built alike share one builder, which shows the `VectorEnv` that they are."""
     distinct: dict[tuple[int, int], Callable[[], WorkerEnv]] = {}
     builders = []
-    for maker, kwargs in zip(makers, env_kwargs, strict=True):
-        identity = (id(maker), id(kwargs))
+    for maker, kwargs in zip(with_copies_reseeded(makers), env_kwargs, strict=True):
+        identity = (id(maker), id(kwargs) if kwargs else 0)
         if identity not in distinct:
             distinct[identity] = functools.partial(_build_worker_env, maker, kwargs, num_threads)
         builders.append(distinct[identity])
-    return builders
+    return WorkerEnvBatch(builders, in_this_process)
 
 
 # The functions below run in the workers.
@@ -255,26 +327,9 @@ def _build_worker_env(maker: EnvMaker, kwargs: EnvKwargs, num_threads: int) -> W
     return TensorDictWorkerEnv(env)
 
 
-def _set_env_seed(env: EnvBase, seed: int | None, static_seed: bool) -> int | None:
-    if seed is not None:
+def _set_env_seed(env: EnvBase, seed: int | None, static_seed: bool, owns_process: bool) -> int | None:
+    if seed is not None and owns_process:
         torch.manual_seed(seed)
         np.random.seed(seed)
     next_seed: int | None = env.set_seed(seed, static_seed=static_seed)
     return next_seed
-
-
-class _Attribute(NamedTuple):
-    """What an env has under some name. A method stays in the worker, so it has no `value`."""
-
-    exists: bool
-    is_method: bool = False
-    value: Any = None
-
-
-def _read_attribute(env: EnvBase, name: str) -> _Attribute:
-    if not hasattr(env, name):
-        return _Attribute(exists=False)
-    value = getattr(env, name)
-    if callable(value):
-        return _Attribute(exists=True, is_method=True)
-    return _Attribute(exists=True, value=value)

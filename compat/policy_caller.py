@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, cast
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import CudaGraphModule, TensorDictModule
+from tensordict.nn import CudaGraphModule, TensorDictModule, TensorDictModuleBase
 from torch import nn
 from torchrl import compile_with_warmup
 from torchrl.envs import EnvBase
@@ -53,9 +53,11 @@ class PolicyCaller:
 
     def act_randomly(self, data: TensorDictBase) -> TensorDictBase:
         """Add a random action, and zeros for the policy's other outputs, so that all batches have the same keys."""
-        with_action = self._env.rand_action(data)
+        return self.with_zero_outputs(self._env.rand_action(data))
+
+    def with_zero_outputs(self, data: TensorDictBase) -> TensorDictBase:
         missing = self._zero_outputs.exclude(*data.keys(include_nested=True, leaves_only=True))
-        return with_action.update(missing.clone())
+        return data.update(missing.clone())
 
     def _find_zero_outputs(self, policy: TensorDictPolicy, example: TensorDictBase) -> TensorDictBase:
         """Return zeros for all that the policy writes besides the action."""
@@ -68,49 +70,70 @@ class PolicyCaller:
 
 
 def _as_tensordict_policy(policy: UserPolicy, env: EnvBase, trusted: bool | None) -> TensorDictPolicy:
-    """Give the policy the env's specs where it needs them, and wrap a module that takes tensors."""
+    """Give the policy the env's specs where it needs them, and wrap one that takes tensors."""
     if policy is None:
         policy = RandomPolicy(env.full_action_spec)
     elif isinstance(policy, RandomPolicy):
         policy.set_action_spec_from_env(env)
     if isinstance(policy, nn.Module):
         set_exploration_modules_spec_from_env(policy, env)
-        if not trusted and not _takes_tensordict(policy):
-            policy = _wrap_tensor_module(policy, env)
+    if not trusted and not _takes_tensordict(policy, env):
+        policy = _wrap_tensor_policy(policy, env)
     return cast(TensorDictPolicy, policy)
 
 
-def _takes_tensordict(module: nn.Module) -> bool:
-    if hasattr(module, "in_keys"):
+def _takes_tensordict(policy: UserPolicy, env: EnvBase) -> bool:
+    if isinstance(policy, TensorDictModuleBase) or hasattr(policy, "in_keys"):
         return True
-    first, *others = inspect.signature(module.forward).parameters.values()
+    if not isinstance(policy, nn.Module):
+        return not _observations_named_by(policy, env)
+    if type(policy).__name__ == "OptimizedModule":  # `torch.compile` has hidden its parameters.
+        return True
+    first, *others = _parameters_of(policy)
     if others:
         return False
     return first.name in ("td", "tensordict") or "TensorDict" in str(first.annotation)
 
 
-def _wrap_tensor_module(module: nn.Module, env: EnvBase) -> TensorDictModule:
-    """The module's first results are the actions. Any others are named `output1` and so on, as in TorchRL."""
-    in_keys = _in_keys_for(module, env)
-    first_weight = next(module.parameters(), None)
+def _parameters_of(policy: UserPolicy) -> list[inspect.Parameter]:
+    function = policy.forward if isinstance(policy, nn.Module) else policy
+    return list(inspect.signature(function).parameters.values())
+
+
+def _observations_named_by(policy: UserPolicy, env: EnvBase) -> list[str]:
+    """Return the parameters that have an observation's name. If the policy needs any other, return none."""
+    names = []
+    for parameter in _parameters_of(policy):
+        if parameter.name in env.full_observation_spec.keys():  # noqa: SIM118 (`in` asks a spec for a value)
+            names.append(parameter.name)
+        elif parameter.default is parameter.empty:
+            return []
+    return names
+
+
+def _wrap_tensor_policy(policy: UserPolicy, env: EnvBase) -> TensorDictModule:
+    """The policy's first results are the actions. Any others are named `output1` and so on, as in TorchRL."""
+    in_keys = _in_keys_for(policy, env)
+    first_weight = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
     device = None if first_weight is None else first_weight.device
     zeros = [env.full_observation_spec[key].zero().to(device) for key in in_keys]
     with torch.no_grad():
-        results = module(*zeros)
+        results = policy(*zeros)
 
     out_keys = list(env.action_keys)
     if isinstance(results, tuple):
         num_others = len(results) - len(env.action_keys)
         out_keys += [f"output{number}" for number in range(1, num_others + 1)]
-    return TensorDictModule(module, in_keys, out_keys)
+    return TensorDictModule(policy, in_keys, out_keys)
 
 
-def _in_keys_for(module: nn.Module, env: EnvBase) -> list[str]:
-    """Each parameter of `forward` gets the observation of its name. A lone one of any name gets `observation`."""
-    names = list(inspect.signature(module.forward).parameters)
+def _in_keys_for(policy: UserPolicy, env: EnvBase) -> list[str]:
+    """Each parameter gets the observation of its name. A module's lone one of any name gets `observation`."""
+    in_keys = _observations_named_by(policy, env)
+    if in_keys:
+        return in_keys
+    names = [parameter.name for parameter in _parameters_of(policy)]
     observed = env.observation_keys
-    if all(name in observed for name in names):
-        return names
     if len(names) == 1 and "observation" in observed:
         return ["observation"]
     raise TypeError(f"the policy takes {names}, but the env observes {observed}. Use a TensorDictModule.")
@@ -119,12 +142,12 @@ def _in_keys_for(module: nn.Module, env: EnvBase) -> list[str]:
 def _accelerate(policy: TensorDictPolicy, options: RolloutOptions) -> TensorDictPolicy:
     """Apply `compile_policy` and `cudagraph_policy`."""
     if options.compile_policy not in (None, False):
-        policy = compile_with_warmup(policy, **_keywords_in(options.compile_policy))
+        policy = compile_with_warmup(policy, **keywords_in(options.compile_policy))
     if options.cudagraph_policy not in (None, False):
-        keywords = _keywords_in(options.cudagraph_policy)
+        keywords = keywords_in(options.cudagraph_policy)
         policy = CudaGraphModule(policy, in_keys=[], out_keys=[], device=options.devices.policy, **keywords)
     return policy
 
 
-def _keywords_in(option: bool | Mapping[str, Any] | None) -> Mapping[str, Any]:
+def keywords_in(option: bool | Mapping[str, Any] | None) -> Mapping[str, Any]:
     return option if isinstance(option, Mapping) else {}

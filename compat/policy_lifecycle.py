@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import nn
@@ -16,6 +17,24 @@ from ..specs import EnvSpecs
 from .torchrl_arguments import UserPolicy
 
 GivenWeights: TypeAlias = nn.Module | TensorDictBase | Mapping[str, Any]
+
+
+def read_weights_update(
+    sources: Mapping[str, GivenWeights | None], model_id: str | None, weights_dict: Mapping[str, GivenWeights] | None
+) -> GivenWeights | None:
+    """Return the weights that `update_policy_weights_` was given, under any of the names in `sources` or by model."""
+    given = {name: source for name, source in sources.items() if source is not None}
+    if model_id not in (None, "policy"):
+        raise NotImplementedError(f"rollspec.compat updates only the policy, not model_id={model_id!r}")
+    if weights_dict:
+        if set(weights_dict) != {"policy"}:
+            raise NotImplementedError(
+                f"rollspec.compat updates only the policy, and weights_dict has {[*weights_dict]}"
+            )
+        given["weights_dict"] = weights_dict["policy"]
+    if len(given) > 1:
+        raise ValueError(f"give only one of {' and '.join(given)}")
+    return next(iter(given.values()), None)
 
 
 def call_policy_factory(factory: Callable[..., UserPolicy], get_specs: Callable[[], EnvSpecs]) -> UserPolicy:
@@ -51,7 +70,24 @@ def _by_name(source: GivenWeights) -> Mapping[str, Any]:
         return weights_of(source)
     if isinstance(source, TensorDictBase):
         return dict(source.flatten_keys(".").items())
-    return source
+    named: dict[str, Any] = {}
+    for name, value in source.items():
+        if not isinstance(name, str):
+            raise NotImplementedError("rollspec.compat does not support weights by worker. Give each a policy_factory.")
+        if isinstance(value, nn.Module | TensorDictBase | Mapping) and not name.endswith("_extra_state"):
+            named |= {f"{name}.{inner_name}": tensor for inner_name, tensor in _by_name(value).items()}
+        else:
+            named[name] = torch.as_tensor(value) if isinstance(value, np.ndarray) else value
+    return named
+
+
+def announce_new_weights(policy: UserPolicy) -> None:
+    """Tell the modules that keep something computed from the weights, such as a transformer's cache."""
+    if isinstance(policy, nn.Module):
+        for module in policy.modules():
+            hook = getattr(module, "mark_weight_update", None)
+            if callable(hook):
+                hook()
 
 
 def policy_state(policy: UserPolicy) -> dict[str, Any]:
@@ -64,3 +100,4 @@ def policy_state(policy: UserPolicy) -> dict[str, Any]:
 def load_policy_state(policy: UserPolicy, state: Mapping[str, Any], **kwargs: Any) -> None:
     if "policy_state_dict" in state:
         policy.load_state_dict(state["policy_state_dict"], **kwargs)
+        announce_new_weights(policy)

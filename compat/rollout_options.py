@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.envs import ExplorationType
 from torchrl.envs.transforms import PolicyVersion
 
 from .torchrl_arguments import CollectorArguments, DeviceArgument
@@ -21,11 +22,18 @@ class Devices(NamedTuple):
     env: torch.device | None
 
     @classmethod
-    def parse(cls, storing: DeviceArgument, policy: DeviceArgument, env: DeviceArgument) -> Devices:
-        return cls(_as_device(storing), _as_device(policy), _as_device(env))
+    def parse(
+        cls, storing: DeviceArgument, policy: DeviceArgument, env: DeviceArgument, default: DeviceArgument
+    ) -> Devices:
+        """`default` is the `device` that was given for all three purposes."""
+        devices = cls(_as_device(storing, default), _as_device(policy, default), _as_device(env, default))
+        if devices.storing is None and devices.policy == devices.env:
+            return devices._replace(storing=devices.env)
+        return devices
 
 
-def _as_device(device: DeviceArgument) -> torch.device | None:
+def _as_device(own: DeviceArgument, default: DeviceArgument) -> torch.device | None:
+    device = default if own is None else own
     return None if device is None else torch.device(device)
 
 
@@ -36,6 +44,16 @@ def to_device(data: TensorDictBase, device: torch.device | None) -> TensorDictBa
     return data.to(device)
 
 
+class BatchRequest(NamedTuple):
+    """How to collect one batch. It comes from the collector's attributes, which the user may change at any time."""
+
+    num_frames: int
+    random_actions: bool
+    exploration_type: ExplorationType
+    reset_first: bool
+    policy_version: int | str | None
+
+
 @dataclass(frozen=True)
 class RolloutOptions:
     """Except for the first two, each field is TorchRL's argument of the same name."""
@@ -44,7 +62,6 @@ class RolloutOptions:
     version_tracker: PolicyVersion | None  # The transform that writes the policy's version to each step.
     track_traj_ids: bool
     max_frames_per_traj: int | None
-    reset_at_each_iter: bool
     set_truncated: bool
     trust_policy: bool | None
     compile_policy: bool | Mapping[str, Any] | None
@@ -64,7 +81,6 @@ class RolloutOptions:
             version_tracker=version_tracker,
             track_traj_ids=track_traj_ids,
             max_frames_per_traj=arguments.max_frames_per_traj,
-            reset_at_each_iter=arguments.reset_at_each_iter,
             set_truncated=arguments.set_truncated,
             trust_policy=arguments.trust_policy,
             compile_policy=arguments.compile_policy,

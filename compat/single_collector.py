@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -10,14 +11,24 @@ from typing import Any
 
 import torch
 import torchrl.collectors
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
+from torchrl.envs import EnvBase
+from torchrl.modules import RandomPolicy
 
 from ..common.arguments import whole_number
+from ..common.refusals import NotSupportedError, Refused
 from ..specs import EnvSpecs
 from .compat_collector import CompatCollector
 from .env_setup import build_collector_env
 from .multi_collectors import MultiAsyncCollector, MultiSyncCollector
-from .policy_lifecycle import GivenWeights, call_policy_factory, copy_weights, load_policy_state, policy_state
+from .policy_lifecycle import (
+    GivenWeights,
+    announce_new_weights,
+    call_policy_factory,
+    copy_weights,
+    load_policy_state,
+    policy_state,
+)
 from .rollout_options import Devices, RolloutOptions
 from .tensordict_rollout import TensorDictRollout
 from .torchrl_arguments import EnvMaker, SingleCollectorArguments, UserPolicy, read_arguments, signature_of
@@ -28,6 +39,8 @@ class Collector(CompatCollector):
 
     With `num_collectors`, or `backend="process"`, it gives a `MultiSyncCollector` or `MultiAsyncCollector` by `sync`.
     """
+
+    get_weights_fn = Refused("Read the weights of the policy that you gave.")
 
     @signature_of(torchrl.collectors.Collector)
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -44,10 +57,13 @@ class Collector(CompatCollector):
         if not arguments.track_traj_ids and (arguments.split_trajs or arguments.trajs_per_batch):
             raise ValueError("split_trajs and trajs_per_batch need track_traj_ids=True")
 
-        devices = Devices.parse(self.storing_device, self.policy_device, self.env_device)
+        devices = Devices.parse(
+            arguments.storing_device, arguments.policy_device, arguments.env_device, arguments.device
+        )
         self.storing_device = devices.storing
         self.policy_device = devices.policy
-        self.env_device = devices.env
+        self.track_traj_ids = arguments.track_traj_ids
+        self.return_same_td = arguments.return_same_td
         options = RolloutOptions.from_arguments(
             arguments, devices, self.policy_version_tracker, arguments.track_traj_ids
         )
@@ -58,13 +74,40 @@ class Collector(CompatCollector):
             self._original_policy = call_policy_factory(arguments.policy_factory, lambda: EnvSpecs.from_torchrl(env))
         self._acting_policy = _on_device(self._original_policy, devices.policy)
         self._rollout = TensorDictRollout(env, self._acting_policy, options)
-        self.policy = self._acting_policy
-        self.env = self._rollout.env
+        self.policy = RandomPolicy(env.full_action_spec) if self._acting_policy is None else self._acting_policy
+        self.env_device = self.env.device
 
         # As in TorchRL, `frames_per_batch` counts the steps of each env, and the requested frames are those of all.
         self.n_env = self.env.batch_size.numel()
         self.frames_per_batch = math.ceil(whole_number("frames_per_batch", arguments.frames_per_batch, 1) / self.n_env)
         self.requested_frames_per_batch = self.frames_per_batch * self.n_env
+
+    @property
+    def env(self) -> EnvBase:
+        return self._rollout.env
+
+    @env.setter
+    def env(self, env: EnvBase) -> None:
+        if env is not self._rollout.env:
+            raise NotSupportedError("rollspec's Collector does not support setting env. Give it a TransformedEnv.")
+
+    @property
+    def policy_weights(self) -> TensorDictBase:
+        """The tensors that the policy acts with, and not copies of them."""
+        if not isinstance(self._acting_policy, torch.nn.Module):
+            return TensorDict()
+        return TensorDict.from_module(self._acting_policy).data
+
+    def rollout(self) -> TensorDictBase:
+        """Collect a batch that is not counted towards `total_frames`, post-processed or written to the buffer."""
+        with self.pause(), self._interruptible():
+            (batch,) = self._collect()
+            self._progress.stepped_frames += batch.numel()
+        return batch
+
+    def fake_tensordict(self) -> TensorDictBase:
+        """Return zeros with the keys and shapes of a batch, after `postproc`."""
+        return super()._postprocess(self._rollout.zero_batch(self.frames_per_batch))
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env, and return the next seed. As in TorchRL, call `reset` to begin from it."""
@@ -77,15 +120,15 @@ class Collector(CompatCollector):
         with self.pause():
             self._rollout.reset(index, **kwargs)
             if index is None:
-                self._trajectories.clear()
+                self._forget_episodes()
 
     def state_dict(self) -> OrderedDict[str, Any]:
         with self.pause():
-            return OrderedDict(policy_state(self.policy) | self._rollout.state_dict() | self._counters_state())
+            return OrderedDict(policy_state(self._acting_policy) | self._rollout.state_dict() | self._counters_state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         with self.pause():
-            load_policy_state(self.policy, state_dict, **kwargs)
+            load_policy_state(self._acting_policy, state_dict, **kwargs)
             self._rollout.load_state_dict(state_dict)
             self._load_counters_state(state_dict)
 
@@ -98,8 +141,8 @@ class Collector(CompatCollector):
     def _collect(self) -> list[TensorDictBase]:
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        random_actions = self._needs_random_actions()
-        return [self._rollout.collect(self.requested_frames_per_batch, random_actions, self.exploration_type)]
+        request = self._request_for(self.frames_per_batch * self.n_env, self._needs_random_actions())
+        return [self._rollout.collect(request)]
 
     def _postprocess(self, batch: TensorDictBase) -> TensorDictBase:
         batch = super()._postprocess(batch)
@@ -114,6 +157,7 @@ class Collector(CompatCollector):
         if source is None:
             source = self._original_policy
         copy_weights(self._acting_policy, source)
+        announce_new_weights(self._acting_policy)
 
     def _close(self, close_env: bool) -> None:
         if close_env and not self.env.is_closed:
@@ -142,6 +186,10 @@ def _collector_with_workers(
         # With None, there is a worker for each env of the list.
         envs = args[0] if args else kwargs.get("create_env_fn")
         num_collectors = None if isinstance(envs, Sequence) else 1
+    # A config may spell out the defaults of arguments that only a collector with no workers has.
+    for name, parameter in inspect.signature(torchrl.collectors.Collector).parameters.items():
+        if name in kwargs and kwargs[name] is parameter.default:
+            del kwargs[name]
     return collector_class(*args, **backend_options, **kwargs, num_workers=num_collectors)
 
 

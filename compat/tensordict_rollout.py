@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase, is_leaf_nontensor
-from torchrl.envs import EnvBase, ExplorationType, Transform, set_exploration_type
+from torchrl.envs import EnvBase, Transform, set_exploration_type
 
 from ..collectors import EnvError
 from ..common.keys import Key, as_key
@@ -20,7 +20,7 @@ from ..common.torchrl_conventions import mark_for_reset, outermost_flag_keys
 from .env_setup import load_env_state, truncated_keys, with_policy_transforms
 from .numpy_step import StepFn, select_step_fn, transforms_of
 from .policy_caller import PolicyCaller
-from .rollout_options import RolloutOptions, to_device
+from .rollout_options import BatchRequest, RolloutOptions, to_device
 from .torchrl_arguments import UserPolicy
 from .trajectory_tracking import TRAJ_IDS, TrajectoryIds
 
@@ -79,18 +79,18 @@ class TensorDictRollout:
         self._trajectory_ids.begin(mask)
 
     @torch.no_grad()
-    def collect(self, num_frames: int, random_actions: bool, exploration_type: ExplorationType) -> TensorDictBase:
+    def collect(self, request: BatchRequest) -> TensorDictBase:
         """Return a batch of at least `num_frames`, which has the env's batch dimensions and then time."""
-        if self._options.reset_at_each_iter:
+        if request.reset_first:
             self.reset()
         self._update_step_fn()
-        num_steps = math.ceil(num_frames / self.env.batch_size.numel())
-        act = self._policy.act_randomly if random_actions else self._policy.act
+        num_steps = math.ceil(request.num_frames / self.env.batch_size.numel())
+        act = self._policy.act_randomly if request.random_actions else self._policy.act
         done_keys = [("next", *key) for key in outermost_flag_keys(self.env, "done")]
 
         steps = []
         trajectory_ids = []
-        with set_exploration_type(exploration_type):
+        with set_exploration_type(request.exploration_type):
             for _ in range(num_steps):
                 if self._tick is not None:
                     self._tick()
@@ -99,6 +99,11 @@ class TensorDictRollout:
                 trajectory_ids.append(self._trajectory_ids.current)
                 self._begin_trajectories_where_done(step, done_keys)
         return self._to_batch(steps, trajectory_ids)
+
+    def zero_batch(self, num_steps: int) -> TensorDictBase:
+        """Return zeros with a batch's keys and shapes, and take no step."""
+        step = self._policy.with_zero_outputs(self.env.fake_tensordict()).zero_()
+        return self._to_batch([step] * num_steps, [torch.zeros_like(self._trajectory_ids.current)] * num_steps)
 
     def state_dict(self) -> dict[str, Any]:
         return {"env_state_dict": copy.deepcopy(self.env.state_dict()), "trajectories": self._trajectory_ids.num_begun}
@@ -146,7 +151,7 @@ class TensorDictRollout:
         return to_device(batch, self._options.devices.storing).refine_names(..., "time")
 
 
-def _stack_steps(steps: list[TensorDictBase], env_shape: torch.Size) -> TensorDictBase:
+def _stack_steps(steps: list[TensorDictBase], env_shape: torch.Size, path: Key = ()) -> TensorDictBase:
     """Stack the steps along a new dimension, which follows the env's. A key that some steps lack is zero there."""
     time_dim = len(env_shape)
     batch = steps[0].empty(batch_size=[*env_shape, len(steps)])
@@ -156,13 +161,26 @@ def _stack_steps(steps: list[TensorDictBase], env_shape: torch.Size) -> TensorDi
         example = next(value for value in column if value is not None)
         values = [torch.zeros_like(example) if value is None else value for value in column]
         if is_leaf_nontensor(type(example)):
-            batch.set(key, torch.stack(values, time_dim))
+            batch.set(key, _stack_values(values, time_dim, (*path, key)))
         else:
-            nested = _stack_steps(values, env_shape)
+            nested = _stack_steps(values, env_shape, (*path, key))
             batch.set(key, nested)
             # It may have more batch dimensions than the env, as a group of agents does.
             nested.batch_size = [*env_shape, len(steps), *example.shape[time_dim:]]
     return batch
+
+
+def _stack_values(values: list[torch.Tensor], time_dim: int, key: Key) -> torch.Tensor:
+    try:
+        return torch.stack(values, time_dim)
+    except RuntimeError:
+        shapes = sorted({tuple(value.shape) for value in values})
+        if len(shapes) == 1:
+            raise
+    raise NotImplementedError(
+        f"rollspec.compat does not support a shape that changes, and {'.'.join(key)} has had {shapes[0]} and "
+        f"{shapes[1]}. Add a transform that pads it."
+    )
 
 
 def _columns_of(steps: list[TensorDictBase]) -> dict[str, list[Any]]:

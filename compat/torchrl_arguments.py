@@ -2,7 +2,8 @@
 
 Each class takes the signature and the defaults of its namesake in the installed TorchRL. An argument is supported if
 it is a field of the class's dataclass here. Any other would have no effect, so it is refused unless it is at its
-default, or at a value in the dataclass's `ALREADY_TRUE`, which asks for what happens here anyway.
+default, or at a value in the dataclass's `ALREADY_TRUE`, which asks for what happens here anyway. Some fields only say
+how TorchRL is to do its work, and can change no result. `docs/torchrl.md` lists those, and all that is refused.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, ExplorationType
 from torchrl.envs.transforms import PolicyVersion
+from torchrl.weight_update import SharedMemWeightSyncScheme, WeightSyncScheme
 
 DeviceArgument: TypeAlias = torch.device | str | int | None
 EnvMaker: TypeAlias = EnvBase | Callable[..., EnvBase]  # An env, or a function that builds one.
@@ -35,9 +37,6 @@ class SupportedArguments:
 @dataclass(frozen=True)
 class CollectorArguments(SupportedArguments):
     """Those of all collectors. With workers, some may be lists that have a value for each worker."""
-
-    # Every batch is built anew, and no copy between devices needs a wait.
-    ALREADY_TRUE: ClassVar[dict[str, object]] = {"use_buffers": False, "no_cuda_sync": True}
 
     create_env_fn: EnvMaker | Sequence[EnvMaker]
     create_env_kwargs: EnvKwargs
@@ -73,23 +72,37 @@ class CollectorArguments(SupportedArguments):
     extend_buffer: bool
     replay_write_mode: str | None
 
+    # These can change no result.
+    use_buffers: bool | None
+    no_cuda_sync: bool
+    trajs_per_write: int | None
+    worker_idx: int | None
+    weight_sync_schemes: Mapping[str, WeightSyncScheme] | None
+
+    def __post_init__(self) -> None:
+        """The workers always have the policy's current weights, which is what TorchRL's default scheme gives."""
+        for model_id, scheme in (self.weight_sync_schemes or {}).items():
+            if model_id != "policy" or type(scheme) is not SharedMemWeightSyncScheme or scheme.per_worker_weights:
+                raise NotImplementedError(
+                    "rollspec.compat supports no weight_sync_schemes but {'policy': SharedMemWeightSyncScheme()}"
+                )
+
 
 @dataclass(frozen=True)
 class SingleCollectorArguments(CollectorArguments):
     """Those of a `Collector` that collects in the caller's process."""
 
-    ALREADY_TRUE: ClassVar[dict[str, object]] = {
-        **CollectorArguments.ALREADY_TRUE,
-        "backend": "direct",
-        "num_collectors": 1,
-    }
+    ALREADY_TRUE: ClassVar[dict[str, object]] = {"backend": "direct", "num_collectors": 1}
 
     track_traj_ids: bool
+    return_same_td: bool  # This can change no result.
 
 
 @dataclass(frozen=True)
 class MultiCollectorArguments(CollectorArguments):
     """Those of the collectors that have workers."""
+
+    ALREADY_TRUE: ClassVar[dict[str, object]] = {"preemptive_threshold": 1.0}
 
     num_workers: int | None
     update_at_each_batch: bool
@@ -103,14 +116,24 @@ class MultiCollectorArguments(CollectorArguments):
 class ParallelEnvArguments(SupportedArguments):
     """Those of `ParallelEnv`."""
 
-    ALREADY_TRUE: ClassVar[dict[str, object]] = {"metadata_from_workers": True, "use_buffers": True, "daemon": True}
-
     num_workers: int
     create_env_fn: EnvMaker | Sequence[EnvMaker]
     create_env_kwargs: EnvKwargs | Sequence[EnvKwargs]
     device: DeviceArgument
     serial_for_single: bool
+    num_threads: int | None
     num_sub_threads: int
+
+    # These can change no result.
+    mp_start_method: str | None
+    use_buffers: bool | None
+    shared_memory: bool
+    share_individual_td: bool | None
+    metadata_from_workers: bool
+    non_blocking: bool
+    consolidate: bool
+    daemon: bool
+    shutdown_timeout: float
 
 
 ArgumentsT = TypeVar("ArgumentsT", bound=SupportedArguments)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDictBase, pad
 
+from .progress import Progress
+
 TRAJ_IDS = ("collector", "traj_ids")
 
 
@@ -36,9 +38,9 @@ class TrajectoryIds:
 class TrajectoryAssembler:
     """Keeps the steps of each trajectory until it has ended, for `trajs_per_batch` and `replay_write_mode`."""
 
-    def __init__(self, keep_unfinished: bool) -> None:
-        """Without `keep_unfinished`, a trajectory that has not ended by the end of its batch is dropped."""
-        self._keep_unfinished = keep_unfinished
+    def __init__(self, progress: Progress) -> None:
+        """It keeps the counts of trajectories in `progress`."""
+        self._progress = progress
         self._unfinished: dict[int, list[TensorDictBase]] = {}
         self._finished: list[TensorDictBase] = []
 
@@ -46,7 +48,8 @@ class TrajectoryAssembler:
     def num_finished(self) -> int:
         return len(self._finished)
 
-    def add(self, batch: TensorDictBase) -> None:
+    def add(self, batch: TensorDictBase, keep_unfinished: bool) -> None:
+        """Without `keep_unfinished`, a trajectory that has not ended by the end of the batch is dropped."""
         steps = batch.reshape(-1)
         steps.names = None
         ids = steps[TRAJ_IDS]
@@ -55,8 +58,12 @@ class TrajectoryAssembler:
             pieces = [*self._unfinished.pop(trajectory_id, []), new_piece]
             if new_piece["next", "done"][-1].any():
                 self._finished.append(torch.cat(pieces))
-            elif self._keep_unfinished:
+                self._progress.completed_trajectories += 1
+                self._progress.trajectory_completed_frames += len(self._finished[-1])
+            elif keep_unfinished:
                 self._unfinished[trajectory_id] = pieces
+        pending = sum(len(piece) for pieces in self._unfinished.values() for piece in pieces)
+        self._progress.trajectory_pending_frames = pending
 
     def take(self, count: int) -> list[TensorDictBase]:
         """Remove and return the trajectories that finished first."""
@@ -67,6 +74,7 @@ class TrajectoryAssembler:
     def clear(self) -> None:
         self._unfinished.clear()
         self._finished.clear()
+        self._progress.trajectory_pending_frames = 0
 
 
 def pad_and_stack(trajectories: list[TensorDictBase]) -> TensorDictBase:

@@ -54,8 +54,6 @@ def tensor_specs(*composites: Composite) -> dict[Key, TensorSpec]:
 
 def box_for(spec: TensorSpec) -> spaces.Box:
     """Return a space that has the spec's shape and dtype, and allows every value of that dtype."""
-    if -1 in spec.shape:
-        raise ValueError("a spec has a dynamic shape. Add a transform that pads it.")
     dtype = spec.zero().numpy(force=True).dtype
     shape = tuple(spec.shape)
     if dtype.kind in "iu":
@@ -79,6 +77,10 @@ class WorkerEnv(gym.Env[Any, Any]):
 
     def __init__(self, env: EnvBase, inputs: Mapping[Key, TensorSpec], outputs: Mapping[Key, TensorSpec]) -> None:
         """`inputs` make up the action space, and `outputs` the observation space."""
+        for key, spec in (*inputs.items(), *outputs.items()):
+            if -1 in spec.shape:
+                name = ".".join(key)
+                raise ValueError(f"{name} has a shape that changes, {tuple(spec.shape)}. Add a transform that pads it.")
         # The `VectorEnv` looks for transform statistics under this name.
         self.torchrl_env = env
         self.index = 0  # The env's place in the batch, which the caller sets.
@@ -163,4 +165,5 @@ class TensorDictWorkerEnv(WorkerEnv):
         if not non_tensors:
             return observation, {}
         # Inside a list, the TensorDict reaches the caller whole. The `VectorEnv` would take a bare mapping apart.
-        return observation, {NON_TENSORS: [TensorDict(non_tensors, results.shape)]}
+        # All get one device, since those of a reset and of a step are stacked when only some envs have been reset.
+        return observation, {NON_TENSORS: [TensorDict(non_tensors, results.shape, device="cpu")]}

@@ -156,7 +156,8 @@ def public_names(instance):
 def assert_stands_in_for(ours, theirs, page):
     """Each public member of theirs is ours too, with the same parameters, or is refused by name and is on the page."""
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / page).read_text()))
-    assert public_names(theirs) - public_names(ours) == set()
+    missing = public_names(theirs) - public_names(ours)
+    assert not missing, missing
     for name in public_names(theirs):
         own = inspect.getattr_static(ours, name)
         original = inspect.getattr_static(theirs, name)
@@ -173,4 +174,5 @@ def _parameters_missing_from(own, original):
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
         return []
     wanted = inspect.signature(original).parameters.values()
-    return [each.name for each in wanted if each.name not in taken and each.kind is not each.VAR_KEYWORD]
+    named = [each.name for each in wanted if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return [name for name in named if name not in taken]

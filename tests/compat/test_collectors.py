@@ -10,6 +10,7 @@ import toy_envs
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import acts, assert_same, wait_until
+from tensordict.nn import TensorDictModuleBase
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import (
     Compose,
@@ -24,6 +25,7 @@ from torchrl.envs import (
     TransformedEnv,
 )
 from torchrl.modules import LSTMModule
+from torchrl.weight_update import MultiProcessWeightSyncScheme
 
 from rollspec import compat
 from rollspec.collectors import EnvError
@@ -62,7 +64,7 @@ def batches(kind, env, policy, count=3, **options):
         torch.manual_seed(1)
         for _, batch in zip(range(count), collector, strict=False):
             found.append(batch if batch is None else batch.clone())
-            if policy is not None:
+            if isinstance(policy, torch.nn.Module):
                 collector.update_policy_weights_()
         return found
     finally:
@@ -122,6 +124,20 @@ class Bare(torch.nn.Module):
         return observation[..., :1], observation.sum(-1)
 
 
+class Optioned(torch.nn.Module):
+    def forward(self, observation, episode_reward, is_init, scale=0.5):
+        return scale * observation[..., :1]
+
+
+class Keyless(TensorDictModuleBase):
+    def forward(self, data):
+        return data.set("action", data["observation"][..., :1])
+
+
+def function_of_tensors():
+    return lambda observation, episode_reward, is_init: observation[..., :1]
+
+
 def recurrent():
     from tensordict.nn import TensorDictSequential
 
@@ -134,6 +150,10 @@ def recurrent():
     ("policy", "options"),
     [
         (Bare, {}),
+        (Optioned, {}),
+        (Keyless, {}),
+        (function_of_tensors, {}),
+        (linear, {"postproc": lambda batch: batch.set("_scratch", batch["action"]), "use_buffers": True}),
         (type(None), {"policy_factory": linear}),
         (recurrent, {"auto_register_policy_transforms": True}),
         (linear, {"trajs_per_batch": 3}),
@@ -226,7 +246,13 @@ def test_start_fills_the_buffer_with_current_weights_until_it_is_paused(workers)
 
 
 @pytest.mark.parametrize(
-    "options", [{"compact_obs": True}, {"backend": "ray"}, {"num_collectors": 2, "preemptive_threshold": 0.5}]
+    "options",
+    [
+        {"compact_obs": True},
+        {"backend": "ray"},
+        {"num_collectors": 2, "preemptive_threshold": 0.5},
+        {"weight_sync_schemes": {"policy": MultiProcessWeightSyncScheme()}},
+    ],
 )
 def test_what_would_be_ignored_is_refused_by_name(options):
     with pytest.raises(NotImplementedError, match=list(options)[-1]):

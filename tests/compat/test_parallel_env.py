@@ -10,6 +10,8 @@ import torch
 import torchrl.envs as rl
 import toy_envs
 from support import assert_same
+from tensordict import TensorDict
+from torchrl.data import Composite, NonTensor, Unbounded
 from torchrl.modules import GRUModule
 
 from rollspec.collectors import EnvError
@@ -100,6 +102,33 @@ def test_a_primer_inside_the_workers_carries_the_policys_state():
 def test_text_observations_arrive():
     env = ParallelEnv(2, lambda: rl.GymWrapper(toy_envs.Worded()))
     assert env.rollout(3)["next", "word"] == [["t1", "t2", "t3"]] * 2
+    env.close()
+
+
+class Labelled(rl.EnvBase):
+    def __init__(self, length, device):
+        super().__init__(device=device)
+        self.length = length
+        self.observation_spec = Composite(count=Unbounded((1,)), label=NonTensor())
+        self.action_spec = Unbounded((1,))
+
+    def _reset(self, data):
+        return TensorDict(count=torch.zeros(1), label="first")
+
+    def _step(self, data):
+        count = data["count"] + 1
+        return TensorDict(count=count, label=f"step {int(count)}", reward=torch.zeros(1), done=count >= self.length)
+
+    def _set_seed(self, seed):
+        pass
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_text_observations_arrive_when_one_env_ends_first(device):
+    env = ParallelEnv(2, [partial(Labelled, length, device) for length in (2, 3)])
+    steps = env.rollout(4, break_when_any_done=False)
+    assert steps["label"] == [["first", "step 1"] * 2, ["first", "step 1", "step 2", "first"]]
+    assert steps["next", "label"] == [["step 1", "step 2"] * 2, ["step 1", "step 2", "step 3", "step 1"]]
     env.close()
 
 
