@@ -6,6 +6,7 @@ The env's imports, environment variables and crashes then stay out of the caller
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -63,11 +64,14 @@ def _run_child(source: EnvSource, folder: str) -> int:
     """Run `child_main` in a new process, and return its exit code."""
     process = psutil.Popen(
         python_command(f"from {__name__} import child_main; child_main(argument)", folder),
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE,
         stdout=_STDERR_DESCRIPTOR,  # What the env prints must not get into the output of `rollspec specs --json`.
         env={**os.environ, **environ_of(source)},
     )
     try:
+        # A proxy of the caller's `multiprocessing.Manager` needs this key, which must not be in any file.
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(multiprocessing.current_process().authkey)
         exit_code = process.wait(TIMEOUT_SECONDS)
     except psutil.TimeoutExpired:
         raise env_error(0, source.label, "constructor", f"not ready after {TIMEOUT_SECONDS:g} s") from None
@@ -82,6 +86,7 @@ def _run_child(source: EnvSource, folder: str) -> int:
 def child_main(folder: str) -> None:
     """In the new process: read the source from the folder, write the reply there, and exit."""
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    multiprocessing.current_process().authkey = sys.stdin.buffer.read()
     env = None
     label = "unknown"
     call = "constructor"

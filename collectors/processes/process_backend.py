@@ -47,7 +47,7 @@ class ProcessBackend:
         self._timeouts = timeouts
         self._preload = preload
         self._environ = environ
-        self._surroundings = Surroundings(list(sys.path), list(sys.argv), os.getcwd(), worker_environ(environ))
+        self._surroundings = Surroundings.of_this_process(worker_environ(environ))
         self._server = ForkServer.acquire(preload, environ)
         self._caller_pid = os.getpid()
         self.arena = Arena()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -31,6 +32,12 @@ class Surroundings(NamedTuple):
     argv: list[str]
     folder: str
     environ: dict[str, str]
+    authkey: bytes  # A proxy of the caller's `multiprocessing.Manager` needs it to connect.
+
+    @classmethod
+    def of_this_process(cls, environ: dict[str, str]) -> Surroundings:
+        authkey = bytes(multiprocessing.current_process().authkey)
+        return cls(list(sys.path), list(sys.argv), os.getcwd(), environ, authkey)
 
     def adopt(self) -> None:
         sys.path[:] = self.path
@@ -39,6 +46,7 @@ class Surroundings(NamedTuple):
         os.chdir(self.folder)
         os.environ.clear()
         os.environ.update(self.environ)
+        multiprocessing.current_process().authkey = self.authkey
 
 
 class Launch(NamedTuple):

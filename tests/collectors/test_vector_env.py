@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import multiprocessing
 import os
 import signal
 from functools import partial
@@ -283,3 +284,16 @@ def test_a_partial_reset_leaves_the_other_envs_episode_statistics_alone():
         ended = recorded.step([0, 0])[2]
         recorded.reset(options={"reset_mask": ended})
         assert recorded.step([0, 0])[4]["episode"]["l"].tolist() == [0, 3]
+
+
+def test_an_env_can_use_a_proxy_of_the_callers_manager():
+    def make(log):
+        log.append(os.getpid())
+        return toy_envs.Counter()
+
+    with multiprocessing.get_context("fork").Manager() as manager:
+        log = manager.list()
+        SpecRegistry().get(partial(make, log))
+        with VectorEnv(partial(make, log), 2, num_workers=2) as envs:
+            envs.reset()
+        assert len(set(log)) == 3
