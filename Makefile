@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --quiet --numprocesses 2
-PACKAGES := cli collectors common compat conf envs policies specs training
+PACKAGES := api cli collectors common compat conf envs policies specs training
 
 # The tests start many interpreters, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,7 +25,7 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && ln -s "$(CURDIR)" $$folder/rollspec && cd $$folder && \
-	"$(CURDIR)/$(BIN)/mypy" --config-file rollspec/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" $(PACKAGES:%=-p rollspec.%)
+	"$(CURDIR)/$(BIN)/mypy" --config-file rollspec/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -m rollspec $(PACKAGES:%=-p rollspec.%)
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)

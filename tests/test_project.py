@@ -24,6 +24,7 @@ MAY_IMPORT = {
     "envs": {"specs"},
     "training": {"specs", "collectors", "policies", "envs"},
     "cli": {"specs", "collectors", "policies", "envs", "training"},
+    "api": {"specs", "collectors", "training", "cli"},
 }
 
 
@@ -40,7 +41,7 @@ def imports(path):
 def test_imports_go_one_way(folder):
     names = [name for path in (ROOT / folder).rglob("*.py") for name in imports(path)]
     assert {name[1] for name in names if name[0] == "rollspec"} <= MAY_IMPORT[folder] | {folder, "common"}
-    assert folder == "cli" or "hydra" not in {name[0] for name in names}
+    assert folder in ("cli", "api") or "hydra" not in {name[0] for name in names}
 
 
 # Each part of `collectors/` may import only those before it.
@@ -68,7 +69,7 @@ def test_imports_go_one_way_inside_training():
         assert used <= set(TRAINING_PARTS[: own + 1]), path
 
 
-@pytest.mark.parametrize("folder", ["training", "cli", "compat"])
+@pytest.mark.parametrize("folder", ["training", "cli", "api", "compat"])
 def test_these_use_only_the_public_names_of_collectors_and_specs(folder):
     for path in (ROOT / folder).rglob("*.py"):
         for name in imports(path):
@@ -100,13 +101,14 @@ def test_the_source_has_no_assignment_inside_an_expression():
 
 
 def test_these_import_no_torch():
-    modules = "rollspec.specs, rollspec.envs, rollspec.policies, rollspec.cli, rollspec.collectors.vector_env"
+    modules = "rollspec.api.train, rollspec.specs, rollspec.envs, rollspec.policies, rollspec.collectors.vector_env"
     assert python("-c", f"import sys, {modules}; print('torch' in sys.modules)").stdout == "False\n"
 
 
-@pytest.mark.parametrize("folder", sorted(MAY_IMPORT.keys() - {"conf", "common"}))
+@pytest.mark.parametrize("folder", ["", *sorted(MAY_IMPORT.keys() - {"api", "conf", "common"})])
 def test_every_public_name_exists_and_is_in_the_reference(folder):
-    package, reference = importlib.import_module(f"rollspec.{folder}"), (ROOT / "docs" / "reference.md").read_text()
+    package = importlib.import_module(f"rollspec.{folder}".rstrip("."))
+    reference = (ROOT / "docs" / "reference.md").read_text()
     for name in package.__all__:
         assert getattr(package, name).__doc__ and f"`{name}" in reference
 
@@ -129,9 +131,10 @@ def test_a_wheel_holds_every_source_file_and_trains_beside_the_users_own_modules
     source = Path("source")
     for folder in MAY_IMPORT:
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "__init__.py", "py.typed"):
         shutil.copy(ROOT / name, source)
     expected = {f"rollspec/{path.relative_to(source)}" for path in source.glob("*/**/*") if path.is_file()}
+    expected |= {"rollspec/__init__.py", "rollspec/py.typed"}
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", ".", source)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if name.startswith("rollspec/")} == expected

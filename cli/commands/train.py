@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.errors import CompactHydraException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
@@ -16,12 +17,13 @@ from omegaconf.errors import OmegaConfBaseException
 from ...common.runs import is_run
 from ...common.secrets import mask
 from ...common.temporary import temporary_attribute
+from ...common.text import format_table
 from ..jobs.config_files import reading_files_as_saved
 from ..jobs.hydra_output import masking_hydras_output
-from ..jobs.job import run_job
+from ..jobs.job import job_scope, plan_job, run_job
 from ..jobs.objective import ObjectiveValue
 from ..jobs.process_state import restoring_process_state
-from ..jobs.resuming import primary_config_for_resume
+from ..jobs.resuming import register_config_for_resume
 from ..jobs.train_config import AUTO
 from ..mistakes import is_mistake
 from ..resolvers import register_resolvers
@@ -37,8 +39,7 @@ def main(argv: Sequence[str]) -> None:
     if run_to_resume is not None:
         # The run's own config takes the place of conf/train.yaml, and the other arguments override that.
         arguments = [argument for argument in arguments if not _RESUME_ARGUMENT.match(argument)]
-        config_name = "rollspec_resume"
-        ConfigStore.instance().store(config_name, primary_config_for_resume(run_to_resume, arguments))
+        config_name = register_config_for_resume(run_to_resume, arguments)
 
     hydra_app = hydra.main("pkg://rollspec.conf", config_name, version_base="1.3")(_run_job_with_short_errors)
     hydra_argv = [sys.argv[0], *arguments]  # Hydra reads its arguments only from `sys.argv`.
@@ -66,8 +67,24 @@ def _run_to_resume(arguments: Sequence[str]) -> Path | None:
 def _run_job_with_short_errors(composed: DictConfig) -> ObjectiveValue:
     """Hydra calls this for each job. It prints a `CompactHydraException` without a traceback."""
     try:
-        return run_job(composed)
+        return _run_job(composed)
     except Exception as error:
         if is_mistake(error) or isinstance(error, OmegaConfBaseException):
             raise CompactHydraException(f"rollspec train: {mask(str(error))}") from None
         raise
+
+
+def _run_job(composed: DictConfig) -> ObjectiveValue:
+    with job_scope():
+        job = plan_job(composed, objects={})
+        result = run_job(job, how_to_resume="rollspec train " + shlex.quote(f"resume={job.folder}"))
+    print(_format_summary(result.summary))
+    return result.objective
+
+
+def _format_summary(summary: Mapping[str, Any]) -> str:
+    rows = []
+    for name, value in summary.items():
+        text = f"{value:,.6g}" if isinstance(value, float) else str(value)
+        rows.append((name, text))
+    return format_table(rows)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +19,21 @@ from ...common.temporary import temporary_attribute
 _SWEEP_FILES = ("multirun.yaml", "optimization_results.yaml")
 
 
-def write_hydra_files(composed: DictConfig, folder: Path) -> None:
-    """Write `.hydra/`. Hydra is told not to, since it would write before the job can refuse the folder."""
+def hydra_files(composed: DictConfig) -> dict[str, Any]:
+    """Return what goes into the current job's `.hydra/`, by file name."""
     hydra_config = HydraConfig.get()
     if hydra_config.output_subdir is not None:
-        return  # The user has asked Hydra to write them after all.
-    contents = {
+        return {}  # The user has asked Hydra to write them after all.
+    return {
         "config.yaml": composed,
         "hydra.yaml": OmegaConf.create({"hydra": hydra_config}),
         "overrides.yaml": hydra_config.overrides.task,
     }
-    for file_name, content in contents.items():
+
+
+def write_hydra_files(files: Mapping[str, Any], folder: Path) -> None:
+    """Hydra is told not to write them, since it would do so before the job can refuse the folder."""
+    for file_name, content in files.items():
         _write_job_config(content, file_name, folder / ".hydra")
 
 

@@ -1,14 +1,18 @@
-"""Running one job: build what its config names, train, and print the summary. `rollspec train` calls `run_job`."""
+"""One job: `plan_job` reads what Hydra has composed, and `run_job` builds what that names, and trains.
+
+The command and `rollspec.train` both call the two, inside `job_scope`.
+"""
 
 from __future__ import annotations
 
-import shlex
+import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from ...collectors import keeping_workers
@@ -17,12 +21,11 @@ from ...common.global_rng import RngScope
 from ...common.imports import import_large
 from ...common.secrets import reveal, same_variables_throughout
 from ...common.seeds import SeedPurpose, derive_seed, draw_seed
-from ...common.text import format_table
-from ...specs import EnvRecipe
 from ..env_argument import recipe_from_config
-from .hydra_output import write_hydra_files
+from .hydra_output import hydra_files, write_hydra_files
 from .objective import ObjectiveValue, choose_objective, objective_value
 from .process_state import restoring_process_state
+from .python_objects import PythonObjects, is_placeholder, with_objects
 from .resuming import match_run_in_folder, should_resume, with_policy_of_run
 from .targets import partial_from_config
 from .train_config import AUTO, TrainConfig, resolve_config
@@ -35,12 +38,29 @@ if TYPE_CHECKING:
 _SMALL_POLICY = 500_000  # With fewer parameters than this, a second thread only slows the learner.
 
 
-class _Job(NamedTuple):
-    """What is to be trained, and where."""
+class Job(NamedTuple):
+    """What is to be trained, and where. It needs nothing more of Hydra's state.
+
+    Attributes:
+        hydra_files: What goes into `.hydra/`, by file name.
+        objects: Those that the config has placeholders for.
+        callbacks: Those that were given as objects. They are called after the config's.
+    """
 
     config: TrainConfig
     folder: Path
     resumes: bool
+    is_in_sweep: bool
+    hydra_files: Mapping[str, Any]
+    objects: PythonObjects
+    callbacks: Sequence[Any]
+
+
+class JobResult(NamedTuple):
+    """The run's summary, and the entry of it that a sweep optimises."""
+
+    summary: dict[str, Any]
+    objective: ObjectiveValue
 
 
 class _Parts(NamedTuple):
@@ -53,21 +73,42 @@ class _Parts(NamedTuple):
     logger_factories: list[Callable[..., Any]]
 
 
-@same_variables_throughout()
-def run_job(composed: DictConfig) -> ObjectiveValue:
-    """Train as the config says, in the folder that Hydra has chosen, and return the value of the objective."""
-    with restoring_process_state():
-        config = resolve_config(composed)
-        # The process that workers are forked from starts here, so that it imports torch while this one does.
-        with keeping_workers(for_collector=_likely_acts_in_workers(config)):
-            job = _plan_job(config)
-            sys.path += job.config["python_path"]
-            envs = _env_recipes(job.config)
-            import_large("rollspec.training")
-            objective = choose_objective(job.config)
-            summary = _run(job, envs, composed)
-    print(_format_summary(summary))
-    return objective_value(objective, summary)
+@contextlib.contextmanager
+def job_scope() -> Iterator[None]:
+    """Keep a job from affecting whatever its process does next."""
+    with same_variables_throughout(), restoring_process_state():
+        yield
+
+
+def plan_job(composed: DictConfig, objects: PythonObjects, callbacks: Sequence[Any] = ()) -> Job:
+    """Decide whether the job resumes, and take into its config what comes from a stored run. This writes nothing."""
+    config = resolve_config(composed)
+    hydra_config = HydraConfig.get()
+    folder = Path(hydra_config.runtime.output_dir)
+    overrides = hydra_config.overrides.task
+    resumes = should_resume(config, folder)
+    init_from = config.get("init_from")
+    if resumes and config["resume"] == AUTO:
+        config = match_run_in_folder(config, folder)
+        if init_from is not None:
+            # The run took on that policy when it began, and the other run may be gone by now.
+            config = with_policy_of_run(config, folder, overrides)
+    elif not resumes and init_from is not None:
+        config = with_policy_of_run(config, Path(str(init_from)), overrides)
+    is_in_sweep = hydra_config.mode == RunMode.MULTIRUN
+    return Job(config, folder, resumes, is_in_sweep, hydra_files(composed), objects, callbacks)
+
+
+def run_job(job: Job, how_to_resume: str) -> JobResult:
+    """Train as the config says. `how_to_resume` is printed if a signal stops the run."""
+    # The process that workers are forked from starts here, so that it imports torch while this one does.
+    with keeping_workers(for_collector=_likely_acts_in_workers(job.config)):
+        sys.path += job.config["python_path"]
+        envs = _envs_of(job.config["env"], job.objects)
+        import_large("rollspec.training")
+        objective = choose_objective(job.config, job.is_in_sweep)
+        summary = _run(job, envs, how_to_resume)
+    return JobResult(summary, objective_value(objective, summary))
 
 
 def _likely_acts_in_workers(config: TrainConfig) -> bool:
@@ -91,34 +132,19 @@ def _section(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _plan_job(config: TrainConfig) -> _Job:
-    """Decide whether the job resumes, and take into its config what comes from a stored run. This writes nothing."""
-    hydra_config = HydraConfig.get()
-    folder = Path(hydra_config.runtime.output_dir)
-    overrides = hydra_config.overrides.task
-    resumes = should_resume(config, folder)
-    init_from = config.get("init_from")
-    if resumes and config["resume"] == AUTO:
-        config = match_run_in_folder(config, folder)
-        if init_from is not None:
-            # The run took on that policy when it began, and the other run may be gone by now.
-            config = with_policy_of_run(config, folder, overrides)
-    elif not resumes and init_from is not None:
-        config = with_policy_of_run(config, Path(str(init_from)), overrides)
-    return _Job(config, folder, resumes)
-
-
-def _env_recipes(config: TrainConfig) -> EnvRecipe | list[EnvRecipe]:
-    env = config["env"]
+def _envs_of(env: object, objects: PythonObjects) -> Any:
+    """Return a recipe, or whatever was given in Python, or a list of those."""
     if isinstance(env, list):
-        return [recipe_from_config(item) for item in env]
-    return recipe_from_config(env)
+        return [_envs_of(item, objects) for item in env]
+    if is_placeholder(env):
+        return with_objects(env, objects)
+    return recipe_from_config(with_objects(env, objects))
 
 
-def _run(job: _Job, envs: EnvRecipe | list[EnvRecipe], composed: DictConfig) -> dict[str, Any]:
+def _run(job: Job, envs: Any, how_to_resume: str) -> dict[str, Any]:
     """Open the collector, train, and return the summary."""
     config = job.config
-    parts = _build_parts(config)
+    parts = _build_parts(job)
     # The process's state is noted a second time, because torch's threads could not be read before it was imported.
     with (
         restoring_process_state(),
@@ -129,33 +155,33 @@ def _run(job: _Job, envs: EnvRecipe | list[EnvRecipe], composed: DictConfig) -> 
         _set_learner_threads(config["threads"], collector.policy)
         print(f"Writing to {job.folder}", file=sys.stderr)
         if not job.resumes:
-            write_hydra_files(composed, job.folder)
+            write_hydra_files(job.hydra_files, job.folder)
         try:
             return _train(job, parts, collector)
         except (KeyboardInterrupt, SystemExit):
-            resume_argument = shlex.quote(f"resume={job.folder}")
-            print(f"Stopped. To go on: rollspec train {resume_argument}", file=sys.stderr)
+            print(f"Stopped. To go on: {how_to_resume}", file=sys.stderr)
             raise
 
 
-def _build_parts(config: TrainConfig) -> _Parts:
+def _build_parts(job: Job) -> _Parts:
+    config = job.config
     seed = draw_seed() if config["seed"] is None else whole_number("seed", config["seed"], 0)
     # A network that the config nests in one of these three is built now, so its weights must follow from the seed.
     with RngScope(derive_seed(seed, SeedPurpose.FACTORY, 1)):
-        make_collector = partial_from_config(config["collector"], "collector")
-        make_algorithm = partial_from_config(config["algo"], "algo")
-        policy_factory = partial_from_config(config["policy"], "policy")
+        make_collector = partial_from_config(config["collector"], "collector", job.objects)
+        make_algorithm = partial_from_config(config["algo"], "algo", job.objects)
+        policy_factory = partial_from_config(config["policy"], "policy", job.objects)
 
     callbacks = []
     if config["callbacks"]:
         for name, callback_config in config["callbacks"].items():
             if callback_config:  # An override can turn a callback off with null.
-                make_callback = partial_from_config(callback_config, f"callbacks.{name}")
+                make_callback = partial_from_config(callback_config, f"callbacks.{name}", job.objects)
                 callbacks.append(make_callback())
     logger_factories: list[Callable[..., Any]] = []
     if config["logger"]:
-        logger_factories.append(partial_from_config(config["logger"], "logger"))
-    return _Parts(make_collector, make_algorithm, policy_factory, callbacks, logger_factories)
+        logger_factories.append(partial_from_config(config["logger"], "logger", job.objects))
+    return _Parts(make_collector, make_algorithm, policy_factory, [*callbacks, *job.callbacks], logger_factories)
 
 
 def _set_learner_threads(threads: int | str, policy: nn.Module) -> None:
@@ -168,7 +194,7 @@ def _set_learner_threads(threads: int | str, policy: nn.Module) -> None:
         torch.set_num_threads(1)
 
 
-def _train(job: _Job, parts: _Parts, collector: MultiSyncCollector) -> dict[str, Any]:
+def _train(job: Job, parts: _Parts, collector: MultiSyncCollector) -> dict[str, Any]:
     from ...training import train
 
     config = job.config
@@ -181,7 +207,7 @@ def _train(job: _Job, parts: _Parts, collector: MultiSyncCollector) -> dict[str,
         init_from=None if init_from is None else str(init_from),
         checkpoint_every=config["checkpoint"]["every"],
         keep_checkpoints=config["checkpoint"]["keep"],
-        evaluation=reveal(config["eval"]),
+        evaluation=with_objects(reveal(config["eval"]), job.objects),
         replays=reveal(config["replays"]),
         trackers=config["trackers"],
         episode_keys=config["episode_keys"] if config["episode_keys"] else (),
@@ -190,11 +216,3 @@ def _train(job: _Job, parts: _Parts, collector: MultiSyncCollector) -> dict[str,
         config={**config, "seed": collector.seed, "resume": None},  # The seed may have been drawn.
         progress=config["progress"],
     )
-
-
-def _format_summary(summary: Mapping[str, Any]) -> str:
-    rows = []
-    for name, value in summary.items():
-        text = f"{value:,.6g}" if isinstance(value, float) else str(value)
-        rows.append((name, text))
-    return format_table(rows)

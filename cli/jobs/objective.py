@@ -8,9 +8,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-
 from ...common.secrets import reveal
 from .train_config import TrainConfig
 
@@ -24,7 +21,7 @@ _IN_EVERY_SUMMARY = ("frames", "seconds", "seed", "episodes", "best_frames")
 _GROUP_RETURN = re.compile(r"(eval_)?return_.+_mean")
 
 
-def choose_objective(config: TrainConfig) -> Objective:
+def choose_objective(config: TrainConfig, is_in_sweep: bool) -> Objective:
     """Return the config's objective. One that the summary will lack is an error in a sweep, and otherwise a warning."""
     objective = config["objective"]
     available = _summary_names(config)
@@ -36,7 +33,7 @@ def choose_objective(config: TrainConfig) -> Objective:
         if name is None or name in available or _GROUP_RETURN.fullmatch(str(name)):
             continue
         message = f"the objective {name!r} will not be in the summary, which has {', '.join(available)}"
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
+        if is_in_sweep:
             raise ValueError(message)
         warnings.warn(message, stacklevel=1)
     return objective

@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hydra.core.config_store import ConfigStore
+
 from ...common.callables import callables_as_targets
 from ...common.runs import check_unused, is_run, read_run, run_of
 from ...common.secrets import reveal
@@ -21,7 +23,14 @@ from .train_config import AUTO, TargetConfig, TrainConfig, without_repeats
 _FIXED_IN_RESUME = ("env", "collector", "policy", "algo", "experiment", "seed", "hydra.run.dir", "-m", "--multirun")
 
 
-def primary_config_for_resume(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
+def register_config_for_resume(run: Path, overrides: Sequence[str]) -> str:
+    """Give Hydra the run's config, and return the name under which to compose it."""
+    name = "rollspec_resume"
+    ConfigStore.instance().store(name, _primary_config_for_resume(run, overrides))
+    return name
+
+
+def _primary_config_for_resume(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
     """Return the run's config in the form of Hydra's primary config, set to write into the run's folder again."""
     config = _command_config(read_run(run))
     if config is None:

@@ -11,8 +11,10 @@ import hydra
 from hydra.errors import InstantiationException
 
 from ...common.arguments import closest_name
+from ...common.callables import name_of
 from ...common.secrets import reveal
 from .interpolations import escape_interpolations
+from .python_objects import NO_OBJECTS, PythonObjects, as_target, is_placeholder, with_objects
 
 # Rollspec's configs have these keys, and a target of the user's may have been written before they did. So they are
 # passed only where they differ from these defaults.
@@ -28,12 +30,13 @@ _OMITTED_DEFAULTS: dict[str, object] = {
 }
 
 
-def partial_from_config(config: object, where: str) -> functools.partial[Any]:
+def partial_from_config(config: object, where: str, objects: PythonObjects = NO_OBJECTS) -> functools.partial[Any]:
     """Return the `_target_`, with the config's other keys as its arguments. Any `_target_` among those is built now.
 
     Args:
         config: A part of a resolved config.
         where: Its dotted key, for errors.
+        objects: Those that it has placeholders for.
 
     Raises:
         ValueError: The target cannot be imported, or does not take one of the keys.
@@ -43,18 +46,27 @@ def partial_from_config(config: object, where: str) -> functools.partial[Any]:
     if not isinstance(config, Mapping) or "_target_" not in config:
         raise ValueError(f"{where} needs a `_target_`")
     passed = {key: value for key, value in config.items() if not _is_omitted_default(key, value)}
-    passed = reveal(passed)
+    passed = escape_interpolations(reveal(passed))
+    if is_placeholder(config["_target_"]):
+        target = with_objects(passed.pop("_target_"), objects)
+        partial = functools.partial(target, **_instantiate(passed, where, objects))
+        target_name = name_of(target)
+    else:
+        partial = _instantiate({**passed, "_partial_": True}, where, objects)
+        target_name = config["_target_"]
+    _check_keywords(partial, target_name, where)
+    check_flags(partial.func, partial.keywords, where)
+    return partial
+
+
+def _instantiate(config: dict[str, Any], where: str, objects: PythonObjects) -> Any:
+    with_targets = with_objects(config, objects, wrap=as_target)
     try:
-        partial: functools.partial[Any] = hydra.utils.instantiate(
-            escape_interpolations(passed), _partial_=True, _convert_="all"
-        )
+        return hydra.utils.instantiate(with_targets, _convert_="all")
     except InstantiationException as error:
         first_line, *_ = str(error).splitlines()
         cause = "" if error.__cause__ is None else error.__cause__
         raise ValueError(f"{where}: {first_line} {cause}") from None
-    _check_keywords(partial, passed["_target_"], where)
-    check_flags(partial.func, partial.keywords, where)
-    return partial
 
 
 def _is_omitted_default(key: str, value: object) -> bool:

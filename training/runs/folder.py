@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import filelock
 
 from ...common import runs
-from ...common.files import write_json
+from ...common.files import read_json, write_json
 from .checkpoint_folder import CheckpointFolder
 
 Folder = str | os.PathLike[str]
+_SUMMARY_FORMAT = "rollspec-summary"
+_SUMMARY_VERSION = 1
 
 
 class RunFolder:
@@ -49,7 +51,14 @@ class RunFolder:
         write_json(self.path / "run.json", runs.FORMAT, runs.VERSION, dict(description))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_json(self._summary_path, "rollspec-summary", 1, summary)
+        write_json(self._summary_path, _SUMMARY_FORMAT, _SUMMARY_VERSION, summary)
+
+    def summary(self) -> dict[str, Any] | None:
+        """None if the run has not finished."""
+        if not self._summary_path.exists():
+            return None
+        stored = read_json(self._summary_path, _SUMMARY_FORMAT, _SUMMARY_VERSION)
+        return {name: value for name, value in stored.items() if name not in ("format", "version")}
 
     def remove_summary(self) -> None:
         self._summary_path.unlink(missing_ok=True)

@@ -14,11 +14,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...common.files import atomic_write
 from ...common.secrets import mask
 from ...common.text import spreadsheet_text
 
 Cells = list[str]  # One row of a file.
+Columns = dict[str, NDArray[Any]]  # A whole file, by the names in its header.
+_NUMBERS_FOR_WORDS = {"": "nan", "True": "1", "False": "0"}
 _MAX_CELL_LENGTH = 2**31 - 1  # The csv module's own limit is too short for some infos.
 
 
@@ -150,6 +155,22 @@ def count_rows(path: Path) -> int:
     with _reading(path) as rows:
         next(rows, None)
         return sum(1 for _ in rows)
+
+
+def read_columns(path: Path) -> Columns:
+    """A column of numbers has NaN for an empty cell. A column that holds any text is all text."""
+    with _reading(path) as reader:
+        header = next(reader, [])
+        rows = [cells for cells in reader if len(cells) == len(header)]  # A running job may be in mid-row.
+    return {name: _to_array([cells[index] for cells in rows]) for index, name in enumerate(header)}
+
+
+def _to_array(cells: Cells) -> NDArray[Any]:
+    with contextlib.suppress(ValueError, OverflowError):
+        return np.array([int(cell) for cell in cells], np.int64)
+    with contextlib.suppress(ValueError):
+        return np.array([float(_NUMBERS_FOR_WORDS.get(cell, cell)) for cell in cells])
+    return np.array(cells)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,172 @@
+"""`rollspec.train`: the command, from Python."""
+
+import dataclasses
+import json
+from functools import partial
+from pathlib import Path
+
+import hydra
+import pytest
+import torch
+import toy_envs
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+from support import At
+
+import rollspec
+from rollspec.cli import main
+from rollspec.policies import actor_critic
+from rollspec.specs import EnvRecipe
+from rollspec.training import DQN, PPO
+
+SHORT = {
+    "collector.num_workers": 0,
+    "collector.frames_per_batch": 32,
+    "checkpoint.every": 64,
+    "eval.episodes": 0,
+    "eval.final_episodes": 0,
+    "replays.count": 0,
+    "progress": False,
+}
+FEW_EPOCHS = partial(PPO, epochs=1, compile=False)
+
+
+def train(env="toy_envs:Walk", algo=FEW_EPOCHS, folder="run", total_frames=64, overrides=None, **options):
+    return rollspec.train(env, algo, folder, total_frames=total_frames, overrides=SHORT | (overrides or {}), **options)
+
+
+def config_of(folder="run"):
+    return json.loads(Path(folder, "run.json").read_text())["config"]
+
+
+def assert_same_weights(*folders):
+    weights = [rollspec.load(folder, "latest").policy.state_dict() for folder in folders]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def crash():
+    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("algo", ["dqn", DQN])
+def test_the_same_settings_give_the_commands_weights_and_config(algo):
+    settings = {"algo.learning_starts": 0, "algo.lr": 3e-4, "algo.compile": False}
+    arguments = [f"{key}={value}" for key, value in (SHORT | settings).items()]
+    main(["train", "env.id=Acrobot-v1", "algo=dqn", "seed=3", "total_frames=64", "hydra.run.dir=command", *arguments])
+    summary = train("Acrobot-v1", algo, seed=3, overrides=settings)
+    assert_same_weights("command", "run")
+    assert config_of("command") == config_of("run") and summary == rollspec.load("run").summary
+
+
+@pytest.mark.parametrize("options", [{"algo": "ppo_acrobot"}, {"algo": None, "experiment": "ppo_acrobot"}])
+def test_an_experiment_brings_its_env(options):
+    train(None, **options, overrides={"algo.epochs": 1, "algo.compile": False, "collector.num_envs": 2})
+    assert config_of()["env"]["id"] == "Acrobot-v1"
+
+
+@pytest.mark.parametrize(
+    ("env", "stored_id"),
+    [
+        (toy_envs.Walk, "toy_envs.Walk"),
+        ("pendulum", "Pendulum-v1"),
+        (EnvRecipe("Pendulum-v1", kwargs={"g": 5.0}), "Pendulum-v1"),
+        ([toy_envs.Walk, "toy_envs:Walk"] * 4, "toy_envs.Walk"),
+        (lambda: toy_envs.Walk(), None),
+    ],
+)
+def test_whatever_names_an_env_will_do(env, stored_id):
+    train(env)
+    recipes = json.loads(Path("run/run.json").read_text())["envs"]
+    assert (recipes and recipes[0]["id"]) == stored_id
+
+
+@pytest.mark.parametrize("again", [{"resume": "auto"}, {"resume": True}, {"resume": True, "env": None, "algo": None}])
+def test_a_resumed_run_ends_as_an_unbroken_one(again):
+    train(folder="whole", total_frames=128, resume="auto")
+    with pytest.raises(ZeroDivisionError):
+        train(total_frames=128, callbacks=[At(96, crash)])
+    train(total_frames=128, **again)
+    assert_same_weights("whole", "run")
+
+
+@dataclasses.dataclass
+class Width:
+    units: int
+
+
+def narrow(specs, width):
+    return actor_critic(specs, hidden_sizes=[width.units])
+
+
+class OneEpoch(PPO):
+    def __init__(self, policy, specs, lr):
+        super().__init__(policy, specs, lr=lr, epochs=1, compile=False)
+
+
+def test_python_objects_arrive_as_they_are_and_a_subclass_gets_the_presets_options_that_it_takes():
+    seen = []
+    watcher = type("Watcher", (), {"before_training": lambda self, progress: seen.append(progress)})()
+    factory = partial(narrow, width=Width(5))
+    with pytest.warns(UserWarning, match="import"):
+        train(algo=OneEpoch, overrides={"policy": factory}, callbacks=[watcher])
+    assert type(seen[0].algorithm) is OneEpoch and config_of()["algo"]["lr"] == 1e-3
+    assert seen[0].collector.policy_factory.keywords["width"] is factory.keywords["width"]
+    with pytest.raises(ValueError, match=r"policy\.width was a Python object"):
+        rollspec.load("run")
+    with pytest.raises(SystemExit):
+        main(["train", "resume=run"])
+    assert rollspec.load("run", factory=factory).policy
+
+
+def test_the_command_resumes_a_run_whose_objects_it_can_import():
+    train(overrides={"env.wrappers": [toy_envs.gym.wrappers.RecordEpisodeStatistics]})
+    main(["train", "resume=run", "total_frames=96"])
+    assert rollspec.load("run").summary["frames"] == 96
+
+
+def test_it_runs_inside_the_users_hydra_app_and_leaves_that_as_it_was(monkeypatch):
+    Path("conf").mkdir()
+    Path("conf/app.yaml").write_text("rollspec: {algo: {lr: '${rate}'}}\nrate: 0.25\nhere: ${hydra:job.name}")
+    monkeypatch.setattr("sys.argv", ["app", "hydra.run.dir=outer", "hydra.job.name=mine"])
+    seen = []
+
+    @hydra.main(str(Path("conf").absolute()), "app", version_base="1.2")
+    def app(config):
+        during = At(32, lambda: seen.append(HydraConfig.get().job.name))
+        train(algo="ppo", overrides={**config.rollspec, "algo.epochs": 1}, callbacks=[during])
+        seen.extend([config.here, hydra.compose("app").rate, str(hydra.version.getbase())])
+
+    app()
+    assert seen == ["mine", "mine", 0.25, "1.2"] and config_of()["algo"]["lr"] == 0.25
+    assert OmegaConf.load("run/.hydra/config.yaml").algo.lr == 0.25
+
+
+def test_with_no_folder_it_makes_one_under_runs():
+    train(folder=None)
+    assert rollspec.load(*Path("runs").iterdir()).summary["frames"] == 64
+
+
+def test_a_folders_name_stays_text():
+    train(folder="my runs/${a}=b,c")
+    assert Path("my runs/${a}=b,c/summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"algo": "pop"}, "there is no algo 'pop'. Choose one of dqn, ppo"),
+        ({"overrides": {"algo.lrr": 1}}, "takes no algo.lrr. Did you mean lr"),
+        ({"overrides": {"lr": 1}}, "Did you mean algo.lr"),
+        ({"overrides": {"total_frames": 1}}, "total_frames is given twice"),
+        ({"overrides": {"hydra.run.dir": "x"}}, "plain config keys"),
+        ({"env": lambda: toy_envs.Walk(), "overrides": {"env.kwargs.x": 1}}, "env is a Python object"),
+        ({"env": toy_envs.Walk()}, "not as a Walk"),
+        ({"resume": True}, "is not a run folder"),
+        ({"resume": "runs/x"}, "Name the run with folder="),
+        ({"resume": "auto", "folder": None}, "resume needs a folder"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        train(**options)
+    assert not Path("run").exists()
