@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -381,8 +382,11 @@ def _is_unmodified_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
 # Hydra
 
 
-def saving_job_configs_with(save: Callable[[Any, str, Path], None]) -> AbstractContextManager[None]:
-    """In this block, Hydra writes each file of a job's `output_subdir` with `save(config, file_name, folder)`."""
-    import hydra.core.utils
+def saving_job_configs_with(
+    hydra_core_utils: ModuleType, save: Callable[[Any, str, Path], None]
+) -> AbstractContextManager[None]:
+    """In this block, Hydra writes each file of a job's `output_subdir` with `save(config, file_name, folder)`.
 
-    return temporary_attribute(hydra.core.utils, "_save_config", save)
+    The module is passed in, since only `cli/` imports Hydra.
+    """
+    return temporary_attribute(hydra_core_utils, "_save_config", save)

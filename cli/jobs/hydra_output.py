@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import hydra.core.utils
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
@@ -44,7 +45,7 @@ def _write_job_config(config: Any, file_name: str, folder: Path) -> None:
 @contextlib.contextmanager
 def masking_hydras_output() -> Iterator[None]:
     """In this block, the files that Hydra and its sweepers write go through `write_yaml`, and their logs are masked."""
-    with saving_job_configs_with(_write_job_config), _masking_sweep_files(), _masking_logs():
+    with saving_job_configs_with(hydra.core.utils, _write_job_config), _masking_sweep_files(), _masking_logs():
         yield
 
 
