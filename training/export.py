@@ -106,9 +106,11 @@ class _Exporter:
         return torch.export.export(self._module, inputs, dynamic_shapes=dynamic_shapes, strict=False)
 
     def _write_pt2(self, program: ExportedProgram, path: Path) -> RunFile:
-        with path.open("w+b") as file:
-            torch.export.save(program, file)
-            file.seek(0)
+        _remove_source_paths(program)
+        content = io.BytesIO()  # Torch's own writer aborts the process if a write to a file fails.
+        torch.export.save(program, content)
+        path.write_bytes(content.getbuffer())
+        with path.open("rb") as file:
             loaded = torch.export.load(file).module()
 
         def run_file(inputs: Sequence[Any]) -> list[NDArray[Any]]:
@@ -118,11 +120,13 @@ class _Exporter:
 
     def _write_onnx(self, program: ExportedProgram, path: Path) -> RunFile:
         import onnxruntime
+        from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
         onnx_program = torch.onnx.export(
             program, dynamo=True, verbose=False, input_names=self.input_names, output_names=self.output_names
         )
         assert onnx_program is not None
+        ClearMetadataAndDocStringPass()(onnx_program.model)  # Each node has the paths of its source files.
         onnx_program.save(path, external_data=False)
         session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
@@ -149,6 +153,13 @@ class _Exporter:
                 if not _is_close(found, expected):
                     return name
         return None
+
+
+def _remove_source_paths(program: ExportedProgram) -> None:
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)
 
 
 def _is_close(found: NDArray[Any], expected: NDArray[Any]) -> bool:

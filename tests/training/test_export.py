@@ -126,3 +126,27 @@ def test_the_command_exports_a_run_and_writes_over_nothing(capsys):
         with pytest.raises(SystemExit, match=message):
             main(["export", "run", "-o", name])
     assert Path("policy.pt2").read_bytes() == before
+
+
+def test_a_pt2_whose_write_fails_raises_and_leaves_no_file():
+    source = """
+    import resource, signal, torch, toy_envs
+    from support import acts
+    from rollspec.specs import EnvSpecs
+    from rollspec.training import export_policy
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    try:
+        export_policy(acts(torch.nn.Linear(1, 1)), EnvSpecs(toy_envs.box(1), toy_envs.box(1)), "out/policy.pt2")
+    except OSError as error:
+        print(error)
+    """
+    assert "File too large" in python(script(source), warm=True).stdout
+    assert not list(Path("out").iterdir())
+
+
+@pytest.mark.parametrize("name", ["policy.pt2", pytest.param("policy.onnx", marks=pytest.mark.slow)])
+def test_an_export_holds_no_path_of_its_authors(name):
+    export_policy(acts(Odd(lambda _, x: x.tanh())), EnvSpecs(toy_envs.box(1), toy_envs.box(1)), name)
+    content = Path(name).read_bytes()
+    assert b"tanh" in content.lower() and b".py" not in content.replace(b".pytree", b"")
