@@ -38,7 +38,10 @@ def _numbers_job_folders(config: DictConfig) -> bool:
 
 def _check_optuna_can_store() -> None:
     if _major_version("optuna") < 3 and _major_version("sqlalchemy") >= 2:
-        sys.exit('rollspec train: Optuna 2 cannot store a study with SQLAlchemy 2. Run: pip install "sqlalchemy<2"')
+        sys.exit(
+            "rollspec train: Optuna 2 cannot store a study with SQLAlchemy 2. "
+            'Run: pip install "sqlalchemy<2" "alembic<1.20"'
+        )
 
 
 def _warn_of_secrets_in_study(config: DictConfig) -> None:
