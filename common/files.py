@@ -12,10 +12,12 @@ from __future__ import annotations
 import io
 import json
 import os
+import shutil
 import tempfile
 import uuid
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,6 +28,11 @@ MAX_JSON_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 100
 MAX_YAML_BYTES = 64 * 1024
 MAX_YAML_DEPTH = 32
+
+# A scratch folder has a lock, and a folder for the output that is made only once the lock is held.
+_SCRATCH_SUFFIX = ".scratch"
+_SCRATCH_LOCK = "rollspec.lock"
+_SCRATCH_OUTPUT = "output"
 
 
 class RefusedFileError(ValueError):
@@ -56,14 +63,34 @@ def new_output(path: Path) -> Iterator[Path]:
     Raises:
         FileExistsError: `path` is taken, at the start or at the end.
     """
+    import filelock  # Workers import this module, and never need it.
+
     _check_not_taken(path)
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", suffix=".scratch", dir=target.parent) as scratch:
-        partial = Path(scratch, target.name)
+    _remove_abandoned_scratch(target.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=".", suffix=_SCRATCH_SUFFIX, dir=target.parent) as scratch,
+        filelock.FileLock(Path(scratch, _SCRATCH_LOCK)),
+    ):
+        partial = Path(scratch, _SCRATCH_OUTPUT, target.name)
+        partial.parent.mkdir()
         yield partial
         _check_not_taken(path)
         partial.replace(target)
+
+
+def _remove_abandoned_scratch(folder: Path) -> None:
+    """Remove what a killed process has left. Its lock went with it."""
+    import filelock
+
+    for scratch in folder.glob(f".????????{_SCRATCH_SUFFIX}"):
+        if not (scratch / _SCRATCH_LOCK).exists():
+            warnings.warn(f"{scratch} seems to be left from a write that was killed. If so, remove it.", stacklevel=1)
+        elif (scratch / _SCRATCH_OUTPUT).exists():
+            # If the lock is held, that process is still writing. If it cannot be opened, it is another user's.
+            with suppress(OSError), filelock.FileLock(scratch / _SCRATCH_LOCK, blocking=False):
+                shutil.rmtree(scratch)
 
 
 def _check_not_taken(path: Path) -> None:

@@ -15,7 +15,7 @@ from ...common.keys import Values
 from ...specs.registry import EnvLike
 from ..batches.segment import Segment, complete_segment, truncate_at
 from ..batches.tensordicts import to_tensordict
-from .dataset import DatasetWriter
+from .dataset import DatasetWriter, dataset_id
 from .episode_env import CUT_OFF
 from .episode_plan import plan_episodes
 from .episodes import play_episodes
@@ -97,11 +97,11 @@ def collect_dataset(
     Raises:
         FileExistsError: The folder is there already. It appears only once it is whole.
     """
-    plan = plan_episodes(env, policy, **options)
+    plan = plan_episodes(env, policy, **options)._replace(tell_spec=True)
     algorithm_name = "random" if policy is None else type(policy).__name__
     was_cut_off = []
     with new_output(Path(folder)) as unfinished_folder:
-        writer = DatasetWriter(unfinished_folder, plan, algorithm_name)
+        writer = DatasetWriter(unfinished_folder, dataset_id(Path(folder)), plan, algorithm_name)
 
         def write(trajectory: Trajectory) -> None:
             writer.add(trajectory)
@@ -110,4 +110,5 @@ def collect_dataset(
                 progress()
 
         play_episodes(plan, policy, greedy, write)
+        writer.flush()
     warn_of_cut_episodes(was_cut_off, plan.max_steps)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import Any
 
+import gymnasium as gym
+
+from ...common.serializable import to_typed_json
 from ...common.transform_statistics import is_blank, normalizers
 from ...specs import EnvSource
 from ...specs.live_envs import layers
+from ...specs.masks import MaskInInfo
 from ..adapters.interfaces import EnvAdapter
 from ..adapters.selection import adapt_env
 from ..env_groups.shard import BuiltEnv
 from .episode_recorder import EpisodeRecorder
 from .single_member import SingleMember, build_single_env
 
-# These two are keys of an episode's final info.
+# These are keys of an episode's final info.
 CUT_OFF = "rollspec.capped"  # True if `max_steps` has ended the episode.
 RECORDING = "rollspec.record"  # Its `Recording`, if one was asked for.
+GYMNASIUM_SPEC = "rollspec.spec"  # In an env's first episode, what `gymnasium_spec_of` gives, if that was asked for.
 
 # Gymnasium's wrappers whose statistics cannot reach an evaluation, and what to use instead.
 _NORMALIZING_WRAPPERS = {
@@ -25,12 +31,29 @@ _NORMALIZING_WRAPPERS = {
 }
 
 
-def build_episode_env(source: EnvSource, seed: int, max_steps: int | None, record: bool) -> BuiltEnv:
+def build_episode_env(source: EnvSource, seed: int, max_steps: int | None, record: bool, tell_spec: bool) -> BuiltEnv:
     env = build_single_env(source, seed)
     # An episode replay is recorded beside an evaluation, which has given the same warnings.
     if not record:
         _warn_of_misleading_results(env)
-    return BuiltEnv(env, _EpisodeAdapter(env, max_steps, record))
+    return BuiltEnv(env, _EpisodeAdapter(env, max_steps, record, tell_spec))
+
+
+def gymnasium_spec_of(env: Any) -> dict[str, Any] | None:
+    """Return the env's `spec` as typed JSON, or None unless `gymnasium.make` could build the env from that."""
+    if isinstance(env, MaskInInfo):
+        env = env.env
+    spec = env.spec if isinstance(env, gym.Env) else None
+    if spec is None or not isinstance(spec.entry_point, str):
+        return None
+    wrappers = [dict(vars(wrapper)) for wrapper in spec.additional_wrappers]
+    if any(wrapper["kwargs"] is None for wrapper in wrappers):
+        return None
+    fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec) if field.init}
+    try:
+        return dict(to_typed_json(fields | {"additional_wrappers": wrappers}, "spec"))
+    except TypeError:
+        return None
 
 
 def _warn_of_misleading_results(env: Any) -> None:
@@ -51,8 +74,9 @@ def _warn_of_misleading_results(env: Any) -> None:
 class _EpisodeAdapter:
     """An `EnvAdapter` around the env's usual one."""
 
-    def __init__(self, env: Any, max_steps: int | None, record: bool) -> None:
+    def __init__(self, env: Any, max_steps: int | None, record: bool, tell_spec: bool) -> None:
         self._env = env
+        self._has_spec_to_tell = tell_spec
         self._adapter: EnvAdapter = adapt_env(env)
         self._recorder = None
         if record:
@@ -93,4 +117,7 @@ class _EpisodeAdapter:
             info = {**info, CUT_OFF: True}
         if self._recorder is not None and (terminated or truncated):
             info = {**info, RECORDING: self._recorder.finish()}
+        if self._has_spec_to_tell and (terminated or truncated):
+            self._has_spec_to_tell = False
+            info = {**info, GYMNASIUM_SPEC: gymnasium_spec_of(self._env)}
         return observation, reward, terminated, truncated, info

@@ -25,6 +25,7 @@ class EpisodePlan(NamedTuple):
         attrs: Set on each env before its first episode.
         random_groups: The groups of agents that act at random, whatever the policy says.
         record: Put what an episode replay needs into each episode's final info.
+        tell_spec: Put gymnasium's spec of each env into the final info of its first episode.
     """
 
     all_envs: EnvShard
@@ -35,6 +36,7 @@ class EpisodePlan(NamedTuple):
     attrs: Mapping[str, Any]
     random_groups: Sequence[str]
     record: bool = False
+    tell_spec: bool = False
 
 
 def plan_episodes(

@@ -43,7 +43,9 @@ def play_episodes(
 ) -> PlayedEpisodes:
     """With `on_trajectory`, that gets each episode and all its steps as soon as it ends, and the result has none."""
     num_envs = len(plan.all_envs)
-    build_env = functools.partial(build_episode_env, max_steps=plan.max_steps, record=plan.record)
+    build_env = functools.partial(
+        build_episode_env, max_steps=plan.max_steps, record=plan.record, tell_spec=plan.tell_spec
+    )
     all_envs = dataclasses.replace(plan.all_envs, build_env=build_env)
     seeding = Seeding(plan.seed, attrs=[plan.attrs] * num_envs, fixed_env_seeds=plan.episode_seeds[:num_envs])
 
