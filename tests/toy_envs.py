@@ -469,3 +469,30 @@ class Particular(gym.Env):
 
     def step(self, action):
         return self.checksum, 0.0, True, False, {}
+
+
+class Remote(gym.Env):
+    """Works only with the right credentials, and shows them wherever an env can."""
+
+    observation_space = box(1)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, uri, render_mode=None):
+        assert uri == "sim://me:s3cr3t-typed@host"
+        self.uri, self.session, self.render_mode = uri, "none", render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        assert options in (None, {"token": "s3cr3t-variable"}) and "$" not in str(self.session)
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.full(1, self.t, np.float32), 1.0, self.t == 3, False, {"uri": self.uri}
+
+    def render(self):
+        return np.zeros((8, 8, 3), np.uint8)
+
+    def native_replay(self):
+        return {".log": f"connected to {self.uri}".encode()}
