@@ -10,7 +10,7 @@ from torchrl.envs import ExplorationType
 from ...collectors import MultiSyncCollector, Rollout
 from ...common.callables import unimportable_callables
 from ...common.runs import RunDescription
-from ...common.serializable import jsonable
+from ...common.serializable import to_typed_json
 from ...specs import EnvSource
 from .policy_source import describe_factory
 from .sketches import is_users_function, sketch
@@ -39,8 +39,8 @@ def describe_run(collector: MultiSyncCollector, inputs: RunInputs) -> RunDescrip
         "total_frames": collector.total_frames,
         "batch": [collector.num_envs, collector.frames_per_batch // collector.num_envs],
         "seed": collector.seed,
-        "reset_options": jsonable(collector.reset_options, keep_arrays=True),
-        "evaluation": inputs.evaluation,
+        "reset_options": to_typed_json(collector.reset_options, "reset_options"),
+        "evaluation": to_typed_json(inputs.evaluation, "evaluation"),
         "config": inputs.config,
         "sketches": inputs.sketches,
     }
