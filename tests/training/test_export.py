@@ -128,6 +128,7 @@ def test_the_command_exports_a_run_and_writes_over_nothing(capsys):
     assert Path("policy.pt2").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_pt2_whose_write_fails_raises_and_leaves_no_file():
     source = """
     import resource, signal, torch, toy_envs

@@ -157,6 +157,7 @@ def test_short_episodes_are_written_together_and_in_order(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_the_next_write_removes_what_a_killed_one_left_but_not_what_another_is_writing():
     source = """
     import os
