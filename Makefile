@@ -1,24 +1,33 @@
 PYTHON ?= python3
+LOWEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --quiet --numprocesses 2
+PYTEST := pytest --quiet --numprocesses 2
+# With worksteal a file's tests stay together, so only one process imports what they need.
+QUICK_TESTS := $(PYTEST) --dist worksteal -m "not slow"
 PACKAGES := api cli collectors common compat conf envs policies specs training
 
 # The tests start many interpreters, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-all lint bench gpu
+.PHONY: train test test-all test-versions test-lowest test-newest lint bench gpu
 
 train: .venv/.core
 	$(BIN)/rollspec train $(ARGS)
 
-# With worksteal a file's tests stay together, so only one process imports what they need.
 test: .venv/.test
-	$(PYTEST) --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/$(QUICK_TESTS) $(ARGS)
 
 # With loadgroup Ray's tests share one cluster, in order.
 test-all: test
-	$(PYTEST) --dist loadgroup -m slow $(ARGS)
+	$(BIN)/$(PYTEST) --dist loadgroup -m slow $(ARGS)
+
+# Each of the two has a virtual environment of its own, with a torch of several gigabytes.
+test-versions: test-lowest test-newest
+
+test-lowest test-newest: test-%: .venv-%/.test
+	.venv-$*/bin/$(QUICK_TESTS) $(ARGS)
 
 # mypy cannot follow an editable install's mapping of folders, so it is shown the checkout as `rollspec`.
 lint: .venv/.test
@@ -48,4 +57,16 @@ gpu: .venv/.test
 
 .venv/.bench: .venv/.core
 	$(INSTALL) --editable ".[bench]"
+	touch $@
+
+# Each lower bound in pyproject.toml becomes an exact version.
+.venv-lowest/.test: pyproject.toml
+	$(LOWEST_PYTHON) -m venv --clear $(@D)
+	sed -n '/^dependencies/,/^test =/p' $< | grep -oE '[a-z][]a-z0-9[-]*>=[0-9.]+' | sed -E 's/(\[.*\])?>=/==/' > $(@D)/bounds.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/bounds.txt --editable ".[test]"
+	touch $@
+
+.venv-newest/.test: pyproject.toml
+	$(NEWEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[test]"
 	touch $@
