@@ -47,6 +47,7 @@ class CollectorPool:
             builders.append(functools.partial(CollectorWorker, setup, captured))
         # A worker's first call also resets the env and may compile the policy, so it gets as long as a start-up.
         self._pool = WorkerPool(builders, step_timeout=600.0)
+        self._collecting: set[int] = set()
         self._arrived: deque[WorkerBatch] = deque()
         self._statistics: Statistics | None = None
         self._pids: dict[int, int] = {}  # Of each worker that has sent a batch.
@@ -62,12 +63,15 @@ class CollectorPool:
 
     def idle_workers(self) -> list[int]:
         """Return the workers that are not collecting, and have no batch that waits to be taken."""
+        if not self._collecting.issuperset(self._pool.busy):  # Ctrl-C has left some other call unanswered.
+            self._wait_until_idle()
         occupied = {arrival.worker_index for arrival in self._arrived}.union(self._pool.busy)
         return [index for index in range(self._num_workers) if index not in occupied]
 
     def request_batch(self, worker_index: int, request: BatchRequest) -> None:
         tensor_changes = self._watchers[worker_index].changes()
         self._submit(worker_index, CollectorWorker.collect, request, tensor_changes, self._statistics)
+        self._collecting.add(worker_index)
 
     def take_first_batch(self) -> WorkerBatch:
         """Return the batch that arrived first, and wait for one if there is none."""
@@ -131,10 +135,19 @@ class CollectorPool:
         self._receive_batches(len(self._pool.busy))
 
     def _receive_batches(self, count: int) -> None:
-        """Wait for this many batches. They are handled in the workers' order, so that the merge is repeatable."""
-        results = dict(self._pool.result() for _ in range(count))
-        # After Ctrl-C, a worker may still owe the result of some other call.
-        replies = {index: result for index, result in results.items() if isinstance(result, BatchReply)}
+        """Wait for this many results, and keep those that are batches, even if Ctrl-C ends the wait."""
+        replies: dict[int, BatchReply] = {}
+        try:
+            for _ in range(count):
+                index, result = self._pool.result()
+                self._collecting.discard(index)
+                if isinstance(result, BatchReply):
+                    replies[index] = result
+        finally:
+            self._keep_batches(replies)
+
+    def _keep_batches(self, replies: Mapping[int, BatchReply]) -> None:
+        """They are handled in the workers' order, so that the merge is repeatable."""
         readings = []
         for index, reply in sorted(replies.items()):
             self._arrived.append(WorkerBatch(index, reply.batch))

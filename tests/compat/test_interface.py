@@ -18,7 +18,7 @@ from torchrl.data import Composite, LazyTensorStorage, ReplayBuffer, Unbounded
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from rollspec import compat
-from rollspec.collectors import EnvError
+from rollspec.collectors import EnvError, WorkerPool
 from rollspec.compat import torchrl_arguments
 from rollspec.compat.rollout_options import Devices
 
@@ -285,6 +285,18 @@ def test_new_episodes_begin_after_ctrl_c(place):
         assert (after["next", "observation"] - after["observation"] == 1).all()
         assert after[IDS].min() > before[IDS].max()
         assert (collector.stats()["frames"], collector.stats()["batches"]) == (8, 2)
+
+
+def test_ctrl_c_in_a_call_to_the_workers_leaves_the_next_batch_whole(monkeypatch):
+    def interrupt(pool):
+        raise KeyboardInterrupt
+
+    with opened(compat.MultiSyncCollector, [pendulum] * 2, frames_per_batch=4) as collector:
+        collector.next()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(WorkerPool, "result", interrupt)
+            collector.getattr_env("batch_size")
+        assert collector.next()["step_count"][..., 0].tolist() == [[2, 3]] * 2
 
 
 class Growing(rl.EnvBase):
