@@ -13,20 +13,23 @@ import functools
 import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from .internals import Operator, intercept_operators, tensors_in, tree_leaves
+from .fingerprint import Fingerprint
+from .internals import Operator, global_module_hooks, intercept_operators, tensors_in, torchrl_acting_as_in_a_capture
 from .keys import Key, Values
-from .python_state import SCALAR_TYPES, SideEffectCheck
+from .python_state import SideEffectCheck
 
 TensorFunction: TypeAlias = Callable[..., Sequence[Tensor]]
 
 _WARM_UP_CALLS = 3  # In these eager calls, libraries choose their kernels and allocate their memory.
 _MAX_GRAPHS_PER_POLICY = 8
+_FIRST_TORCH_TO_RECOVER = "2.13"  # An earlier one leaves its allocator broken after a failed capture.
 
 
 class _CapturedGraph(NamedTuple):
@@ -48,20 +51,17 @@ class CudaGraphRunner:
 
     Args:
         name: What a warning calls the function.
-        fingerprint: It returns a value that changes when the function's attributes do. A function that changes them
-            itself gets no graph.
+        owner: The object whose attributes the function uses. A function that changes them gets no graph.
         constants: Tensors on the CPU that each hold one number which never changes. The function may read these.
 
     Attributes:
         gave_up: Whether the function will always run eagerly.
     """
 
-    def __init__(
-        self, name: str, fingerprint: Callable[[], object] = lambda: None, constants: Sequence[Tensor] = ()
-    ) -> None:
+    def __init__(self, name: str, owner: object = None, constants: Sequence[Tensor] = ()) -> None:
         self.gave_up = False
         self._name = name
-        self._fingerprint = fingerprint
+        self._owner = owner
         self._constants = constants
         self._warm_up_count = 0
         self._captured: _CapturedGraph | None = None
@@ -98,9 +98,13 @@ class CudaGraphRunner:
         if self._warm_up_count == 1:  # The first call is not watched, since it may fill caches.
             return function(*inputs)
 
-        side_effects = SideEffectCheck(self._fingerprint)
+        side_effects = SideEffectCheck(self._owner)
         watcher = _OperatorWatcher(self._constants)
-        with _warnings_with_synchronization(inputs[0].device) as caught, intercept_operators(watcher.run_operator):
+        with (
+            torchrl_acting_as_in_a_capture(),
+            _warnings_with_synchronization(inputs[0].device) as caught,
+            intercept_operators(watcher.run_operator),
+        ):
             outputs = function(*inputs)
         self._kept_alive = list(watcher.external_tensors)
 
@@ -125,13 +129,18 @@ class CudaGraphRunner:
         # A capture that fails leaves its stream as the current one, so the outer `with` puts the caller's back.
         with cuda.device(device), cuda.stream(cuda.current_stream()):
             try:
-                # Graphs of one stream would share cuBLAS's workspace, and the first of them to end would free it.
-                with cuda.graph(graph, stream=cuda.Stream()):
+                with _capturing(cuda, graph), torchrl_acting_as_in_a_capture():
                     graph_outputs = function(*graph_inputs)
             except RuntimeError as error:
-                self._give_up(f"capturing it raised {_first_line_of_cause(error)!r}")
+                cause = _first_line_of_cause(error)
+                if torch.__version__ < _FIRST_TORCH_TO_RECOVER:
+                    raise RuntimeError(
+                        f"capturing {self._name} as a CUDA graph raised {cause!r}, and torch {torch.__version__} "
+                        f"cannot go on after that. Turn the graph off, or install torch {_FIRST_TORCH_TO_RECOVER}."
+                    ) from error
+                self._give_up(f"capturing it raised {cause!r}")
                 # The random generator now refuses all draws, until some capture has succeeded.
-                with cuda.graph(cuda.CUDAGraph(), stream=cuda.Stream()):
+                with _capturing(cuda, cuda.CUDAGraph()):
                     graph_inputs[0].clone()
                 self._kept_alive.append(graph)
                 return None
@@ -140,6 +149,13 @@ class CudaGraphRunner:
     def _give_up(self, reason: str) -> None:
         self.gave_up = True
         _warn_of_no_graph(self._name, reason)
+
+
+def _capturing(cuda: ModuleType, graph: torch.cuda.CUDAGraph) -> AbstractContextManager[None]:
+    # Graphs of one stream would share cuBLAS's workspace, and the first of them to end would free it.
+    # In the default mode, any other thread's use of the GPU would spoil the capture, as a prefetching buffer's does.
+    capture: AbstractContextManager[None] = cuda.graph(graph, stream=cuda.Stream(), capture_error_mode="thread_local")
+    return capture
 
 
 class _OperatorWatcher:
@@ -213,6 +229,7 @@ class GraphedPolicy:
     def __init__(self) -> None:
         self._policy: object = None
         self._graphs: dict[Hashable, _PolicyGraph] = {}
+        self._fingerprints: list[Fingerprint] = []  # The keys of `_graphs` have positions in this list.
         self._gave_up = False
 
     def wrap(
@@ -225,8 +242,14 @@ class GraphedPolicy:
         if policy is not self._policy:
             self._policy = policy
             self._graphs = {}
+            self._fingerprints = []
             self._gave_up = False
-        settings = (exploration, torch.is_autocast_enabled("cuda"), _policy_fingerprint(policy))
+        if self._gave_up:
+            return call
+        fingerprint = Fingerprint((policy, global_module_hooks()))
+        if fingerprint not in self._fingerprints:
+            self._fingerprints.append(fingerprint)
+        settings = (exploration, torch.is_autocast_enabled("cuda"), self._fingerprints.index(fingerprint))
         return functools.partial(self._run, call, settings)
 
     def _run(self, call: Callable[[Values], Values], settings: Hashable, inputs: Values) -> Values:
@@ -260,7 +283,7 @@ class _PolicyGraph:
     """One graph of a policy. It converts between the policy's dicts and the runner's sequences of tensors."""
 
     def __init__(self, policy: object) -> None:
-        self.runner = CudaGraphRunner("the policy", functools.partial(_policy_fingerprint, policy))
+        self.runner = CudaGraphRunner("the policy", owner=policy)
         self._output_keys: list[Key] = []  # The graph returns only tensors, so these are from the last eager call.
 
     def run(self, call: Callable[[Values], Values], inputs: Values) -> Values:
@@ -271,27 +294,3 @@ class _PolicyGraph:
 
         output_tensors = self.runner.run(call_on_tensors, list(inputs.values()))
         return dict(zip(self._output_keys, output_tensors, strict=True))
-
-
-def _policy_fingerprint(policy: object) -> Hashable:
-    """Return a value that changes when the policy's graphs no longer hold. Nothing else decides that.
-
-    It has the values of the scalar attributes of the policy's modules, also inside lists, tuples and dicts, and the
-    identity and address of each tensor. It leaves out what the tensors hold, which a graph reads anew at each call.
-    """
-    if not isinstance(policy, nn.Module):
-        return None
-
-    attributes = []
-    for module in policy.modules():
-        for name, value in vars(module).items():
-            # Torch's own dicts of children, weights and hooks are left out, and so is any private cache.
-            is_private_dict = name.startswith("_") and isinstance(value, dict)
-            if not is_private_dict:
-                attributes.append(value)
-    leaves = tree_leaves(attributes)
-
-    scalars = tuple(leaf for leaf in leaves if isinstance(leaf, SCALAR_TYPES))
-    tensors = [*policy.parameters(), *policy.buffers(), *tensors_in(leaves)]
-    locations = tuple((id(tensor), tensor.data_ptr()) for tensor in tensors)
-    return scalars, locations

@@ -8,6 +8,7 @@ the functions.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import sys
@@ -133,6 +134,20 @@ def unchecked_tensordict(
     return sys.modules["tensordict"].TensorDict._new_unsafe(nested, size, device, names, nested=False)
 
 
+# The attributes in which a TensorDict keeps caches and notes on its locks. Merely using it changes these.
+TENSORDICT_BOOKKEEPING = frozenset(
+    ["_cache", "_last_op", "_last_op_queue", "__lock_parents_weakrefs", "_locked_schema"]
+)
+
+
+def torchrl_acting_as_in_a_capture() -> AbstractContextManager[None]:
+    """TorchRL's `TanhNormal` waits for the GPU to check its bounds, except while a CUDA graph is being captured."""
+    module = sys.modules.get("torchrl.modules.distributions.continuous")
+    if module is None:
+        return contextlib.nullcontext()
+    return temporary_attribute(module, "safe_is_current_stream_capturing", lambda: True)
+
+
 def has_hidden_options(module: TensorDictModuleBase) -> bool:
     """Whether a TensorDict module selects its outputs, passes keywords, or samples from a generator of its own."""
     attributes = vars(module)
@@ -162,9 +177,36 @@ def convert_tensors(module: nn.Module, *args: Any, **kwargs: Any) -> None:
     module._apply(*args, **kwargs)
 
 
-def member_dicts(module: nn.Module) -> list[dict[str, Any]]:
-    """Return the dicts in which a module keeps its own parameters, buffers and children. They are not copies."""
-    return [module._parameters, module._buffers, module._modules]
+def hooks_of(item: object) -> list[Callable[..., Any]]:
+    """Return the hooks that a module or a tensor runs in a forward or a backward pass. Other objects have none."""
+    import torch
+
+    registries: list[Any] = []
+    if isinstance(item, torch.nn.Module):
+        registries = [item._forward_pre_hooks, item._forward_hooks, item._backward_pre_hooks, item._backward_hooks]
+    elif isinstance(item, torch.Tensor) and item._backward_hooks:
+        registries = [item._backward_hooks]
+    return [hook for registry in registries for hook in registry.values()]
+
+
+def global_module_hooks() -> tuple[dict[int, Any], ...]:
+    """Return the dicts of the hooks that every module runs. They are not copies."""
+    from torch.nn.modules import module
+
+    forward = (module._global_forward_pre_hooks, module._global_forward_hooks)
+    return (*forward, module._global_backward_pre_hooks, module._global_backward_hooks)
+
+
+def gradient_hook_ids(tensor: Tensor) -> tuple[int, ...]:
+    """Return a number for each hook on the tensor's gradient, which no other hook has."""
+    if tensor._backward_hooks is None and tensor._post_accumulate_grad_hooks is None:
+        return ()
+    return (*(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ()))
+
+
+def has_hook_on_grad_attribute(tensor: Tensor) -> bool:
+    """Whether it has a hook from `register_post_accumulate_grad_hook`."""
+    return bool(tensor._post_accumulate_grad_hooks)
 
 
 def fused_relu(layer: nn.Conv2d | nn.Linear) -> Callable[[Tensor], Tensor]:
@@ -299,9 +341,6 @@ def written_arguments(operator: Operator, args: Sequence[Any], kwargs: Mapping[s
 
 # torch: optimisers
 
-# It takes the gradients, and a number to divide them all by or None.
-AdamStep: TypeAlias = "Callable[[Sequence[Tensor], Tensor | None], None]"
-
 
 def move_towards(tensors: list[Tensor], ends: list[Tensor], fraction: float) -> None:
     """Move each tensor, in place, this fraction of the way to its end. All are moved in one call."""
@@ -310,73 +349,68 @@ def move_towards(tensors: list[Tensor], ends: list[Tensor], fraction: float) -> 
     torch._foreach_lerp_(tensors, ends, fraction)
 
 
-def divide_gradients(optimizer: torch.optim.Optimizer, gradients: Sequence[Tensor], divisor: Tensor | None) -> None:
-    """Make the optimiser's next step use these gradients divided by `divisor`, or as they are if that is None."""
+def divide_in_place(tensors: list[Tensor], divisor: Tensor) -> None:
+    """Divide all of the tensors in one call."""
     import torch
 
-    if all(group.get("fused") for group in optimizer.param_groups):
-        # A fused optimiser divides them as it reads them, as it does for a `GradScaler`.
-        vars(optimizer)["grad_scale"] = divisor
-    elif divisor is not None:
-        torch._foreach_div_(list(gradients), divisor)
+    torch._foreach_div_(tensors, divisor)
 
 
-def direct_adam_step(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) -> AdamStep | None:
-    """Return a function that steps these parameters as `optimizer.step` would, by calling Adam's kernel directly.
-
-    That skips the Python which takes most of a small step's time. The result is None unless the optimiser is an
-    unmodified fused Adam or AdamW that has already stepped each of the parameters.
-    """
-    import torch
-
-    if not _is_unmodified_fused_adam(optimizer):
-        return None
-    if not all(optimizer.state.get(parameter) for parameter in parameters):
-        return None
-
-    (group,) = optimizer.param_groups
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    weights = [parameter.detach() for parameter in parameters]
-    first_moments = [optimizer.state[parameter]["exp_avg"] for parameter in parameters]
-    second_moments = [optimizer.state[parameter]["exp_avg_sq"] for parameter in parameters]
-    step_counts = [optimizer.state[parameter]["step"] for parameter in parameters]
-    one = torch.ones((), device=step_counts[0].device)
-
-    def step(gradients: Sequence[Tensor], divisor: Tensor | None) -> None:
-        beta1, beta2 = group["betas"]
-        with torch.inference_mode():
-            torch._foreach_add_(step_counts, one, alpha=1.0)
-            kernel(
-                weights,
-                list(gradients),
-                first_moments,
-                second_moments,
-                [],  # Only amsgrad keeps the largest second moments.
-                step_counts,
-                lr=group["lr"],
-                beta1=beta1,
-                beta2=beta2,
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-                grad_scale=divisor,
-            )
-
-    return step
-
-
-def _is_unmodified_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
+def is_plain_fused_adam(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) -> bool:
+    """Whether `direct_adam_step` would do all that `optimizer.step` and `zero_grad` would, as things are now."""
     import torch
 
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or len(optimizer.param_groups) != 1:
         return False
+    torch_module = sys.modules[torch.optim.Optimizer.__module__]
+    if torch_module._global_optimizer_pre_hooks or torch_module._global_optimizer_post_hooks:
+        return False
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return False
-    if "step" in vars(optimizer):  # A learning-rate scheduler wraps it, for one.
+    # A learning-rate scheduler wraps `step`, for one, and a `GradScaler` leaves its scale here.
+    if not vars(optimizer).keys().isdisjoint(["step", "zero_grad", "grad_scale", "found_inf"]):
+        return False
+    if type(optimizer).step.__globals__ is not vars(torch_module):  # Someone has patched the class.
         return False
     (group,) = optimizer.param_groups
-    return bool(group["fused"]) and not group["amsgrad"]
+    if not group["fused"] or group["amsgrad"] or group["differentiable"]:
+        return False
+    has_stepped_all = all(map(optimizer.state.get, parameters))
+    return bool(parameters) and has_stepped_all and all(parameter.grad is None for parameter in group["params"])
+
+
+def direct_adam_step(
+    optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], gradients: Sequence[Tensor], divisor: Tensor | None
+) -> None:
+    """Step a plain fused Adam or AdamW by calling its kernel, which skips the Python that takes most of a small step.
+
+    The kernel divides the gradients by any `divisor`, in place.
+    """
+    import torch
+
+    (group,) = optimizer.param_groups
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    states = [optimizer.state[parameter] for parameter in parameters]
+    step_counts = [state["step"] for state in states]
+    beta1, beta2 = group["betas"]
+    with torch.inference_mode():
+        torch._foreach_add_(step_counts, torch.ones((), device=step_counts[0].device), alpha=1.0)
+        kernel(
+            list(parameters),
+            list(gradients),
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],  # Only amsgrad keeps the largest second moments.
+            step_counts,
+            lr=group["lr"],
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+            grad_scale=divisor,
+        )
 
 
 # Hydra

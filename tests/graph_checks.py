@@ -11,6 +11,7 @@ import torch
 import toy_envs
 from support import assert_same, make, take
 from tensordict.nn import TensorDictModule
+from torchrl.modules import TanhNormal
 
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.training import DQN, PPO, SAC
@@ -35,6 +36,12 @@ class BiasedNetwork(torch.nn.Module):
 
 def reads_an_option(network, observation):
     return float(network.options["shift"])
+
+
+def builds_a_tanh_normal(network, observation):
+    """TorchRL waits to check the bounds, except during a capture."""
+    ones = torch.ones_like(observation)
+    return TanhNormal(observation, ones, low=-ones, high=ones).deterministic_sample[:, 0]
 
 
 def waits_only_during_the_capture(network, observation):
@@ -101,7 +108,9 @@ def check_policies(device):
         built_in = actor_critic(collector.specs, recurrent="gru")
     check_policy(built_in, device)
     check_policy(policy_with(reads_an_option), device)
-    check_policy(policy_with(waits_only_during_the_capture), device, "capturing it raised")
+    check_policy(policy_with(builds_a_tanh_normal), device)
+    if torch.__version__ >= "2.13":
+        check_policy(policy_with(waits_only_during_the_capture), device, "capturing it raised")
     check_policy(policy_with(waits_at_every_call), device, "waits for the value")
     check_policy(policy_with(reads_a_cpu_tensor), device, "tensor on the CPU")
     check_policy(policy_with(draws_from_numpy), device, "outside torch")
@@ -143,6 +152,13 @@ def check_losses(device):
         graphed = metrics_after_three_updates(env, factory, algorithm, device, compile="graph")
         eager = metrics_after_three_updates(env, factory, algorithm, device, compile=False)
         assert graphed == pytest.approx(eager, rel=1e-2, abs=1e-4), (graphed, eager)
+
+
+def check_failed_capture_under_an_old_torch(device):
+    """This is not among `CHECKS`, since it would leave a real GPU unfit for use."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="Turn the graph off"):
+        patch.setattr(torch, "__version__", type(torch.__version__)("2.12.0"))
+        check_policy(policy_with(waits_only_during_the_capture), device)
 
 
 CHECKS = [check_policies, check_sampling, check_losses]

@@ -125,7 +125,8 @@ class Graph:
 
 
 @contextlib.contextmanager
-def _capture(graph, stream):
+def _capture(graph, stream, capture_error_mode="global"):
+    assert capture_error_mode == "thread_local", "another thread that uses the device would spoil this capture"
     Graph.capturing = graph
     Graph.captures += 1
     try:

@@ -15,10 +15,9 @@ import cloudpickle
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ...common.transform_statistics import POLICY_ATTRIBUTE
+from ...common.fingerprint import Outline
 from ..processes.shared_memory import ALIGNMENT, round_up
 
-_ATOM_TYPES = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch.Size, torch.device])
 _TENSOR_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
 
 
@@ -133,48 +132,21 @@ class _Unpickler(pickle.Unpickler):
 def outline_of(policy: Any) -> list[Any]:
     """Return a value that changes whenever the policy's pickle would, in a fraction of the time.
 
-    It looks directly at modules, containers, scalars and tensors, and pickles only what else they hold. A tensor counts
-    by its `id`, which is safe for as long as the `PolicyPickle` of that moment keeps the tensor alive.
+    That is the `Outline` of its fingerprint, and a pickle of all that is no module, container or scalar. A
+    tensor counts by its `id`, which is safe for as long as the `PolicyPickle` of that moment keeps the tensor alive.
     """
-    outline: list[Any] = []
-    to_pickle: list[Any] = []
-    visited = set()
-    queue = [policy]
-    for item in queue:
-        kind = type(item)
-        if kind in _ATOM_TYPES:
-            outline += (kind, item)
-        elif kind in _TENSOR_TYPES:
-            outline += (id(item), item.shape, item.dtype, item.device)
-        elif id(item) in visited:
-            outline.append(id(item))
-        else:
-            visited.add(id(item))
-            if kind is dict or kind is OrderedDict:
-                outline += (kind, len(item))
-                _queue_entries(item, outline, queue)
-            elif kind in (list, tuple, set):
-                outline += (kind, len(item))
-                queue += item
-            elif kind is DistributedDataParallel:
-                queue.append(item.module)
-            elif isinstance(item, torch.nn.Module):
-                # A class from a script or a notebook travels with its code and its globals, which may change.
-                to_pickle.append(kind)
-                queue.append(item.__getstate__())
-            else:
-                to_pickle.append(item)
+    to_pickle: list[object] = []
+
+    def parts_that_travel(item: object) -> list[object]:
+        if type(item) is DistributedDataParallel:
+            return [item.module]
+        if isinstance(item, torch.nn.Module):
+            # A class from a script or a notebook travels with its code and its globals, which may change.
+            to_pickle.append(type(item))
+            return [item.__getstate__()]
+        to_pickle.append(item)
+        return []
+
+    outline = Outline(policy, parts_that_travel)
     rest = pickle_policy(to_pickle)
-    return [*outline, rest.data, *map(id, rest.tensors)]
-
-
-def _queue_entries(entries: dict[Any, Any], outline: list[Any], queue: list[Any]) -> None:
-    for key, value in entries.items():
-        # Most of a module's entries are empty dicts of hooks. The envs' statistics have no part in acting.
-        if (type(value) is OrderedDict and not value) or key == POLICY_ATTRIBUTE:
-            continue
-        if type(key) is str:
-            outline.append(key)
-        else:
-            queue.append(key)
-        queue.append(value)
+    return [*outline.entries, rest.data, *map(id, rest.tensors)]

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import psutil
 
 from ...common.machine import end_children
+from ...common.temporary import temporary_environ
 from .serve import serve
 from .shared_memory import Region
 from .system import adopt_orphans, kill_family
@@ -69,14 +70,23 @@ def _import_shared_modules(modules: list[str], control: socket.socket, caller_pi
     signal.siginterrupt(signal.SIGALRM, False)
     signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
     gc.disable()
-    for module in modules:
-        importlib.import_module(module)
+    with _mig_slice_hidden():
+        for module in modules:
+            importlib.import_module(module)
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
     # A garbage collection in a worker would write to every object, and so copy every page that it shares.
     gc.freeze()
     gc.enable()
+
+
+def _mig_slice_hidden() -> contextlib.AbstractContextManager[None]:
+    """Importing TorchRL counts the GPUs. To count a MIG slice torch starts the driver, which no fork could then use."""
+    if not os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-"):
+        return contextlib.nullcontext()
+    # With these, torch answers that there is no GPU without asking the driver.
+    return temporary_environ({"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
 
 
 def _run_worker(worker: _NewWorker) -> int:

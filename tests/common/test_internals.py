@@ -55,13 +55,17 @@ def test_hooks_are_seen(register):
     assert internals.is_hooked(module)
 
 
-def test_a_modules_member_dicts_are_the_live_ones():
-    module = torch.nn.Module()
-    member_dicts = internals.member_dicts(module)
-    module.weight = torch.nn.Parameter(torch.ones(1))
-    module.count = torch.nn.Buffer(torch.ones(1))
-    module.child = torch.nn.ReLU()
-    assert [list(members) for members in member_dicts] == [["weight"], ["count"], ["child"]]
+def test_the_hooks_of_modules_and_tensors_are_found():
+    module = torch.nn.Linear(1, 1)
+    module.register_forward_hook(print)
+    module.register_full_backward_hook(max)
+    assert internals.hooks_of(module) == [print, max]
+
+    module.weight.register_hook(min)
+    module.bias.register_post_accumulate_grad_hook(abs)
+    assert internals.hooks_of(module.weight) == [min]
+    assert [len(internals.gradient_hook_ids(tensor)) for tensor in module.parameters()] == [1, 1]
+    assert [internals.has_hook_on_grad_attribute(tensor) for tensor in module.parameters()] == [False, True]
 
 
 @pytest.mark.parametrize("kind", ["linear", "convolution"])
@@ -103,7 +107,6 @@ def weight_after_two_steps(optimizer_class, second_step):
     weight = torch.nn.Parameter(torch.ones(3))
     optimizer = optimizer_class([weight], lr=0.1, weight_decay=0.1, fused=True)
     weight.grad = torch.tensor([1.0, 2, 3])
-    internals.divide_gradients(optimizer, [weight.grad], torch.tensor(1.0))
     optimizer.step()
     weight.grad = torch.tensor([8.0, -4, 0])
     second_step(optimizer, weight, torch.tensor(4.0))
@@ -111,19 +114,16 @@ def weight_after_two_steps(optimizer_class, second_step):
 
 
 @pytest.mark.parametrize("optimizer_class", [torch.optim.Adam, torch.optim.AdamW])
-def test_the_direct_adam_step_and_the_fused_division_are_the_optimisers_own(optimizer_class):
+def test_the_direct_adam_step_is_the_optimisers_own(optimizer_class):
     def by_hand(optimizer, weight, divisor):
         weight.grad /= divisor
         optimizer.step()
 
-    def with_fused_division(optimizer, weight, divisor):
-        internals.divide_gradients(optimizer, [weight.grad], divisor)
-        optimizer.step()
-
     def directly(optimizer, weight, divisor):
-        step = internals.direct_adam_step(optimizer, [weight])
-        step([weight.grad], divisor)
+        gradient = weight.grad
+        optimizer.zero_grad()
+        assert internals.is_plain_fused_adam(optimizer, [weight])
+        internals.direct_adam_step(optimizer, [weight], [gradient], divisor)
 
     expected = weight_after_two_steps(optimizer_class, by_hand)
-    torch.testing.assert_close(weight_after_two_steps(optimizer_class, with_fused_division), expected)
     torch.testing.assert_close(weight_after_two_steps(optimizer_class, directly), expected)

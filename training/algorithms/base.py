@@ -138,7 +138,8 @@ class Algorithm(ABC):
         settings = apply_schedules(self.settings, self._schedules, done)
         settings |= apply_settings(self.optimizer, settings)
         self._loss_outputs = []
-        with _flushing_denormals():
+        fixed_networks = self.step.fixed_networks() if _runs_no_user_code(self) else contextlib.nullcontext()
+        with _flushing_denormals(), fixed_networks:
             other_metrics = self.learn(batch, settings, done)
         loss_metrics = _average(self._loss_outputs)
         _check_finite(loss_metrics)
@@ -223,6 +224,17 @@ def _warn_of_untrained_parameters(loss: LossModule, old_loss: LossModule, optimi
             "Replace the loss first, and then the optimizer.",
             stacklevel=3,
         )
+
+
+def _runs_no_user_code(algorithm: Algorithm) -> bool:
+    """Whether all that runs between two of its steps is ours. The user's code might change a network there."""
+    parts = [algorithm, getattr(algorithm, "replay_buffer", algorithm)]
+    classes = {kind for part in parts for kind in type(part).__mro__} - {ABC, object}
+    namespaces = [vars(owner) for owner in (*classes, *parts)]
+    method_names = {name for kind in classes for name, value in vars(kind).items() if callable(value)}
+    methods = [namespace[name] for namespace in namespaces for name in method_names & namespace.keys()]
+    # A function's own `__module__` would not do, since `functools.wraps` copies it.
+    return all(getattr(method, "__globals__", {}).get("__name__", "").startswith("rollspec.") for method in methods)
 
 
 def _is_worth_tracing(parameters: Sequence[Tensor]) -> bool:

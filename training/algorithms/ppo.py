@@ -26,7 +26,7 @@ from .base import Algorithm
 from .losses import LossFactory, build_loss, fixed_keywords, policy_part, warn_of_replaced_value
 from .minibatches import any_tensor, shuffle_and_split, to_samples
 from .multi_agent import GroupLosses, policies_by_group
-from .ppo_step import PPOStep, with_rounded_log_probs
+from .ppo_step import make_ppo_step, with_rounded_log_probs
 from .reward_scaler import RewardScaler
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class PPO(Algorithm):
             max_grad_norm=max_grad_norm,
             compile=compile,
             adam_epsilon=1e-5,
-            make_step=functools.partial(PPOStep, accumulation=accumulation, mixed_precision=mixed_precision),
+            make_step=functools.partial(make_ppo_step, accumulation=accumulation, mixed_precision=mixed_precision),
         )
         self._epochs = whole_number("epochs", epochs, 1)
         self._minibatch_size = whole_number("minibatch_size", minibatch_size, 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
@@ -20,36 +21,36 @@ from ..compiled.loss_step import LossStep
 from .minibatches import any_tensor, split_by_size
 
 
-class PPOStep(LossStep):
-    """A `LossStep` that runs the loss on `accumulation` parts of the minibatch in turn, perhaps in bfloat16."""
+def make_ppo_step(
+    loss: LossModule,
+    optimizer: torch.optim.Optimizer,
+    max_grad_norm: float | None,
+    *,
+    compile: bool | str,
+    accumulation: int,
+    mixed_precision: bool,
+) -> LossStep:
+    """Return a `LossStep` that runs the loss on `accumulation` parts of the minibatch in turn, perhaps in bfloat16."""
+    run_loss = functools.partial(_run_in_parts, accumulation=accumulation, mixed_precision=mixed_precision)
+    return LossStep(loss, optimizer, max_grad_norm, compile=compile, run_loss=run_loss)
 
-    def __init__(
-        self,
-        loss: LossModule,
-        optimizer: torch.optim.Optimizer,
-        max_grad_norm: float | None,
-        *,
-        compile: bool | str,
-        accumulation: int,
-        mixed_precision: bool,
-    ) -> None:
-        super().__init__(loss, optimizer, max_grad_norm, compile=compile)
-        self._accumulation = accumulation
-        self._mixed_precision = mixed_precision
 
-    def _losses(self, data: TensorDictBase) -> Iterator[LossPart]:
-        device = self.optimizer.param_groups[0]["params"][0].device
-        parts = data.chunk(self._accumulation) if self._accumulation > 1 else [data]
-        for part in parts:
-            with self._sharing_features(), _autocast(device, self._mixed_precision):
-                outputs = self.loss(part)
-            yield LossPart(outputs, fraction=len(part) / len(data))
+def _run_in_parts(
+    loss: LossModule, minibatch: TensorDictBase, *, accumulation: int, mixed_precision: bool
+) -> Iterator[LossPart]:
+    device = next(loss.parameters()).device
+    parts = minibatch.chunk(accumulation) if accumulation > 1 else [minibatch]
+    for part in parts:
+        with _sharing_features(loss), _autocast(device, mixed_precision):
+            outputs = loss(part)
+        yield LossPart(outputs, fraction=len(part) / len(minibatch))
 
-    def _sharing_features(self) -> AbstractContextManager[None]:
-        """The actor and the critic share one pass through the encoders, unless a user's loss might act in between."""
-        if type(self.loss) is ClipPPOLoss:
-            return sharing_features()
-        return contextlib.nullcontext()
+
+def _sharing_features(loss: LossModule) -> AbstractContextManager[None]:
+    """The actor and the critic share one pass through the encoders, unless a user's loss might act in between."""
+    if type(loss) is ClipPPOLoss:
+        return sharing_features()
+    return contextlib.nullcontext()
 
 
 @torch.no_grad()

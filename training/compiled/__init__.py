@@ -6,10 +6,10 @@ made, with those of its gradients. Running that list again does the same arithme
 Read the files in this order:
 
 - `loss_step.py` has the public class, which computes gradients by a trace or eagerly and then steps the optimiser.
-- `gradients.py` computes them eagerly. That is also the function which is traced.
-- `traced_loss.py` keeps a loss's traces, and checks them against the loss itself.
-- `fingerprint.py` decides whether a trace still holds.
+- `gradients.py` computes them eagerly. That is also what is traced.
+- `traced_loss.py` keeps a loss's traces, each for as long as its `common/fingerprint.py` holds, and checks them.
 - `tracer.py` traces any function of tensors, into the types of `operations.py`.
 - `passes.py` shortens a trace, and `interpreter.py` runs it.
 - `optimizer_step.py` applies the gradients.
+- `tensor_state.py` undoes and compares the runs that are made only as checks.
 """

@@ -1,20 +1,21 @@
 """Computing a loss and its gradients eagerly, which is all of a `LossStep` but the optimiser's part.
 
-`LossStep` calls `compute_gradients` when it uses no trace. It is also the function that is traced, and that a trace is
-compared with.
+`LossStep` calls `gradients_by_backward` when it uses no trace, and traces are compared with that.
+`gradients_for_tracing` does the same without touching any `grad`, and is the function that is traced.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from tensordict import TensorDict, TensorDictBase, is_leaf_nontensor
+from tensordict.utils import is_non_tensor
+from torch import Tensor, nn
 
 from ...common.keys import Key, Values, as_key, nest
 
@@ -24,6 +25,14 @@ class LossPart(NamedTuple):
 
     results: TensorDictBase
     fraction: float  # This is the part's size divided by the minibatch's.
+
+
+# It takes the loss and a minibatch, and calls the loss on that: in one part, or in several.
+RunLoss: TypeAlias = Callable[[Any, TensorDictBase], Iterable[LossPart]]
+
+
+def run_on_whole_minibatch(loss: Any, minibatch: TensorDictBase) -> Iterator[LossPart]:
+    yield LossPart(loss(minibatch), fraction=1.0)
 
 
 @dataclass(slots=True)
@@ -42,7 +51,7 @@ class StepInputs:
     """
 
     loss: Any
-    run_loss: Callable[[TensorDictBase], Iterable[LossPart]]
+    run_loss: RunLoss
     parameters: list[Tensor]
     max_grad_norm: float | None
     values: Values
@@ -61,38 +70,108 @@ class StepOutputs:
     Attributes:
         metrics: What the loss returned.
         written: What the loss wrote to the minibatch, such as priorities. It is empty unless that was a TensorDict.
+        removed: The keys that it took out of the minibatch.
         gradients: The gradient of each parameter that the loss used, by its index in `StepInputs.parameters`.
         clip_divisor: The number to divide the gradients by, so that they are clipped. It is None for no clipping.
     """
 
     metrics: Values
     written: Values
+    removed: list[Key]
     gradients: dict[int, Tensor]
     clip_divisor: Tensor | None
 
 
-@torch.enable_grad()
-def compute_gradients(inputs: StepInputs) -> StepOutputs:
-    """Run the loss, and take the gradient of the sum of its `loss*` entries. No parameter's `grad` is touched.
+def gradients_by_backward(inputs: StepInputs, keep_sparse: bool = False) -> StepOutputs:
+    """Run the loss, and call `backward` on the sum of its `loss*` entries, so that all that waits for that is run.
+
+    Afterwards each parameter of the loss has the `grad` that it had before.
 
     Raises:
         ValueError: The loss returned no such entry.
     """
     minibatch = _as_tensordict(inputs)
     metrics: Values = {}
+    others = inputs.loss.parameters() if isinstance(inputs.loss, nn.Module) else []
+    with _fresh_gradient_pass(), _grads_set_aside([*inputs.parameters, *others]):
+        for objective in _objectives(inputs, minibatch, metrics):
+            objective.backward()
+        grads = [parameter.grad for parameter in inputs.parameters]
+    gradients = {index: grad for index, grad in enumerate(grads) if grad is not None}
+    if not keep_sparse:
+        _lay_out_like_parameters(gradients, inputs.parameters)
+    return _outputs(inputs, minibatch, metrics, gradients)
+
+
+def gradients_for_tracing(inputs: StepInputs) -> StepOutputs:
+    """As `gradients_by_backward`, but with no use of `grad`. Some of these gradients may share their memory."""
+    minibatch = _as_tensordict(inputs)
+    metrics: Values = {}
     gradients: dict[int, Tensor] = {}
-    for results, fraction in inputs.run_loss(minibatch):
+    with _fresh_gradient_pass():
+        for objective in _objectives(inputs, minibatch, metrics):
+            _add_gradients(gradients, objective, inputs.parameters)
+    gradients = dict(sorted(gradients.items()))
+    _lay_out_like_parameters(gradients, inputs.parameters)
+    return _outputs(inputs, minibatch, metrics, gradients)
+
+
+@contextlib.contextmanager
+def _fresh_gradient_pass() -> Iterator[None]:
+    """An autocast around several steps would otherwise go on using its casts of the first step's weights."""
+    torch.clear_autocast_cache()
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def _grads_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
+    grads = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad
+
+
+def _objectives(inputs: StepInputs, minibatch: TensorDictBase, metrics: Values) -> Iterator[Tensor]:
+    """Yield the number to minimise for each part of the minibatch, and add the loss's results to `metrics`."""
+    for results, fraction in inputs.run_loss(inputs.loss, minibatch):
         entries = flat_values(results)
         objective = _sum_of_losses(entries)
-        if fraction != 1:
-            objective = objective * fraction
-        _add_gradients(gradients, objective, inputs.parameters)
+        yield objective if fraction == 1 else objective * fraction
         _add_metrics(metrics, entries, fraction, inputs.diagnostics)
 
-    _lay_out_like_parameters(gradients, inputs.parameters)
-    clip_divisor = _clip_divisor(gradients.values(), inputs.max_grad_norm)
-    written = _written_entries(minibatch, inputs)
-    return StepOutputs(metrics, written, gradients, clip_divisor)
+
+def _outputs(
+    inputs: StepInputs, minibatch: TensorDictBase, metrics: Values, gradients: dict[int, Tensor]
+) -> StepOutputs:
+    clip_divisor = _clip_divisor(list(gradients.values()), inputs.max_grad_norm)
+    if inputs.tensordict is None:
+        return StepOutputs(metrics, {}, [], gradients, clip_divisor)
+
+    given = _all_entries(inputs.tensordict) | inputs.values
+    entries = _all_entries(minibatch)
+    written = {key: value.detach() for key, value in entries.items() if not _is_same(value, given.get(key))}
+    removed = [key for key in given if key not in entries]
+    return StepOutputs(metrics, written, removed, gradients, clip_divisor)
+
+
+def _all_entries(tensordict: TensorDictBase) -> Values:
+    """Return its tensors, and also its other entries, such as text."""
+    items = tensordict.items(include_nested=True, leaves_only=True, is_leaf=is_leaf_nontensor)
+    return {as_key(key): value for key, value in items}
+
+
+def _is_same(entry: Any, given: Any) -> bool:
+    if is_non_tensor(entry) and is_non_tensor(given):  # A copy of a TensorDict wraps these anew.
+        return repr(entry.tolist()) == repr(given.tolist())
+    return entry is given
 
 
 def flat_values(tensordict: TensorDictBase) -> Values:
@@ -105,7 +184,10 @@ def _as_tensordict(inputs: StepInputs) -> TensorDictBase:
     if inputs.tensordict is None:
         return TensorDict(nested, inputs.shape)
     # A copy of the caller's keeps its names of dimensions, its nested batch sizes, and what is not a tensor.
-    return inputs.tensordict.copy().update(nested)
+    minibatch = inputs.tensordict.copy()
+    if not isinstance(minibatch, TensorDict):  # A lazy stack would give new tensors each time that it is read.
+        minibatch = minibatch.to_tensordict()
+    return minibatch.update(nested)
 
 
 def _is_loss(key: Key) -> bool:
@@ -144,34 +226,17 @@ def _add_metrics(totals: Values, results: Values, fraction: float, diagnostics: 
 
 
 def _lay_out_like_parameters(gradients: dict[int, Tensor], parameters: Sequence[Tensor]) -> None:
-    """Give each gradient dense memory of its own, with its parameter's strides, as `backward` would.
-
-    A fused optimiser relies on the strides, and clipping divides each gradient in place.
-    """
-    uses = Counter(id(gradient) for gradient in gradients.values())
+    """Make each gradient dense, with its parameter's strides, which a fused optimiser relies on."""
     for index, gradient in gradients.items():
         parameter = parameters[index]
-        is_shared = uses[id(gradient)] > 1
-        if is_shared or gradient.stride() != parameter.stride():
+        if gradient.is_sparse or gradient.stride() != parameter.stride():
             dense = gradient.to_dense()
             gradients[index] = dense.new_empty_strided(parameter.shape, parameter.stride()).copy_(dense)
-            uses[id(gradient)] -= 1
 
 
-def _clip_divisor(gradients: Iterable[Tensor], max_grad_norm: float | None) -> Tensor | None:
-    if max_grad_norm is None:
+def _clip_divisor(gradients: Sequence[Tensor], max_grad_norm: float | None) -> Tensor | None:
+    if max_grad_norm is None or not gradients:
         return None
-    norms = [torch.linalg.vector_norm(gradient) for gradient in gradients]
+    norms = [torch.linalg.vector_norm(gradient.to_dense()) for gradient in gradients]
     total_norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
     return (total_norm / max_grad_norm).clamp(min=1.0)
-
-
-def _written_entries(minibatch: TensorDictBase, inputs: StepInputs) -> Values:
-    """Return the entries that the loss has added, and its priorities, which a minibatch may have held already."""
-    if inputs.tensordict is None:
-        return {}
-    written = {}
-    for key, value in flat_values(minibatch).items():
-        if key not in inputs.values or key[-1] == "td_error":
-            written[key] = value.detach()
-    return written

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,28 +12,30 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from ...common.keys import Values, nest
-from .gradients import LossPart, StepInputs, StepOutputs, compute_gradients, flat_values
+from .gradients import RunLoss, StepInputs, StepOutputs, flat_values, gradients_by_backward, run_on_whole_minibatch
 from .optimizer_step import TracedOptimizerStep, step_optimizer
 from .traced_loss import TracedLoss
-from .tracer import TracingError
 
 
 class LossStep:
     """Takes the gradient of the sum of a loss's `loss*` entries, clips it, and steps the optimiser.
 
-    The loss is run once to trace its tensor operations. Later calls run that trace, which is several times quicker and
-    reads the loss's parameters and buffers in place. A new shape of minibatch, or a new value of a number, string or
-    flag among the attributes of the loss's modules, gets a new trace. A trace's first runs, and every thousandth, are
-    compared with the loss itself. A loss that cannot be traced runs eagerly, with one warning that says why.
+    One step is watched, to trace its tensor operations. Later calls run that trace, which is several times quicker and
+    reads the loss's parameters and buffers in place. A new shape of minibatch gets a new trace, and so does any other
+    change to what can be reached from the loss: an attribute, a hook, a class, a tensor's storage. A number in a global
+    or a closure is out of reach, and only a comparison with the loss itself finds it: at a trace's first runs, and
+    every thousandth. A loss that cannot be traced runs eagerly, with one warning that says why.
 
     Args:
         loss: A TorchRL loss, or any module that maps a TensorDict to a TensorDict of losses.
         optimizer: Any optimiser. Its parameters are the ones that get gradients.
         max_grad_norm: The norm to clip the gradients to. None does not clip.
         compile: False always runs the loss eagerly. On a GPU, `"graph"` runs each trace as a CUDA graph.
+        run_loss: Called with the loss and the minibatch. It yields, for each part of the minibatch in turn, the loss's
+            results and that part's share of the whole. By default there is one part.
 
     Attributes:
-        traced: Whether the last step ran a trace.
+        traced: Whether the last step ran a trace, or made one.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class LossStep:
         max_grad_norm: float | None = None,
         *,
         compile: bool | str = True,
+        run_loss: RunLoss = run_on_whole_minibatch,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be positive, not {max_grad_norm!r}. To turn clipping off, use None.")
@@ -54,10 +58,12 @@ class LossStep:
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
         self.traced = False
+        self._run_loss = run_loss
         self._traced_loss: TracedLoss | None = None  # It is None if the loss is always to run eagerly.
         if compile:
             self._traced_loss = TracedLoss(cuda_graphs=compile == "graph")
         self._traced_optimizer_step = TracedOptimizerStep()
+        self._networks_are_fixed = False
 
     def __call__(self, minibatch: TensorDictBase) -> TensorDictBase:
         """Take one step, and return what the loss returned, detached.
@@ -68,6 +74,8 @@ class LossStep:
         # A trace's results were made in inference mode. The caller gets copies, which are ordinary tensors.
         for key, value in outputs.written.items():
             minibatch.set(key, value.clone())
+        for key in outputs.removed:
+            del minibatch[key]
         metrics = {key: value.clone() for key, value in outputs.metrics.items()}
         return TensorDict(nest(metrics))
 
@@ -81,40 +89,59 @@ class LossStep:
         """
         return self._step(values, shape, None, diagnostics).metrics
 
-    def _losses(self, minibatch: TensorDictBase) -> Iterator[LossPart]:
-        """Call the loss. A subclass may override this, to call it on one part of the minibatch at a time."""
-        yield LossPart(self.loss(minibatch), fraction=1.0)
+    @contextlib.contextmanager
+    def fixed_networks(self) -> Iterator[None]:
+        """Inside this block the networks are looked over at the first step only, which makes small steps quicker.
+
+        Between its steps, change nothing but the numbers in tensors, the optimiser and the loss's own attributes.
+        """
+        were_fixed = self._networks_are_fixed
+        self._networks_are_fixed = True
+        self._forget_checks()
+        try:
+            yield
+        finally:
+            self._networks_are_fixed = were_fixed
+
+    def _forget_checks(self) -> None:
+        if self._traced_loss is not None:
+            self._traced_loss.forget_checks()
 
     def _step(
         self, values: Values, shape: Sequence[int], tensordict: TensorDictBase | None, diagnostics: bool
     ) -> StepOutputs:
+        if not self._networks_are_fixed:
+            self._forget_checks()
         trainable = _trainable_parameters(self.optimizer)  # The user may freeze or add some between steps.
         inputs = StepInputs(
-            self.loss, self._losses, trainable, self.max_grad_norm, values, shape, tensordict, diagnostics
+            self.loss, self._run_loss, trainable, self.max_grad_norm, values, shape, tensordict, diagnostics
         )
         outputs = self._gradients_by_trace(inputs)
-        self.traced = outputs is not None
+        self.traced = outputs is not None and self._traced_loss is not None
         if outputs is None:
-            outputs = compute_gradients(inputs)
+            outputs = gradients_by_backward(inputs, keep_sparse=isinstance(self.optimizer, torch.optim.SparseAdam))
 
         parameters = [trainable[index] for index in outputs.gradients]
         gradients = list(outputs.gradients.values())
+        ran_no_user_code = False
         if self.traced:
-            self._traced_optimizer_step(self.optimizer, parameters, gradients, outputs.clip_divisor)
+            ran_no_user_code = self._traced_optimizer_step(self.optimizer, parameters, gradients, outputs.clip_divisor)
         else:
             step_optimizer(self.optimizer, parameters, gradients, outputs.clip_divisor)
+        if not ran_no_user_code:
+            self._forget_checks()
         return outputs
 
     def _gradients_by_trace(self, inputs: StepInputs) -> StepOutputs | None:
-        """Return None if this step must run eagerly."""
+        """Return None if this step has yet to be run eagerly."""
         if self._traced_loss is None:
             return None
-        try:
-            return self._traced_loss.compute_gradients(inputs)
-        except TracingError as error:
+        outputs = self._traced_loss.compute_gradients(inputs)
+        reason = self._traced_loss.refusal
+        if reason is not None:
             self._traced_loss = None
-            warnings.warn(f"{type(self.loss).__name__} runs plainly, and so more slowly, since {error}", stacklevel=4)
-            return None
+            warnings.warn(f"{type(self.loss).__name__} runs plainly, and so more slowly, since {reason}", stacklevel=4)
+        return outputs
 
 
 def _trainable_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -19,7 +19,7 @@ class TraceValue:
     """A variable of the trace: the place of one tensor, which each run fills anew. Values are compared by identity.
 
     Attributes:
-        tensor: The tensor that was in this place during tracing.
+        tensor: The tensor that was in this place during tracing. Once a trace is compiled, only externals keep it.
         storage: It is equal for values that share memory, as a tensor and its views do.
         is_constant: Whether every run has the same numbers here, since they follow from no input and no weight.
     """
@@ -93,6 +93,17 @@ class Trace:
     def returned(self) -> list[TraceValue]:
         """What a run returns: the outputs, and then the value of each guard."""
         return self.outputs + [guard.value for guard in self.guards]
+
+    @property
+    def written_storages(self) -> set[Hashable]:
+        return {value.storage for operation in self.operations for value in operation.writes}
+
+    def release_tensors(self) -> None:
+        """Let go of the minibatch and the activations that were seen during tracing."""
+        nothing = torch.empty(0)
+        results = [value for operation in self.operations for value in operation.tensor_results]
+        for value in self.inputs + results:
+            value.tensor = nothing
 
 
 def values_in(arguments: Any) -> list[TraceValue]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...common.internals import AdamStep, direct_adam_step, divide_gradients
+from ...common.internals import direct_adam_step, divide_in_place, is_plain_fused_adam
+from .tensor_state import TensorState
+from .traced_loss import is_comparison_due
 
 
 def step_optimizer(
@@ -15,23 +18,23 @@ def step_optimizer(
 ) -> None:
     """Step any optimiser in the ordinary way. The gradients may be changed, and no parameter is left with a `grad`."""
     optimizer.zero_grad()
+    if clip_divisor is not None:
+        divide_in_place(list(gradients), clip_divisor)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
-    divide_gradients(optimizer, gradients, clip_divisor)
     optimizer.step()
     optimizer.zero_grad()
 
 
 class TracedOptimizerStep:
-    """Applies the gradients that a trace gave, by calling Adam's kernel directly where that is possible.
+    """Applies the gradients that a trace gave, by calling Adam's kernel directly while the optimiser is a plain one.
 
-    The direct call is bound to particular tensors of the optimiser's, so it is made again when those may have changed.
+    It looks at the optimiser anew at each step, and keeps nothing of it or in it.
     """
 
     def __init__(self) -> None:
-        self._direct_step: AdamStep | None = None
-        self._made_for: list[int] = []
-        self._held_state: object = None  # It is held so that no later state of the optimiser gets its id.
+        self._direct_steps = itertools.count()
+        self._has_differed = False
 
     def __call__(
         self,
@@ -39,25 +42,38 @@ class TracedOptimizerStep:
         parameters: Sequence[Tensor],
         gradients: Sequence[Tensor],
         clip_divisor: Tensor | None,
-    ) -> None:
-        signature = _optimizer_signature(optimizer, parameters)
-        if signature != self._made_for:
-            self._direct_step = direct_adam_step(optimizer, parameters)
-            self._made_for = signature
-            self._held_state = optimizer.state
-
-        if self._direct_step is not None:
-            self._direct_step(gradients, clip_divisor)
+    ) -> bool:
+        """Return whether the optimiser was plain, so that no code of the user's has run."""
+        if self._has_differed or not is_plain_fused_adam(optimizer, parameters):
+            step_optimizer(optimizer, parameters, _copies(gradients), clip_divisor)
+            return False
+        if is_comparison_due(next(self._direct_steps)):
+            self._step_both_ways(optimizer, parameters, gradients, clip_divisor)
         else:
-            # A trace's results were made in inference mode, so the optimiser could not change them in place.
-            copies = [gradient.clone() for gradient in gradients]
-            step_optimizer(optimizer, parameters, copies, clip_divisor)
+            direct_adam_step(optimizer, parameters, gradients, clip_divisor)
+        return True
+
+    def _step_both_ways(
+        self,
+        optimizer: Optimizer,
+        parameters: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        clip_divisor: Tensor | None,
+    ) -> None:
+        """Compare the weights and the optimiser's state. If they differ, the optimiser's own step stands."""
+        tensors = list(parameters)
+        for parameter in parameters:
+            tensors += [value for value in optimizer.state[parameter].values() if isinstance(value, Tensor)]
+        copies = _copies(gradients)
+
+        before = TensorState(tensors)
+        direct_adam_step(optimizer, parameters, gradients, clip_divisor)
+        after_direct_step = TensorState(tensors)
+        before.restore()
+        step_optimizer(optimizer, parameters, copies, clip_divisor)
+        self._has_differed = not after_direct_step.is_current()
 
 
-def _optimizer_signature(optimizer: Optimizer, parameters: Sequence[Tensor]) -> list[int]:
-    return [
-        id(optimizer.state),  # `load_state_dict` replaces the state.
-        len(optimizer.state),  # A parameter's first step adds to it.
-        len(vars(optimizer)),  # A learning-rate scheduler adds a `step` attribute.
-        *[parameter.data_ptr() for parameter in parameters],
-    ]
+def _copies(gradients: Sequence[Tensor]) -> list[Tensor]:
+    """A trace's results were made in inference mode, so an optimiser could not change them in place."""
+    return [gradient.clone() for gradient in gradients]

@@ -17,6 +17,9 @@ _aten = torch.ops.aten
 # These take only the shape and type of their argument, and none of its numbers.
 _SHAPE_ONLY = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros, _aten.new_ones, _aten.new_full}
 
+# A constant is held for as long as its trace is. One that is larger than this is computed at each run.
+_MAX_CONSTANT_SIZE = 2**16
+
 _IN_PLACE_FORMS = {
     _aten.relu.default: _aten.relu_.default,
     _aten.tanh.default: _aten.tanh_.default,
@@ -33,16 +36,11 @@ _COMMUTATIVE = {_aten.add.Tensor, _aten.mul.Tensor}
 def optimize(trace: Trace) -> None:
     """Run every pass, each of which changes the trace in place."""
     _fold_constants(trace)
+    trace.guards = [guard for guard in trace.guards if not guard.value.is_constant]
     _remove_duplicates(trace)
     _remove_unused(trace)
     _write_in_place(trace)
-
-
-def _written_storages(trace: Trace) -> set[Hashable]:
-    storages: set[Hashable] = set()
-    for operation in trace.operations:
-        storages.update(value.storage for value in operation.writes)
-    return storages
+    _separate_outputs(trace)
 
 
 def _is_pure(operation: Operation, written_storages: set[Hashable]) -> bool:
@@ -55,7 +53,9 @@ def _is_pure(operation: Operation, written_storages: set[Hashable]) -> bool:
 
 def _fold_constants(trace: Trace) -> None:
     """Remove each operation whose results are the same in every run, and keep those that it gave during tracing."""
-    written_storages = _written_storages(trace)
+    written_storages = trace.written_storages
+    for value in trace.externals:
+        value.is_constant = value.is_constant and value.storage not in written_storages
     kept = []
     for operation in trace.operations:
         if _is_pure(operation, written_storages) and _has_constant_results(operation):
@@ -68,6 +68,8 @@ def _fold_constants(trace: Trace) -> None:
 
 
 def _has_constant_results(operation: Operation) -> bool:
+    if any(result.tensor.numel() > _MAX_CONSTANT_SIZE for result in operation.tensor_results):
+        return False
     if operation.operator.overloadpacket in _SHAPE_ONLY:
         return True
     return all(value.is_constant for value in operation.reads)
@@ -75,7 +77,7 @@ def _has_constant_results(operation: Operation) -> bool:
 
 def _remove_duplicates(trace: Trace) -> None:
     """Remove each operation whose results the trace has already, and use the earlier results in their place."""
-    written_storages = _written_storages(trace)
+    written_storages = trace.written_storages
     earlier = _EarlierResults(trace.inputs + trace.externals)
     replacements = _Replacements()
 
@@ -174,7 +176,7 @@ def _remove_unused(trace: Trace) -> None:
     for operation in reversed(trace.operations):
         result_is_used = any(result in used_values for result in operation.tensor_results)
         write_is_used = any(value.storage in used_storages for value in operation.writes)
-        # Every random draw stays, so that the generator moves on as it would have. TorchScript may yet drop it.
+        # Every random draw stays, so that the generator moves on as it would have.
         if result_is_used or write_is_used or operation.is_random:
             kept.append(operation)
             for value in operation.reads:
@@ -192,7 +194,7 @@ def _write_in_place(trace: Trace) -> None:
         for value in operation.reads:
             last_readers[value.storage] = operation
     protected_storages = {value.storage for value in trace.returned + trace.inputs + trace.externals}
-    protected_storages |= _written_storages(trace)
+    protected_storages |= trace.written_storages
 
     for operation in trace.operations:
         for position in _positions_to_overwrite(operation):
@@ -203,6 +205,17 @@ def _write_in_place(trace: Trace) -> None:
                 operation.args.insert(0, operation.args.pop(position))
                 operation.operator = _IN_PLACE_FORMS[operation.operator]
                 break
+
+
+def _separate_outputs(trace: Trace) -> None:
+    """Give each output memory of its own, since the caller may change it in place, as clipping does to a gradient."""
+    taken_storages = {value.storage for value in trace.inputs + trace.externals}
+    for position, output in enumerate(trace.outputs):
+        if output.storage in taken_storages:
+            copy = TraceValue(output.tensor, storage=object())
+            trace.operations.append(Operation(_aten.clone.default, [output], {}, writes=[], results=[copy]))
+            trace.outputs[position] = copy
+        taken_storages.add(output.storage)
 
 
 def _positions_to_overwrite(operation: Operation) -> list[int]:

@@ -83,6 +83,7 @@ for check in graph_checks.CHECKS:
     Graph.captures = Graph.replays = 0
     check(DEVICE)
     assert Graph.replays > 4 * Graph.captures > 0, (check, Graph.replays, Graph.captures)
+graph_checks.check_failed_capture_under_an_old_torch(DEVICE)
 """
 
 

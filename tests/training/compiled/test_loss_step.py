@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torchrl import objectives
 from torchrl.modules import MLP, ValueOperator, set_recurrent_mode
 
+from rollspec.common import fingerprint
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.training import DQN, PPO, SAC, LossStep, load_policy
 
@@ -236,6 +237,48 @@ def test_an_algorithm_learns_the_same_weights_either_way_under_live_tuning(env, 
         return load_policy(folder).state_dict()
 
     torch.testing.assert_close(trained_weights("traced", "auto"), trained_weights("eager", False), rtol=0, atol=0)
+
+
+def silence(module, inputs, outputs):
+    outputs["action_value"] = outputs["action_value"] * 0
+
+
+def silence_after_five_steps(dqn, minibatch, settings):
+    DQN.gradient_step(dqn, minibatch, settings)
+    if dqn.num_updates == 5:
+        dqn.loss.value_network.module[0].register_forward_hook(silence)
+
+
+@pytest.mark.parametrize("overridden_in", ["subclass", "instance"])
+def test_a_users_own_gradient_step_may_change_a_network_between_two_steps(overridden_in):
+    def trained_weights(compile):
+        torch.manual_seed(0)
+        policy = copy.deepcopy(collector.policy)
+        subclass = type("Subclass", (DQN,), {"gradient_step": silence_after_five_steps})
+        options = {"learning_starts": 0, "updates_per_frame": 0.25, "compile": compile}
+        dqn = (subclass if overridden_in == "subclass" else DQN)(policy, collector.specs, **options)
+        if overridden_in == "instance":
+            dqn.gradient_step = partial(silence_after_five_steps, dqn)
+        dqn.update(batch, 0)
+        assert dqn.step.traced == compile
+        assert dqn.num_updates > 6
+        return policy.state_dict()
+
+    with make("CartPole-v1", policy_factory=partial(q_network, hidden_sizes=[8]), num_workers=0) as collector:
+        batch = take(collector)
+        torch.testing.assert_close(trained_weights(True), trained_weights(False), rtol=0, atol=0)
+
+
+def test_a_built_in_algorithm_looks_over_its_networks_once_for_an_update(monkeypatch):
+    with make("CartPole-v1", policy_factory=partial(q_network, hidden_sizes=[8]), num_workers=0) as collector:
+        dqn = DQN(collector.policy, collector.specs, learning_starts=0, updates_per_frame=0.25)
+        batch = take(collector)
+    dqn.update(batch, 0)
+    weight = next(collector.policy.parameters())
+    looks = []
+    monkeypatch.setattr(fingerprint, "gradient_hook_ids", lambda tensor: looks.append(tensor is weight) or ())
+    dqn.update(batch, 0)
+    assert sum(looks) == 1
 
 
 def test_sacs_targets_move_as_torchrls_updater_moves_them():

@@ -4,7 +4,11 @@ import pytest
 import torch
 
 from rollspec.common.internals import intercept_operators
-from rollspec.training.compiled.tracer import TracedFunction
+from rollspec.training.compiled.tracer import Recording, TracedFunction
+
+
+def trace(function, inputs):
+    return TracedFunction(Recording(function, inputs))
 
 
 def operators_of(traced, inputs):
@@ -25,7 +29,7 @@ def test_constant_repeated_and_unused_work_is_dropped_and_memory_is_reused():
         constant = torch.ones_like(x).cumsum(0)
         return [(x.sin() * x.sin()).exp() + constant]
 
-    traced = TracedFunction(function, [torch.randn(3)])
+    traced = trace(function, [torch.randn(3)])
     inputs = [torch.randn(3)]
     assert operators_of(traced, inputs) == ["sin", "mul", "exp_", "add_"]
     torch.testing.assert_close(list(traced(inputs)), function(*inputs), rtol=0, atol=0)
@@ -36,7 +40,7 @@ def test_a_number_before_a_tensor_stays_before_it(operator):
     def function(x):
         return [operator(2.0, x.exp())]
 
-    traced = TracedFunction(function, [torch.randn(3)])
+    traced = trace(function, [torch.randn(3)])
     inputs = [torch.randn(3)]
     torch.testing.assert_close(list(traced(inputs)), function(*inputs), rtol=0, atol=0)
 
@@ -47,21 +51,21 @@ def test_a_view_of_a_repeated_result_is_not_overwritten():
         view_of_second = x.sin().view(1, 3)
         return [first + 1, view_of_second * 2]
 
-    traced = TracedFunction(function, [torch.randn(3)])
+    traced = trace(function, [torch.randn(3)])
     inputs = [torch.randn(3)]
     torch.testing.assert_close(list(traced(inputs)), function(*inputs), rtol=0, atol=0)
 
 
 def test_an_external_tensor_is_read_and_written_in_place():
     total = torch.zeros(2)
-    traced = TracedFunction(lambda x: [total.add_(x).clone()], [torch.ones(2)])
+    traced = trace(lambda x: [total.add_(x).clone()], [torch.ones(2)])
     total.fill_(10)
     (output,) = traced([torch.ones(2)])
     assert output.tolist() == total.tolist() == [11, 11]
 
 
 def test_another_branch_gives_none():
-    traced = TracedFunction(lambda x: [x * 2 if x > 0 else x * 3], [torch.tensor(1.0)])
+    traced = trace(lambda x: [x * 2 if x > 0 else x * 3], [torch.tensor(1.0)])
     (output,) = traced([torch.tensor(4.0)])
     assert output == 8
     assert traced([torch.tensor(-4.0)]) is None
