@@ -24,6 +24,8 @@ _OMITTED_DEFAULTS: dict[str, object] = {
     "encoder": None,
     "normalize_observations": None,
     "compile": "auto",
+    "n_steps": 1,
+    "target_kl": None,
     "overlap": False,
     "share_weights": True,
     "central_critic": False,

@@ -4,6 +4,7 @@ _target_: rollspec.training.PPO
 lr: 1e-3
 weight_decay: 0.0
 epochs: 20
+target_kl: null
 minibatch_size: 256
 gamma: 0.98
 lmbda: 0.95
@@ -11,7 +12,7 @@ clip_epsilon: 0.2
 entropy_coeff: 0.0
 critic_coeff: 0.5
 max_grad_norm: 0.5
-schedules:  # constant, linear or cosine, for any of the numbers that can be tuned live
+schedules:  # constant, linear, cosine or {kind, warmup, end}, for any of the numbers that can be tuned live
   lr: linear
   clip_epsilon: linear
   entropy_coeff: constant

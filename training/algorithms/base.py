@@ -8,7 +8,7 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,11 +18,13 @@ from torchrl.objectives import LossModule
 
 from ...common.keys import Values, as_key
 from ...common.weights import load_weights, weights_of
+from ..compiled.gradients import RunLoss, run_on_whole_minibatch
 from ..compiled.loss_step import LossStep
 from .losses import build_lazy_parts
 from .minibatches import any_tensor
 from .optimizer_settings import apply_settings
-from .settings import apply_schedules, check_schedules, check_setting
+from .schedules import ScheduleConfig, apply_schedules, parse_schedules
+from .settings import check_setting
 
 if TYPE_CHECKING:
     from ...collectors import MultiSyncCollector
@@ -40,11 +42,13 @@ class Algorithm(ABC):
     Args:
         loss: Its parameters are the ones that AdamW trains.
         settings: The numbers that can change during a run. `lr` and any `weight_decay` go to the optimiser.
-        schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}` or `"cosine"`.
+        schedules: By a setting's name: `"linear"` or `"cosine"`, down to 0 over the run; a mapping such as
+            `{"kind": "cosine", "warmup": 0.05, "end": 1e-5}`, whose warm-up is a share of the run; or a function from
+            the share of the run that is done to a factor on the setting.
         max_grad_norm: None does not clip.
         compile: As for `LossStep`. "auto" traces on the CPU, for under a million parameters.
         adam_epsilon: AdamW's `eps`.
-        make_step: Called as `LossStep` is, for an algorithm that needs a subclass of it.
+        run_loss: As for `LossStep`.
 
     Attributes:
         settings: Their values before any schedule is applied.
@@ -56,17 +60,16 @@ class Algorithm(ABC):
         loss: LossModule,
         settings: Mapping[str, float],
         *,
-        schedules: Mapping[str, str] | None = None,
+        schedules: Mapping[str, ScheduleConfig] | None = None,
         max_grad_norm: float | None = None,
         compile: bool | str = "auto",
         adam_epsilon: float = 1e-8,
-        make_step: Callable[..., LossStep] = LossStep,
+        run_loss: RunLoss = run_on_whole_minibatch,
     ) -> None:
         if "lr" not in settings:
             raise ValueError(f"an algorithm's settings need an lr, and these have only {list(settings)}")
         self.settings = {name: check_setting(name, value) for name, value in settings.items()}
-        self._schedules = dict(schedules) if schedules else {}
-        check_schedules(self._schedules, self.settings)
+        self._schedules = parse_schedules(schedules, self.settings)
         if max_grad_norm is not None and check_setting("max_grad_norm", max_grad_norm) == 0:
             raise ValueError("max_grad_norm=0 would stop all learning. To turn clipping off, use None (null).")
         if compile not in ("auto", True, False, "graph"):
@@ -77,7 +80,7 @@ class Algorithm(ABC):
             compile = _is_worth_tracing(parameters)
         self._default_optimizer = torch.optim.AdamW(parameters, eps=adam_epsilon, weight_decay=0.0, fused=True)
         apply_settings(self._default_optimizer, self.settings, warn=False)
-        self.step = make_step(loss, self._default_optimizer, max_grad_norm, compile=compile)
+        self.step = LossStep(loss, self._default_optimizer, max_grad_norm, compile=compile, run_loss=run_loss)
         self._prepared_loss = loss
         self._was_just_loaded = False
         self._loss_outputs: list[Values] = []  # One entry for each call of `optimize` in the current update.

@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
-from torchrl.objectives import ClipPPOLoss, LossModule
+from torchrl.objectives import ClipPPOLoss, LossModule, PPOLoss
 
 from ...common.arguments import whole_number
 from ...common.keys import Key, Values, as_key
@@ -26,14 +26,16 @@ from .base import Algorithm
 from .losses import LossFactory, build_loss, fixed_keywords, policy_part, warn_of_replaced_value
 from .minibatches import any_tensor, shuffle_and_split, to_samples
 from .multi_agent import GroupLosses, policies_by_group
-from .ppo_step import make_ppo_step, with_rounded_log_probs
+from .ppo_step import run_in_parts, with_rounded_log_probs
 from .reward_scaler import RewardScaler
+from .schedules import ScheduleConfig
 
 if TYPE_CHECKING:
     from ...collectors import MultiSyncCollector
 
 # TorchRL's default critic loss is not the literature's. A functional loss is only needed to swap in target networks.
 _LOSS_DEFAULTS = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
+_KL = "kl_approx"
 
 
 class _ActorCritic(NamedTuple):
@@ -60,11 +62,12 @@ class PPO(Algorithm):
         specs: The env's.
         lr, weight_decay: AdamW's.
         epochs: Passes over each batch.
+        target_kl: Skip a batch's remaining epochs after one whose mean `kl_approx` is above this. None never does.
         minibatch_size: Frames for each step of the optimiser.
         gamma, lmbda: GAE's.
         clip_epsilon, entropy_coeff, critic_coeff: The loss's. The critic's loss is the squared error.
         max_grad_norm: None does not clip.
-        schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}` or `"cosine"`.
+        schedules: As for `Algorithm`, such as `{"lr": "linear"}`.
         normalize_advantage: Within each minibatch.
         normalize_rewards: Divide by the running spread of discounted returns, and clip at 10.
         reward_weights: How much each component's advantage drives the policy. By default 1 each.
@@ -84,6 +87,7 @@ class PPO(Algorithm):
         lr: float = 3e-4,
         weight_decay: float = 0.0,
         epochs: int = 10,
+        target_kl: float | None = None,
         minibatch_size: int = 64,
         gamma: float = 0.99,
         lmbda: float = 0.95,
@@ -91,7 +95,7 @@ class PPO(Algorithm):
         entropy_coeff: float = 0.0,
         critic_coeff: float = 0.5,
         max_grad_norm: float | None = 0.5,
-        schedules: Mapping[str, str] | None = None,
+        schedules: Mapping[str, ScheduleConfig] | None = None,
         normalize_advantage: bool = True,
         normalize_rewards: bool = False,
         reward_weights: Sequence[float] | None = None,
@@ -110,6 +114,9 @@ class PPO(Algorithm):
         self._coefficient_names = [name for name in coefficients if _is_adjustable(name, losses[0], loss)]
         settings = {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "lmbda": lmbda}
         settings |= {name: coefficients[name] for name in self._coefficient_names}
+        if target_kl is not None:
+            _check_reports_kl(losses[0])
+            settings["target_kl"] = target_kl
         # A preset schedules `clip_epsilon`, and must also work with such a loss. So that schedule is no error.
         schedules = _without(schedules, coefficients.keys() - self._coefficient_names)
 
@@ -121,7 +128,7 @@ class PPO(Algorithm):
             max_grad_norm=max_grad_norm,
             compile=compile,
             adam_epsilon=1e-5,
-            make_step=functools.partial(make_ppo_step, accumulation=accumulation, mixed_precision=mixed_precision),
+            run_loss=functools.partial(run_in_parts, accumulation=accumulation, mixed_precision=mixed_precision),
         )
         self._epochs = whole_number("epochs", epochs, 1)
         self._minibatch_size = whole_number("minibatch_size", minibatch_size, 2)
@@ -143,6 +150,8 @@ class PPO(Algorithm):
             self._sequence_length_for(collector.frames_per_batch // collector.num_envs)
 
     def prepare_loss(self) -> None:
+        if "target_kl" in self.settings:
+            _check_reports_kl(self.loss)
         if any(type(loss) is not ClipPPOLoss for loss in self._torchrl_losses()):
             self._has_custom_loss = True
         for name in list(self._coefficient_names):
@@ -167,12 +176,15 @@ class PPO(Algorithm):
             metrics[pair.label("explained_variance")] = pair.advantages.explained_variance(batch)
 
         with set_recurrent_mode(self._is_recurrent):
-            self._run_epochs(batch, settings)
+            num_epochs = self._run_epochs(batch, settings)
+        if "target_kl" in settings:
+            metrics["epochs"] = num_epochs
         if hasattr(self._policy, "update_normalization"):
             self._policy.update_normalization(batch)
         return metrics
 
-    def _run_epochs(self, batch: TensorDictBase, settings: Mapping[str, float]) -> None:
+    def _run_epochs(self, batch: TensorDictBase, settings: Mapping[str, float]) -> int:
+        """Return how many epochs were run."""
         samples = self._to_samples(batch)
         num_samples = len(any_tensor(samples))
         frames_per_sample = batch.numel() // num_samples
@@ -182,29 +194,27 @@ class PPO(Algorithm):
             for pair, loss in zip(self._actor_critics, self._torchrl_losses(), strict=True):
                 samples = with_rounded_log_probs(samples, pair.actor, loss, samples_per_minibatch, self._batch_dims)
 
-        if self._has_custom_loss:
-            self._run_plain_epochs(samples, num_minibatches)
-        else:
-            self._run_quick_epochs(samples, num_minibatches, settings["entropy_coeff"])
-
-    def _run_plain_epochs(self, samples: Values, num_minibatches: int) -> None:
-        """Train a loss of the user's, about which nothing is assumed."""
-        for _ in range(self._epochs):
-            for minibatch in self._shuffled_minibatches(samples, num_minibatches):
-                self.optimize(minibatch, batch_dims=self._batch_dims)
-
-    def _run_quick_epochs(self, samples: Values, num_minibatches: int, entropy_coeff: float) -> None:
-        """Train `ClipPPOLoss`. To save time, its diagnostics are computed in the last epoch alone."""
+        target_kl = settings.get("target_kl")
         for epoch, minibatches in enumerate(self._minibatches_by_epoch(samples, num_minibatches), start=1):
-            diagnostics = epoch == self._epochs
+            # To save time, our own loss computes its diagnostics only where they are needed.
+            diagnostics = self._has_custom_loss or target_kl is not None or epoch == self._epochs
+            loss_outputs = self._run_epoch(minibatches, settings, diagnostics)
+            if target_kl is not None and _largest_mean_kl(loss_outputs) > target_kl:
+                return epoch
+        return self._epochs
+
+    def _run_epoch(
+        self, minibatches: Iterable[Values], settings: Mapping[str, float], diagnostics: bool
+    ) -> list[Values]:
+        """Return what the loss gave for each minibatch."""
+        if not self._has_custom_loss:
             for loss in self._torchrl_losses():
                 # With a coefficient of 0, the entropy is only a diagnostic.
-                loss.entropy_bonus = diagnostics or entropy_coeff > 0
-            for minibatch in minibatches:
-                self.optimize(minibatch, batch_dims=self._batch_dims, diagnostics=diagnostics)
+                loss.entropy_bonus = diagnostics or settings["entropy_coeff"] > 0
+        return [self.optimize(each, batch_dims=self._batch_dims, diagnostics=diagnostics) for each in minibatches]
 
     def _minibatches_by_epoch(self, samples: Values, num_minibatches: int) -> list[Iterable[Values]]:
-        if num_minibatches == 1:
+        if num_minibatches == 1 and not self._has_custom_loss:
             # The order inside a single minibatch cannot matter to `ClipPPOLoss`, so that is prepared only once.
             only_minibatch = self._normalize_advantages(samples)
             return [[only_minibatch] for _ in range(self._epochs)]
@@ -291,6 +301,20 @@ def _is_adjustable(coefficient: str, loss: LossModule, factory: LossFactory) -> 
     return is_tensor and coefficient not in fixed_keywords(factory)
 
 
+def _check_reports_kl(loss: torch.nn.Module) -> None:
+    if not any(isinstance(module, PPOLoss) for module in loss.modules()) and _KL not in getattr(loss, "out_keys", ()):
+        raise ValueError(f"target_kl needs a loss that has {_KL} among its out_keys, and {type(loss).__name__} has not")
+
+
+def _largest_mean_kl(loss_outputs: Sequence[Values]) -> float:
+    """With several groups of agents, each has an entry, whose name ends with the group's."""
+    kl_keys = [key for key in loss_outputs[0] if key[0].startswith(_KL)]
+    if not kl_keys:
+        raise ValueError(f"target_kl needs a loss that returns {_KL}")
+    means = [torch.stack([outputs[key].mean() for outputs in loss_outputs]).mean() for key in kl_keys]
+    return float(max(means))
+
+
 def _tensors_named(coefficient: str, loss: torch.nn.Module) -> list[Tensor]:
     """Find a coefficient in a TorchRL loss, or in each of those that a module wraps."""
     own = getattr(loss, coefficient, None)
@@ -299,7 +323,7 @@ def _tensors_named(coefficient: str, loss: torch.nn.Module) -> list[Tensor]:
     return [tensor for child in loss.children() for tensor in _tensors_named(coefficient, child)]
 
 
-def _without(schedules: Mapping[str, str] | None, names: Collection[str]) -> dict[str, str]:
+def _without(schedules: Mapping[str, ScheduleConfig] | None, names: Collection[str]) -> dict[str, ScheduleConfig]:
     if not schedules:
         return {}
     return {name: schedule for name, schedule in schedules.items() if name not in names}

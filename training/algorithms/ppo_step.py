@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
@@ -17,27 +16,13 @@ from ...common.keys import Values, as_key, nest
 from ...policies.networks.body import sharing_features
 from ...policies.networks.heads import LOG_PROB
 from ..compiled.gradients import LossPart
-from ..compiled.loss_step import LossStep
 from .minibatches import any_tensor, split_by_size
 
 
-def make_ppo_step(
-    loss: LossModule,
-    optimizer: torch.optim.Optimizer,
-    max_grad_norm: float | None,
-    *,
-    compile: bool | str,
-    accumulation: int,
-    mixed_precision: bool,
-) -> LossStep:
-    """Return a `LossStep` that runs the loss on `accumulation` parts of the minibatch in turn, perhaps in bfloat16."""
-    run_loss = functools.partial(_run_in_parts, accumulation=accumulation, mixed_precision=mixed_precision)
-    return LossStep(loss, optimizer, max_grad_norm, compile=compile, run_loss=run_loss)
-
-
-def _run_in_parts(
+def run_in_parts(
     loss: LossModule, minibatch: TensorDictBase, *, accumulation: int, mixed_precision: bool
 ) -> Iterator[LossPart]:
+    """Run the loss on `accumulation` parts of the minibatch in turn, perhaps in bfloat16, for a `LossStep`."""
     device = next(loss.parameters()).device
     parts = minibatch.chunk(accumulation) if accumulation > 1 else [minibatch]
     for part in parts:
