@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from ..common.imports import import_large
 
 if TYPE_CHECKING:
-    from .factories import actor_critic, q_network, soft_actor_critic
+    from .factories import actor_critic, deterministic_actor_critic, q_network, soft_actor_critic
 
-__all__ = ["actor_critic", "q_network", "soft_actor_critic"]
+__all__ = ["actor_critic", "deterministic_actor_critic", "q_network", "soft_actor_critic"]
 
 
 def __getattr__(name: str) -> Any:

@@ -59,6 +59,20 @@ class ArgumentsModule(TensorDictModuleBase):
         return data.update(dict(zip(self.out_keys, arguments.values(), strict=True)))
 
 
+class DeterministicActor(TensorDictModuleBase):
+    """Writes the action with no noise, whatever the exploration type, as `TD3Loss` and `DDPGLoss` expect."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+        self.in_keys = unravel_key_list(network.keys.inputs)
+        self.out_keys = [unravel_key(network.keys.action)]
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        (action_key,) = self.out_keys
+        return data.set(action_key, self.network.distribution_args(data)["loc"])
+
+
 class _DistributionFactory:
     """Stands where TorchRL expects the class of a distribution."""
 

@@ -17,11 +17,12 @@ from ..common.origins import note_origin
 from ..specs import EnvSpecs
 from ..specs.env_specs import leaves_of
 from ..specs.leaves import Leaf
+from .actor import Actor, DeterministicActor
 from .critics import ActionCritic, GroupCritic
 from .encoder_option import EncoderOption, check_encoder_keys, choose_encoders
 from .leaf_selection import central_leaves, observation_leaves, only_action
 from .networks.body import Body
-from .networks.continuous_heads import GaussianHead, SquashedGaussianHead
+from .networks.continuous_heads import DeterministicHead, GaussianHead, SquashedGaussianHead
 from .networks.discrete_heads import BernoulliHead, CategoricalHead, EpsilonGreedyHead
 from .networks.heads import Head
 from .networks.layers import MLP, RowScorer
@@ -29,7 +30,7 @@ from .networks.multi_agent import GroupNetwork, MultiAgentNetwork
 from .networks.network import Network
 from .networks.normalizer import Normalizer
 from .networks.spec_signature import SpecSignature
-from .policy import ActorCritic, MultiAgentActorCritic, NetworkPolicy, QPolicy, SoftActorCritic
+from .policy import ActorCritic, MultiAgentActorCritic, NetworkPolicy, OffPolicyActorCritic, QPolicy
 
 FactoryT = TypeVar("FactoryT", bound=Callable[..., NetworkPolicy])
 
@@ -174,7 +175,7 @@ def soft_actor_critic(
     activation: Literal["tanh", "relu", "elu"] = "relu",
     normalize_observations: bool = False,
     in_keys: Sequence[str | Sequence[str]] | None = None,
-) -> SoftActorCritic:
+) -> OffPolicyActorCritic:
     """Build a policy with an `.actor` and two `.qvalues` for `SACLoss`, over the encoders of `actor_critic`.
 
     Args:
@@ -184,20 +185,52 @@ def soft_actor_critic(
         encoder, normalize_observations, in_keys: As for `actor_critic`. The actor and each critic have an encoder of
             their own, and all share the observation statistics.
     """
-    action = only_action(specs)
-    head = SquashedGaussianHead(action)
+    head = SquashedGaussianHead(only_action(specs))
     leaves = observation_leaves(specs, in_keys)
-    body = _off_policy_body(leaves, encoder, normalize_observations)
+    make_body = functools.partial(_off_policy_body, leaves, encoder, normalize_observations)
+    network, qvalues = _network_and_critics(specs, head, make_body, hidden_sizes, activation)
+    return OffPolicyActorCritic(network, Actor(network), qvalues)
+
+
+@_factory
+def deterministic_actor_critic(
+    specs: EnvSpecs,
+    *,
+    encoder: EncoderOption = None,
+    hidden_sizes: Sequence[int] = (256, 256),
+    activation: Literal["tanh", "relu", "elu"] = "relu",
+    exploration_noise: float = 0.1,
+    normalize_observations: bool = False,
+    in_keys: Sequence[str | Sequence[str]] | None = None,
+) -> OffPolicyActorCritic:
+    """Build a policy with a deterministic `.actor` and two `.qvalues` for `TD3Loss`.
+
+    Args:
+        specs: The env's, with a bounded vector of continuous actions.
+        exploration_noise: The scale of the normal noise that it explores with, as a share of half the action's range.
+        encoder, hidden_sizes, activation, normalize_observations, in_keys: As for `soft_actor_critic`.
+    """
+    head = DeterministicHead(only_action(specs), exploration_noise)
+    leaves = observation_leaves(specs, in_keys)
+    make_body = functools.partial(_off_policy_body, leaves, encoder, normalize_observations)
+    network, qvalues = _network_and_critics(specs, head, make_body, hidden_sizes, activation)
+    return OffPolicyActorCritic(network, DeterministicActor(network), qvalues)
+
+
+def _network_and_critics(
+    specs: EnvSpecs, head: Head, make_body: Callable[[], Body], hidden_sizes: Sequence[int], activation: str
+) -> tuple[Network, list[ActionCritic]]:
+    body = make_body()
     hidden_sizes = _hidden_sizes(hidden_sizes, body, default=_OFF_POLICY_HIDDEN_SIZES)
     mlp = MLP(body.output_size, hidden_sizes, head.input_size, activation)
     network = Network(body, mlp, head, specs, obey_mask=False)
 
     qvalues = []
     for _ in range(2):
-        critic_body = _off_policy_body(leaves, encoder, normalize_observations)
+        critic_body = make_body()
         critic_mlp = MLP(critic_body.output_size + head.encoded_size, hidden_sizes, 1, activation)
-        qvalues.append(ActionCritic(critic_body, critic_mlp, action))
-    return SoftActorCritic(network, qvalues)
+        qvalues.append(ActionCritic(critic_body, critic_mlp, only_action(specs)))
+    return network, qvalues
 
 
 def _off_policy_body(leaves: Sequence[Leaf], encoder: EncoderOption, normalize: bool) -> Body:

@@ -18,7 +18,7 @@ from ..common.internals import convert_tensors, is_hooked
 from ..common.keys import Key
 from ..specs import EnvSpecs
 from . import networks
-from .actor import Actor, ArgumentsModule, state_primer, write_action
+from .actor import Actor, ArgumentsModule, DeterministicActor, state_primer, write_action
 from .critics import ActionCritic, Critic, GroupCritic
 from .interface import ActingNetwork, BuiltInPolicy
 from .networks.body import share_normalizers
@@ -131,19 +131,19 @@ class QPolicy(NetworkPolicy):
         return head.epsilon
 
 
-class SoftActorCritic(NetworkPolicy):
-    """A policy with an `actor` and a list of two `qvalues` for `SACLoss`, which trains its own copy of those.
+class OffPolicyActorCritic(NetworkPolicy):
+    """A policy with an `actor` and a list of two `qvalues` for SAC's or TD3's loss, which trains a copy of those.
 
     The `qvalues` are not among the policy's weights, since a collector needs none of them.
     """
 
-    actor: Actor
+    actor: Actor | DeterministicActor
     qvalues: list[ActionCritic]
 
-    def __init__(self, network: Network, qvalues: list[ActionCritic]) -> None:
+    def __init__(self, network: Network, actor: Actor | DeterministicActor, qvalues: list[ActionCritic]) -> None:
         super().__init__(network, [network.keys])
         self.normalizers = share_normalizers([network.body, *(qvalue.body for qvalue in qvalues)])
-        set_unregistered(self, actor=Actor(network), qvalues=qvalues)
+        set_unregistered(self, actor=actor, qvalues=qvalues)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         """torch calls this for `to`, `cuda` and the like, which must reach the `qvalues` too."""

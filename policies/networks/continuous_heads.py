@@ -1,4 +1,4 @@
-"""The heads for a `Box` of actions: a Gaussian for `actor_critic`, and a squashed one for `soft_actor_critic`."""
+"""The heads for a `Box` of actions: a Gaussian, a squashed one for SAC, and a deterministic one for TD3."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class ActionScaler(nn.Module):
 class ContinuousHead(Head):
     """A head that adds normal noise to every component of the action that is not constant."""
 
-    argument_names = ("loc", "scale")
+    argument_names: tuple[str, ...] = ("loc", "scale")
 
     def __init__(self, leaf: Leaf, input_size: int) -> None:
         super().__init__(leaf, input_size)
@@ -97,22 +97,63 @@ class GaussianHead(ContinuousHead):
         return distributions.Independent(each_component, len(self.action_shape), validate_args=False)
 
 
-class SquashedGaussianHead(ContinuousHead):
-    """A Gaussian whose scale depends on the observation, and whose samples tanh squashes into the action's bounds."""
+class BoundedHead(ContinuousHead):
+    """A head whose actions tanh squashes into the box."""
 
     has_log_prob = False
     middle: Tensor
     radius: Tensor
 
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, leaf: Leaf, input_size: int, needed_by: str) -> None:
         if leaf.kind != "box" or len(leaf.shape) != 1 or not np.isfinite([leaf.low, leaf.high]).all():
-            raise ValueError(f"SAC needs a bounded vector of continuous actions, and {leaf.name} is not. Use PPO.")
-        super().__init__(leaf, input_size=2 * leaf.size)
+            raise ValueError(
+                f"{needed_by} needs a bounded vector of continuous actions, and {leaf.name} is not. Use PPO."
+            )
+        super().__init__(leaf, input_size)
         # These always describe the box. The scaler need not, since it is loaded with the weights.
         low = torch.tensor(leaf.low).float()
         high = torch.tensor(leaf.high).float()
         self.register_buffer("middle", (low + high) / 2, persistent=False)
         self.register_buffer("radius", (high - low) / 2, persistent=False)
+
+    def squash(self, unbounded: Tensor) -> Tensor:
+        return torch.addcmul(self.middle, self.radius, unbounded.tanh())
+
+
+class DeterministicHead(BoundedHead):
+    """Its action is `loc`. To explore, it adds normal noise, and clips the sum to the box."""
+
+    argument_names = ("loc",)
+
+    def __init__(self, leaf: Leaf, exploration_noise: float) -> None:
+        """`exploration_noise` is the noise's scale, as a share of the box's radius."""
+        super().__init__(leaf, input_size=leaf.size, needed_by="TD3")
+        is_number = isinstance(exploration_noise, int | float)
+        if not is_number or not 0 <= exploration_noise < math.inf:
+            raise ValueError(f"exploration_noise must be a number of at least 0, not {exploration_noise!r}")
+        self.exploration_noise = float(exploration_noise)
+
+    def distribution_args(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
+        return {"loc": self.squash(output)}
+
+    def choose(self, arguments: DistributionArgs, noise: Tensor | None) -> Tensor:
+        if noise is None:
+            return arguments["loc"]
+        noisy = torch.addcmul(arguments["loc"], self.radius, noise, value=self.exploration_noise)
+        return noisy.clamp(self.middle - self.radius, self.middle + self.radius)
+
+    def distribution(self, arguments: DistributionArgs) -> distributions.Distribution:
+        """This is the action's before it is clipped."""
+        scale = self.exploration_noise * self.radius
+        each_component = distributions.Normal(arguments["loc"], scale, validate_args=False)
+        return distributions.Independent(each_component, 1, validate_args=False)
+
+
+class SquashedGaussianHead(BoundedHead):
+    """A Gaussian whose scale depends on the observation, and whose samples are squashed."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf, input_size=2 * leaf.size, needed_by="SAC")
 
     def distribution_args(self, output: Tensor, mask: Tensor | None) -> DistributionArgs:
         loc, log_scale = output.chunk(2, -1)
@@ -120,9 +161,6 @@ class SquashedGaussianHead(ContinuousHead):
 
     def choose(self, arguments: DistributionArgs, noise: Tensor | None) -> Tensor:
         return self.squash(_normal_sample(arguments, noise))
-
-    def squash(self, unbounded: Tensor) -> Tensor:
-        return torch.addcmul(self.middle, self.radius, unbounded.tanh())
 
     def distribution(self, arguments: DistributionArgs) -> distributions.Distribution:
         return _SquashedNormal(self, arguments["loc"], arguments["scale"])
