@@ -65,6 +65,8 @@ class Settings:
             self._set_algorithm(value)
         elif isinstance(value, str) and config_names(key):
             self._choose(key, value)
+        elif key == "buffer":  # That group's configs go under `algo`.
+            self.set("algo.buffer", value)
         elif key in _SECTIONS_WITH_TARGETS and callable(value):
             self._replacements[key] = self._section_for(key, value)
         else:

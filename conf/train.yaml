@@ -4,6 +4,7 @@ defaults:
   - collector: local
   - policy: actor_critic
   - algo: ppo
+  - buffer: uniform
   - logger: csv
   - experiment: ppo_cartpole
   - override hydra/job_logging: none

@@ -1,12 +1,14 @@
 """Adapters that make particular games into ordinary envs, and wrappers that a config can name.
 
-Each game stands alone: `tetris.py`, `two_player.py` for PettingZoo's games, `lux_game.py`, and `builders.py` for those
-that need only a function. Importing this package does not import torch, and a game is imported only when it is built.
+Each game stands alone: `tetris.py`, `bit_flip.py`, `two_player.py` for PettingZoo's games, `lux_game.py`, and
+`builders.py` for those that need only a function. Importing this package does not import torch, and a game is imported
+only when it is built.
 """
 
+from .bit_flip import BitFlip
 from .builders import lux, mario, procgen
 from .tetris import Tetris
 from .two_player import TwoPlayer
 from .wrappers import KeepEntries, Silhouettes, without_state
 
-__all__ = ["KeepEntries", "Silhouettes", "Tetris", "TwoPlayer", "lux", "mario", "procgen", "without_state"]
+__all__ = ["BitFlip", "KeepEntries", "Silhouettes", "Tetris", "TwoPlayer", "lux", "mario", "procgen", "without_state"]

@@ -5,6 +5,9 @@ Start at `trainer.py`. Each sub-package imports only those before it here: `comp
 """
 
 from .algorithms.base import Algorithm
+from .algorithms.buffers.hindsight_buffer import HindsightBuffer
+from .algorithms.buffers.prioritized_buffer import PrioritizedBuffer
+from .algorithms.buffers.replay_buffer import ReplayBuffer
 from .algorithms.dqn import DQN
 from .algorithms.off_policy import OffPolicyAlgorithm
 from .algorithms.ppo import PPO
@@ -22,9 +25,12 @@ __all__ = [
     "SAC",
     "Algorithm",
     "Callback",
+    "HindsightBuffer",
     "LossStep",
     "OffPolicyAlgorithm",
+    "PrioritizedBuffer",
     "Progress",
+    "ReplayBuffer",
     "SelfPlay",
     "export_policy",
     "load_policy",

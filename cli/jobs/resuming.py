@@ -20,7 +20,8 @@ from .interpolations import escape_interpolations
 from .train_config import AUTO, TargetConfig, TrainConfig, without_repeats
 
 # A resumed run keeps its choice in each config group, its seed and its folder, and is not a sweep.
-_FIXED_IN_RESUME = ("env", "collector", "policy", "algo", "experiment", "seed", "hydra.run.dir", "-m", "--multirun")
+_CONFIG_GROUPS = ("env", "collector", "policy", "algo", "buffer", "experiment")
+_FIXED_IN_RESUME = (*_CONFIG_GROUPS, "seed", "hydra.run.dir", "-m", "--multirun")
 
 
 def register_config_for_resume(run: Path, overrides: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ algo:
   gamma: 0.99
   buffer_size: 100_000
   minibatch_size: 64
+  n_steps: 1
   learning_starts: 1000
   updates_per_frame: 0.5
   target_update_every: 128

@@ -11,6 +11,7 @@ algo:
   tau: 0.005
   buffer_size: 1_000_000
   minibatch_size: 256
+  n_steps: 1
   learning_starts: 100
   updates_per_frame: 1.0
   max_grad_norm: null

@@ -17,7 +17,7 @@ import rollspec
 from rollspec.cli import main
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe
-from rollspec.training import DQN, PPO
+from rollspec.training import DQN, PPO, PrioritizedBuffer
 
 SHORT = {
     "collector.num_workers": 0,
@@ -170,3 +170,12 @@ def test_a_mistake_is_named_before_anything_is_written(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         train(**options)
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"buffer": "prioritized", "algo.buffer.alpha": 0.5}, {"buffer": partial(PrioritizedBuffer, alpha=0.5)}],
+)
+def test_a_buffer_is_chosen_by_name_or_by_class(overrides):
+    train("CartPole-v1", "dqn", overrides={"policy.hidden_sizes": [], **overrides})
+    assert torch.load(f"run/checkpoints/{64:012}.pt")["algorithm"]["replay"]["priorities"]["alpha"] == 0.5

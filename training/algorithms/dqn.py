@@ -12,8 +12,10 @@ from torchrl.objectives import DQNLoss
 from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...specs import EnvSpecs
+from .buffers.replay_buffer import BufferFactory, ReplayBuffer
 from .losses import LossFactory, build_loss, policy_part, takes_keyword
 from .off_policy import OffPolicyAlgorithm
+from .schedules import ScheduleConfig
 from .settings import check_setting
 
 
@@ -26,13 +28,14 @@ class DQN(OffPolicyAlgorithm):
         lr, weight_decay: AdamW's.
         gamma: The discount.
         buffer_size, minibatch_size: In frames.
+        buffer, n_steps: As for `OffPolicyAlgorithm`.
         learning_starts: Frames to collect before the first update.
         updates_per_frame: Steps of the optimiser for each frame collected.
         target_update_every: Updates between copies to the target network.
         final_epsilon, exploration_fraction: Epsilon falls from 1 to the first over this share of the run.
         double: Double DQN.
         max_grad_norm: None does not clip.
-        schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}`.
+        schedules: As for `Algorithm`, such as `{"lr": "linear"}`.
         loss: Called with the Q-network, and those of `DQNLoss`'s keywords that it takes.
         compile: As for `LossStep`. "auto" traces on the CPU, for under a million parameters.
     """
@@ -47,6 +50,8 @@ class DQN(OffPolicyAlgorithm):
         gamma: float = 0.99,
         buffer_size: int = 100_000,
         minibatch_size: int = 64,
+        buffer: BufferFactory = ReplayBuffer,
+        n_steps: int = 1,
         learning_starts: int = 1000,
         updates_per_frame: float = 0.5,
         target_update_every: int = 128,
@@ -54,7 +59,7 @@ class DQN(OffPolicyAlgorithm):
         exploration_fraction: float = 0.16,
         double: bool = False,
         max_grad_norm: float | None = 10.0,
-        schedules: Mapping[str, str] | None = None,
+        schedules: Mapping[str, ScheduleConfig] | None = None,
         loss: LossFactory = DQNLoss,
         compile: bool | str = "auto",
     ) -> None:
@@ -69,6 +74,8 @@ class DQN(OffPolicyAlgorithm):
             {"lr": lr, "weight_decay": weight_decay, "gamma": gamma, "final_epsilon": final_epsilon},
             buffer_size=buffer_size,
             minibatch_size=minibatch_size,
+            buffer=buffer,
+            n_steps=n_steps,
             learning_starts=learning_starts,
             updates_per_frame=updates_per_frame,
             schedules=schedules,

@@ -10,6 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
+from ...common.migrations.weights import upgrade_weights
+from ...common.weights import load_weights, weights_of
+
 # A class of loss, a partial of one, or any function that takes the networks and returns a loss.
 LossFactory = Callable[..., LossModule]
 
@@ -50,6 +53,15 @@ def build_lazy_parts(loss: nn.Module, weight_names: Collection[str]) -> None:
         for part in ("value_estimator", "target_entropy"):
             if any(name.startswith(part) for name in own_names):
                 getattr(module, part, None)
+
+
+def inherit_weights(loss: nn.Module, stored: Mapping[str, Tensor], is_wanted: Callable[[str], bool]) -> None:
+    """Load those of another loss's stored weights that this one has too, and whose names are wanted."""
+    weights = weights_of(loss)
+    for name, tensor in upgrade_weights(stored, weights).items():
+        if name in weights and is_wanted(name):
+            weights[name] = tensor
+    load_weights(loss, weights)
 
 
 def discount_of(loss: nn.Module) -> Tensor:

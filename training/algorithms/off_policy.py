@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDictBase
 from torchrl.objectives import LossModule
@@ -12,12 +13,18 @@ from torchrl.objectives import LossModule
 from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...specs import EnvSpecs
+from ..compiled.gradients import RunLoss, run_on_whole_minibatch
 from .base import Algorithm
-from .buffers.replay_buffer import ReplayBuffer, without_transitions
-from .losses import discount_of, unwrap_loss, warn_of_replaced_value
+from .buffer_losses import TD_ERROR, check_reads_steps, check_reads_weights, run_with_td_errors
+from .buffers.prioritized_buffer import PrioritizedBuffer
+from .buffers.replay_buffer import BufferFactory, ReplayBuffer, without_transitions
+from .losses import discount_of, fixed_keywords, unwrap_loss, warn_of_replaced_value
 from .settings import check_setting
 from .shared_normalizers import bodies_to_normalize
 from .targets import TargetWeights, initialize_targets
+
+if TYPE_CHECKING:
+    from ...collectors import MultiSyncCollector
 
 _TORCHRL_GAMMA = 0.99  # What a loss has if nobody has chosen its discount.
 
@@ -32,12 +39,13 @@ class OffPolicyAlgorithm(Algorithm):
         specs: The env's.
         settings: As for `Algorithm`, and also `gamma`, which goes to the loss.
         buffer_size, minibatch_size: In frames.
+        buffer: `ReplayBuffer`, `PrioritizedBuffer`, `HindsightBuffer`, or a partial of one.
+        n_steps: Learn from the rewards of this many steps, before the value of what follows them.
         learning_starts: Frames to collect before the first update.
         updates_per_frame: Calls of `gradient_step` for each frame collected.
-        options: `Algorithm`'s.
+        run_loss, options: `Algorithm`'s.
 
     Attributes:
-        replay_buffer: The latest `buffer_size` transitions.
         num_updates: Calls of `gradient_step` so far, including one that is under way.
     """
 
@@ -49,21 +57,34 @@ class OffPolicyAlgorithm(Algorithm):
         *,
         buffer_size: int = 100_000,
         minibatch_size: int = 256,
+        buffer: BufferFactory = ReplayBuffer,
+        n_steps: int = 1,
         learning_starts: int = 100,
         updates_per_frame: float = 1.0,
+        run_loss: RunLoss = run_on_whole_minibatch,
         **options: Any,
     ) -> None:
         if "gamma" not in settings:
             raise ValueError(f"an off-policy algorithm's settings need a gamma, and these have only {list(settings)}")
-        super().__init__(loss, settings, **options)
+        self._replay_buffer = _build_buffer(buffer, specs, buffer_size, n_steps)
+        if isinstance(self.replay_buffer, PrioritizedBuffer):
+            run_loss = functools.partial(run_with_td_errors, run_loss)
+        super().__init__(loss, settings, run_loss=run_loss, **options)
         self._device = next(loss.parameters()).device
-        self.replay_buffer = ReplayBuffer(specs, whole_number("buffer_size", buffer_size, 1))
         self.num_updates = 0
         self._minibatch_size = whole_number("minibatch_size", minibatch_size, 1)
         self._learning_starts = whole_number("learning_starts", learning_starts, 0)
         self._updates_per_frame = check_setting("updates_per_frame", updates_per_frame)
         self._initialize_loss()
         self._target_weights = TargetWeights(loss)
+
+    @property
+    def replay_buffer(self) -> ReplayBuffer:
+        """The latest `buffer_size` transitions. It cannot be replaced, since the loss was checked against it."""
+        return self._replay_buffer
+
+    def attach_collector(self, collector: MultiSyncCollector) -> None:
+        self.replay_buffer.attach_collector(collector)
 
     def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
         """Store the batch, and take as many gradient steps as its frames have earned."""
@@ -74,7 +95,10 @@ class OffPolicyAlgorithm(Algorithm):
         for body in bodies_to_normalize(self.loss):
             body.update_normalization(batch)
         num_steps = self._steps_earned(frames_before, self.replay_buffer.num_frames)
-        for minibatch in self.replay_buffer.sample(num_steps, self._minibatch_size, self._device):
+        minibatches = self.replay_buffer.sample(
+            num_steps, self._minibatch_size, gamma=settings["gamma"], fraction_done=fraction_done, device=self._device
+        )
+        for minibatch in minibatches:
             self.num_updates += 1
             self.gradient_step(minibatch, settings)
         return {}
@@ -82,6 +106,14 @@ class OffPolicyAlgorithm(Algorithm):
     @abstractmethod
     def gradient_step(self, minibatch: Values, settings: Mapping[str, float]) -> None:
         """Call `optimize` on a minibatch from the replay buffer, and `update_targets` when that is due."""
+
+    def optimize(self, minibatch: Values | TensorDictBase, *, batch_dims: int = 1, diagnostics: bool = True) -> Values:
+        """As `Algorithm.optimize`. With priorities, it also gives the buffer the TD errors of its latest minibatch."""
+        if not isinstance(self.replay_buffer, PrioritizedBuffer):
+            return super().optimize(minibatch, batch_dims=batch_dims, diagnostics=diagnostics)
+        outputs = super().optimize(minibatch, batch_dims=batch_dims, diagnostics=True)
+        self.replay_buffer.update_priorities(outputs.pop(TD_ERROR))
+        return outputs
 
     def update_targets(self, tau: float) -> None:
         """Move the loss's target networks, if it has any, this share of the way to the trained ones. 1 copies them."""
@@ -92,6 +124,10 @@ class OffPolicyAlgorithm(Algorithm):
         self._target_weights = TargetWeights(self.loss)
 
     def _initialize_loss(self) -> None:
+        if self.replay_buffer.n_steps > 1:
+            check_reads_steps(self.loss)
+        if isinstance(self.replay_buffer, PrioritizedBuffer):
+            check_reads_weights(self.loss)
         discount = discount_of(self.loss)
         warn_of_replaced_value("gamma", discount, self.settings["gamma"], default=_TORCHRL_GAMMA)
         discount.fill_(self.settings["gamma"])
@@ -111,6 +147,19 @@ class OffPolicyAlgorithm(Algorithm):
         super().load_state_dict(state)
         self.replay_buffer.load_state_dict(state["replay"])
         self.num_updates = state["updates"]
+
+
+def _build_buffer(factory: BufferFactory, specs: EnvSpecs, capacity: int, n_steps: int) -> ReplayBuffer:
+    expected = "buffer must be ReplayBuffer, PrioritizedBuffer or HindsightBuffer from rollspec.training, or a partial"
+    is_other_class = isinstance(factory, type) and not issubclass(factory, ReplayBuffer)
+    if is_other_class or not callable(factory):
+        raise ValueError(f"{expected}, not {factory!r}. The command takes buffer=prioritized or buffer=hindsight.")
+    n_steps = whole_number("n_steps", n_steps, 1)
+    if n_steps == 1:
+        return factory(specs, capacity)
+    if fixed_keywords(factory).get("n_steps", n_steps) != n_steps:
+        raise ValueError("the algorithm and its buffer were given different n_steps. Give it to the algorithm alone.")
+    return factory(specs, capacity, n_steps=n_steps)
 
 
 def state_for_best_checkpoint(algorithm_state: Any) -> Any:

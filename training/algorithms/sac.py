@@ -9,11 +9,12 @@ from torchrl.data import Bounded
 from torchrl.objectives import LossModule, SACLoss
 
 from ...common.keys import Values
-from ...common.migrations.weights import upgrade_weights
-from ...common.weights import load_weights, weights_of
+from ...policies.actor import DeterministicActor
 from ...specs import EnvSpecs
-from .losses import LossFactory, build_loss, policy_part
+from .buffers.replay_buffer import BufferFactory, ReplayBuffer
+from .losses import LossFactory, build_loss, inherit_weights, policy_part
 from .off_policy import OffPolicyAlgorithm
+from .schedules import ScheduleConfig
 from .settings import check_setting
 
 
@@ -27,10 +28,11 @@ class SAC(OffPolicyAlgorithm):
         gamma: The discount.
         tau: How far the target networks move at each update.
         buffer_size, minibatch_size: In frames.
+        buffer, n_steps: As for `OffPolicyAlgorithm`.
         learning_starts: Frames to collect before the first update.
         updates_per_frame: Steps of the optimiser for each frame collected.
         max_grad_norm: None does not clip.
-        schedules: Settings that decay to 0 over the run, such as `{"lr": "linear"}`.
+        schedules: As for `Algorithm`, such as `{"lr": "linear"}`.
         loss: Called with the actor, the critics, and those of `SACLoss`'s keywords that it takes.
         compile: As for `LossStep`. "auto" traces on the CPU, for under a million parameters.
     """
@@ -46,10 +48,12 @@ class SAC(OffPolicyAlgorithm):
         tau: float = 0.005,
         buffer_size: int = 1_000_000,
         minibatch_size: int = 256,
+        buffer: BufferFactory = ReplayBuffer,
+        n_steps: int = 1,
         learning_starts: int = 100,
         updates_per_frame: float = 1.0,
         max_grad_norm: float | None = None,
-        schedules: Mapping[str, str] | None = None,
+        schedules: Mapping[str, ScheduleConfig] | None = None,
         loss: LossFactory = SACLoss,
         compile: bool | str = "auto",
     ) -> None:
@@ -59,6 +63,8 @@ class SAC(OffPolicyAlgorithm):
             {"lr": lr, "weight_decay": weight_decay, "gamma": gamma},
             buffer_size=buffer_size,
             minibatch_size=minibatch_size,
+            buffer=buffer,
+            n_steps=n_steps,
             learning_starts=learning_starts,
             updates_per_frame=updates_per_frame,
             schedules=schedules,
@@ -74,13 +80,8 @@ class SAC(OffPolicyAlgorithm):
     def inherit(self, state: Mapping[str, Any]) -> None:
         """Take another SAC's critics and entropy weight. They live in the loss, and new ones would undo the actor."""
         stored_weights = state.get("loss", {})
-        if "log_alpha" not in stored_weights:
-            return
-        weights = weights_of(self.loss)
-        for name, tensor in upgrade_weights(stored_weights, weights).items():
-            if name in weights and ("qvalue" in name or name == "log_alpha"):
-                weights[name] = tensor
-        load_weights(self.loss, weights)
+        if "log_alpha" in stored_weights:
+            inherit_weights(self.loss, stored_weights, lambda name: "qvalue" in name or name == "log_alpha")
 
     def state_dict(self) -> dict[str, Any]:
         """SAC's saved state has no count of updates. The optimiser's count of its steps serves on loading."""
@@ -96,6 +97,8 @@ class SAC(OffPolicyAlgorithm):
 def _build_sac_loss(factory: LossFactory, policy: Any, specs: EnvSpecs) -> LossModule:
     actor = policy_part(policy, "actor", needed_by="SAC", factory="soft_actor_critic")
     qvalues = policy_part(policy, "qvalues", needed_by="SAC", factory="soft_actor_critic")
+    if isinstance(actor, DeterministicActor):
+        raise ValueError("SAC needs a stochastic actor, such as soft_actor_critic builds")
     device = next(actor.parameters()).device
     qvalues = [qvalue.to(device) for qvalue in qvalues]
 

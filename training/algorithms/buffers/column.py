@@ -56,6 +56,14 @@ class Column:
             block = self._writable_block(index)
             block[offsets[in_block]] = values[in_block]
 
+    def select(self, rows: Array, capacity: int) -> Column:
+        """Return a new column that begins with these rows. They are copied a block at a time, to save memory."""
+        selected = Column(self._row_shape, self._dtype, capacity)
+        for start in range(0, len(rows), self._block_length):
+            some_rows = rows[start : start + self._block_length]
+            selected.write(start + np.arange(len(some_rows)), self.read(some_rows))
+        return selected
+
     def _writable_block(self, index: int) -> Array:
         while index >= len(self._blocks):
             self._blocks.append(self._new_block())

@@ -2,7 +2,8 @@
 
 A transition's next observation is usually the observation of the same env's following transition, so each row has a
 link in place of a copy. A link of 0 or more is the following row. Where no row follows, as at the end of an episode or
-of a batch, the next observation is a "final" one: it is kept apart, and a negative link gives its place there.
+of the latest batch, the next observation is a "final" one: it is kept apart, and a negative link gives its place there.
+Links lead from older rows to newer ones, so a row is never overwritten before one that leads to it.
 """
 
 from __future__ import annotations
@@ -47,27 +48,50 @@ class TransitionStorage:
         self._place_is_used = np.zeros(0, bool)
         self._last_rows = np.zeros(0, np.int64)  # Each env's latest, which the next batch may go on from.
 
-    def read(self, rows: Array) -> dict[Key, Array]:
-        links = self._links[rows]
-        is_final = links < 0
-        following_rows = np.maximum(links, 0)
-        final_places = _places_of(links[is_final])
+    def read(self, rows: Array, last_rows: Array | None = None) -> dict[Key, Array]:
+        """Return copies of these rows' transitions. With `last_rows`, the next observations are those rows'."""
+        links = self._links.take(rows if last_rows is None else last_rows)
         transitions = {}
         for key, column in self._columns.items():
-            if key in self._next_keys:
-                observations = self._columns[self._next_keys[key]].read(following_rows)
-                observations[is_final] = column.read(final_places)
-                transitions[key] = observations
-            else:
-                transitions[key] = column.read(rows)
+            transitions[key] = self._follow(links, key) if key in self._next_keys else column.read(rows)
         return transitions
 
-    def extend(self, transitions: Transitions, num_envs: int) -> None:
-        """Add an equal number of transitions from each env: all of the first env's, then all of the second's."""
+    def read_key(self, key: Key, rows: Array) -> Array:
+        if key in self._next_keys:
+            return self._follow(self._links.take(rows), key)
+        return self._columns[key].read(rows)
+
+    def _follow(self, links: Array, next_key: Key) -> Array:
+        """Return the next observations that these links lead to."""
+        observations = self._columns[self._next_keys[next_key]].read(np.maximum(links, 0))
+        is_final = links < 0
+        observations[is_final] = self._columns[next_key].read(_places_of(links[is_final]))
+        return observations
+
+    def following(self, rows: Array) -> Array:
+        """Return the rows that these go on to. A negative number means that none does."""
+        return self._links.take(rows)
+
+    def latest_rows(self, count: int) -> Array:
+        """Return the last `count` rows that were written, or all if there are fewer, the oldest first."""
+        return (self.cursor + np.arange(-min(count, self.count), 0)) % self.capacity
+
+    def oldest_first(self) -> Array:
+        return self.latest_rows(self.count)
+
+    def extend(self, transitions: Transitions, num_envs: int, is_first: Array | None = None) -> None:
+        """Add an equal number of transitions from each env: all of the first env's, then all of the second's.
+
+        Args:
+            is_first: Marks those that do not go on from their env's previous one, whatever the observations suggest.
+        """
         num_rows = len(next(iter(transitions.values())))
+        if is_first is None:
+            is_first = np.zeros(num_rows, bool)
         if num_rows > self.capacity:
             latest = {key: array[-self.capacity :] for key, array in transitions.items()}
-            self.extend(latest, num_envs=1)
+            begins_env = np.arange(num_rows) % (num_rows // num_envs) == 0
+            self.extend(latest, num_envs=1, is_first=(is_first | begins_env)[-self.capacity :])
             return
         if not self._columns:
             for key, array in transitions.items():
@@ -79,11 +103,11 @@ class TransitionStorage:
         last_steps = slice(num_steps - 1, None, num_steps)
 
         if len(self._last_rows) == num_envs:
-            self._link_last_rows(rows[first_steps], self._observations(transitions, first_steps))
+            self._link_last_rows(rows[first_steps], self._observations(transitions, first_steps), is_first[first_steps])
         self._free_places_of(rows[rows < self.count])
 
         is_final = np.ones(num_rows, bool)
-        is_final[:-1] = ~self._leads_to_following_row(transitions)
+        is_final[:-1] = is_first[1:] | ~self._leads_to_following_row(transitions)
         is_final[last_steps] = True
         self._write(rows, transitions, is_final)
 
@@ -99,11 +123,11 @@ class TransitionStorage:
         next_observations = [transitions[key][:-1] for key in self._next_keys]
         return _equal_rows(next_observations, self._observations(transitions, slice(1, None)))
 
-    def _link_last_rows(self, new_rows: Array, new_observations: list[Array]) -> None:
+    def _link_last_rows(self, new_rows: Array, new_observations: list[Array], is_first: Array) -> None:
         """Where an env goes on from its last stored row, link that row to the new one, and drop its final copy."""
         places = _places_of(self._links[self._last_rows])
         final_observations = [self._columns[key].read(places) for key in self._next_keys]
-        goes_on = _equal_rows(final_observations, new_observations)
+        goes_on = _equal_rows(final_observations, new_observations) & ~is_first
         self._place_is_used[places[goes_on]] = False
         self._links[self._last_rows[goes_on]] = new_rows[goes_on]
 
@@ -154,20 +178,39 @@ class TransitionStorage:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """This storage must be empty. Its capacity may differ from the saved one."""
-        capacity, count, cursor = state["ring"]
-        if capacity != self.capacity:
-            saved = TransitionStorage(self._observation_keys, capacity)
-            saved.load_state_dict(state)
-            self.refill(saved)
-            return
-        self.count = count
-        self.cursor = cursor
+        wanted_capacity = self.capacity
+        self.capacity, self.count, self.cursor = state["ring"]
         for key, column_state in state["columns"].items():
-            self._columns[key] = Column(column_state["shape"], column_state["dtype"], capacity)
+            self._columns[key] = Column(column_state["shape"], column_state["dtype"], self.capacity)
             self._columns[key].load_state_dict(column_state)
-        self._links[:count] = state["links"].numpy()
+        self._links = np.zeros(self.capacity, np.int64)
+        self._links[: self.count] = state["links"].numpy()
         self._place_is_used = state["finals"].numpy().copy()
         self._last_rows = state["open"].numpy().copy()
+        if self.capacity != wanted_capacity:
+            self._resize(wanted_capacity)
+
+    def _resize(self, capacity: int) -> None:
+        """Keep as many of the latest transitions as fit, with their links, in the first rows."""
+        kept_rows = self.latest_rows(capacity)
+        self._free_places_of(self.oldest_first()[:-capacity])
+        for key in self._columns.keys() - self._next_keys.keys():
+            self._columns[key] = self._columns[key].select(kept_rows, capacity)
+
+        new_row_of = np.full(self.capacity, -1)
+        new_row_of[kept_rows] = np.arange(len(kept_rows))
+        links = self._links[kept_rows]
+        goes_on = links >= 0
+        links[goes_on] = new_row_of[links[goes_on]]
+        self._links = np.zeros(capacity, np.int64)
+        self._links[: len(links)] = links
+        self._last_rows = new_row_of[self._last_rows]
+        if (self._last_rows < 0).any():  # Less than a batch is left.
+            self._last_rows = np.zeros(0, np.int64)
+
+        self.capacity = capacity
+        self.count = len(kept_rows)
+        self.cursor = self.count % capacity
 
 
 def _links_to(places: Array) -> Array:

@@ -1,0 +1,2 @@
+# @package algo
+# An off-policy algorithm's own default, which needs no key.

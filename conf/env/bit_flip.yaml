@@ -1,0 +1,4 @@
+defaults: [base, _self_]
+
+id: rollspec.envs.BitFlip
+kwargs: {num_bits: 15}
