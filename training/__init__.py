@@ -12,6 +12,7 @@ from .algorithms.dqn import DQN
 from .algorithms.off_policy import OffPolicyAlgorithm
 from .algorithms.ppo import PPO
 from .algorithms.sac import SAC
+from .algorithms.td3 import TD3
 from .callbacks.base import Callback, Progress
 from .callbacks.self_play import SelfPlay
 from .compiled.loss_step import LossStep
@@ -23,6 +24,7 @@ __all__ = [
     "DQN",
     "PPO",
     "SAC",
+    "TD3",
     "Algorithm",
     "Callback",
     "HindsightBuffer",
