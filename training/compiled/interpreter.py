@@ -35,7 +35,13 @@ def make_runner(trace: Trace, graph_name: str | None) -> TraceRunner:
 def _in_python(trace: Trace) -> TraceRunner:
     externals = _external_tensors(trace)
     interpret = _Interpreter(trace, trace.returned)
-    return lambda inputs: interpret([*inputs, *externals])
+
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        # No tensor here requires a gradient, but only in this mode does an LSTM's kernel keep what its backward needs.
+        with torch.enable_grad():
+            return interpret([*inputs, *externals])
+
+    return run
 
 
 def _in_torchscript(trace: Trace) -> TraceRunner:

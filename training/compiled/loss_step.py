@@ -116,10 +116,11 @@ class LossStep:
         inputs = StepInputs(
             self.loss, self._run_loss, trainable, self.max_grad_norm, values, shape, tensordict, diagnostics
         )
-        outputs = self._gradients_by_trace(inputs)
+        keep_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)  # A trace gives only dense gradients.
+        outputs = None if keep_sparse else self._gradients_by_trace(inputs)
         self.traced = outputs is not None and self._traced_loss is not None
         if outputs is None:
-            outputs = gradients_by_backward(inputs, keep_sparse=isinstance(self.optimizer, torch.optim.SparseAdam))
+            outputs = gradients_by_backward(inputs, keep_sparse)
 
         parameters = [trainable[index] for index in outputs.gradients]
         gradients = list(outputs.gradients.values())

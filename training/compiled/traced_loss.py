@@ -296,7 +296,12 @@ class _LossTrace:
     def _run_both_ways(self, inputs: StepInputs, tensors: Sequence[Tensor]) -> StepOutputs | None:
         """Compare the results, the buffers and the random generators. If they differ, the loss's own stand."""
         before = self.function.state(tensors)
-        results = self.function(tensors)
+        try:
+            results = self.function(tensors)
+        except Exception as error:  # If the minibatch is at fault, the loss itself will say so.
+            before.restore()
+            self.fault = f"running its trace raised {error!r}"
+            return None
         if results is None:
             return None
         after_trace = self.function.state(tensors)

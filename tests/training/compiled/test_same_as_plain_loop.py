@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import gc
-import os
 import random
 import types
 from functools import partial
@@ -23,7 +22,7 @@ from torchrl.modules import ActorValueOperator, ProbabilisticActor, QValueActor,
 
 from rollspec.common import internals
 from rollspec.training import LossStep
-from rollspec.training.compiled import optimizer_step, traced_loss
+from rollspec.training.compiled import optimizer_step, traced_loss, tracer
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 
@@ -65,6 +64,12 @@ class Cell(nn.LSTMCell):
     def forward(self, x):
         hidden, _ = super().forward(x, (x.sin(), x.cos()))
         return hidden
+
+
+class Lstm(nn.LSTM):
+    def forward(self, x):
+        outputs, _ = super().forward(x)
+        return outputs
 
 
 LAYERS = [nn.Tanh, nn.Dropout, TwoLinears, partial(Cell, 4, 4), partial(nn.BatchNorm1d, 4), partial(nn.LayerNorm, 4)]
@@ -289,7 +294,7 @@ def assert_same_as_plain(make_loss, layer=nn.Tanh, optimizer=FUSED_ADAM, change=
     return step
 
 
-NUM_DRAWS = int(os.environ.get("ROLLSPEC_LOSS_DRAWS", len(CHANGES)))
+NUM_DRAWS = len(CHANGES)
 
 
 @pytest.mark.filterwarnings("ignore:.*both branches on its data and writes")
@@ -316,6 +321,10 @@ def test_a_dqn_follows_targets_that_were_replaced_through_data():
 @pytest.mark.parametrize("layer", [TwoLinears, partial(Cell, 4, 4)])
 def test_parameters_with_equal_gradients_are_each_clipped_once(layer):
     assert assert_same_as_plain(Regression, layer).traced
+
+
+def test_torchs_own_lstm_is_traced():
+    assert assert_same_as_plain(Regression, partial(Lstm, 4, 4)).traced
 
 
 def test_a_module_that_only_a_closure_holds_is_followed():
@@ -475,6 +484,21 @@ def test_distributed_data_parallel_gets_to_reduce_the_gradients(compile, monkeyp
 def test_python_runs_the_trace_if_torchscript_is_gone(monkeypatch):
     monkeypatch.delattr(torch.jit, "trace")
     assert assert_same_as_plain(Regression).traced
+
+
+def test_a_trace_that_cannot_be_run_gives_way_to_the_loss(monkeypatch):
+    monkeypatch.setattr(tracer, "make_runner", lambda *_: lambda inputs: torch.rand(2) + torch.rand(3))
+    with pytest.warns(UserWarning, match="running its trace raised"):
+        assert not assert_same_as_plain(Regression).traced
+
+
+def test_a_sparse_optimiser_gets_sparse_gradients():
+    embedding = nn.Embedding(3, 2, sparse=True)
+    loss = Regression(lambda _: embedding, lambda self, minibatch: self.net(minibatch["choice"] * 0))
+    step = LossStep(loss, torch.optim.SparseAdam(loss.parameters()), MAX_GRAD_NORM)
+    before = embedding.weight.clone()
+    step(random_minibatch(None))
+    assert (embedding.weight != before).any(1).tolist() == [True, False, False]
 
 
 def test_a_short_cut_that_differs_from_the_optimisers_own_step_is_dropped(monkeypatch):
