@@ -379,38 +379,48 @@ def is_plain_fused_adam(optimizer: torch.optim.Optimizer, parameters: Sequence[T
     return bool(parameters) and has_stepped_all and all(parameter.grad is None for parameter in group["params"])
 
 
-def direct_adam_step(
-    optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], gradients: Sequence[Tensor], divisor: Tensor | None
-) -> None:
-    """Step a plain fused Adam or AdamW by calling its kernel, which skips the Python that takes most of a small step.
+# It takes the gradients, and a number to divide them all by in place, or None.
+AdamStep: TypeAlias = "Callable[[Sequence[Tensor], Tensor | None], None]"
 
-    The kernel divides the gradients by any `divisor`, in place.
+
+def direct_adam_step(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) -> AdamStep:
+    """Return a function that steps a plain fused Adam or AdamW by calling its kernel on its present tensors.
+
+    That skips the Python which takes most of a small step's time.
     """
     import torch
 
     (group,) = optimizer.param_groups
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    weights = [parameter.detach() for parameter in parameters]
     states = [optimizer.state[parameter] for parameter in parameters]
+    first_moments = [state["exp_avg"] for state in states]
+    second_moments = [state["exp_avg_sq"] for state in states]
     step_counts = [state["step"] for state in states]
-    beta1, beta2 = group["betas"]
-    with torch.inference_mode():
-        torch._foreach_add_(step_counts, torch.ones((), device=step_counts[0].device), alpha=1.0)
-        kernel(
-            list(parameters),
-            list(gradients),
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [],  # Only amsgrad keeps the largest second moments.
-            step_counts,
-            lr=group["lr"],
-            beta1=beta1,
-            beta2=beta2,
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=group["maximize"],
-            grad_scale=divisor,
-        )
+    one = torch.ones((), device=step_counts[0].device)
+
+    def step(gradients: Sequence[Tensor], divisor: Tensor | None) -> None:
+        beta1, beta2 = group["betas"]
+        with torch.inference_mode():
+            torch._foreach_add_(step_counts, one, alpha=1.0)
+            kernel(
+                weights,
+                list(gradients),
+                first_moments,
+                second_moments,
+                [],  # Only amsgrad keeps the largest second moments.
+                step_counts,
+                lr=group["lr"],
+                beta1=beta1,
+                beta2=beta2,
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=group["maximize"],
+                grad_scale=divisor,
+            )
+
+    return step
 
 
 # Hydra

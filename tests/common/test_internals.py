@@ -123,7 +123,7 @@ def test_the_direct_adam_step_is_the_optimisers_own(optimizer_class):
         gradient = weight.grad
         optimizer.zero_grad()
         assert internals.is_plain_fused_adam(optimizer, [weight])
-        internals.direct_adam_step(optimizer, [weight], [gradient], divisor)
+        internals.direct_adam_step(optimizer, [weight])([gradient], divisor)
 
     expected = weight_after_two_steps(optimizer_class, by_hand)
     torch.testing.assert_close(weight_after_two_steps(optimizer_class, directly), expected)

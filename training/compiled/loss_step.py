@@ -91,9 +91,9 @@ class LossStep:
 
     @contextlib.contextmanager
     def fixed_networks(self) -> Iterator[None]:
-        """Inside this block the networks are looked over at the first step only, which makes small steps quicker.
+        """Inside this block the networks and the optimiser are checked only once, which makes small steps quicker.
 
-        Between its steps, change nothing but the numbers in tensors, the optimiser and the loss's own attributes.
+        Between its steps, change nothing but the numbers in tensors, the learning rate and the loss's own attributes.
         """
         were_fixed = self._networks_are_fixed
         self._networks_are_fixed = True
@@ -104,6 +104,7 @@ class LossStep:
             self._networks_are_fixed = were_fixed
 
     def _forget_checks(self) -> None:
+        self._traced_optimizer_step.forget_checks()
         if self._traced_loss is not None:
             self._traced_loss.forget_checks()
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...common.internals import direct_adam_step, divide_in_place, is_plain_fused_adam
+from ...common.internals import AdamStep, direct_adam_step, divide_in_place, is_plain_fused_adam
 from .tensor_state import TensorState
 from .traced_loss import is_comparison_due
 
@@ -29,12 +29,17 @@ def step_optimizer(
 class TracedOptimizerStep:
     """Applies the gradients that a trace gave, by calling Adam's kernel directly while the optimiser is a plain one.
 
-    It looks at the optimiser anew at each step, and keeps nothing of it or in it.
+    It leaves nothing in the optimiser.
     """
 
     def __init__(self) -> None:
-        self._direct_steps = itertools.count()
+        self._direct_steps: dict[tuple[int, ...], AdamStep] = {}  # The keys have the ids of the parameters.
+        self._step_counter = itertools.count()
         self._has_differed = False
+
+    def forget_checks(self) -> None:
+        """Say that the optimiser may have changed. Until then, one that was found plain is taken to stay so."""
+        self._direct_steps.clear()
 
     def __call__(
         self,
@@ -44,13 +49,17 @@ class TracedOptimizerStep:
         clip_divisor: Tensor | None,
     ) -> bool:
         """Return whether the optimiser was plain, so that no code of the user's has run."""
-        if self._has_differed or not is_plain_fused_adam(optimizer, parameters):
+        key = tuple(map(id, parameters))
+        if key not in self._direct_steps and is_plain_fused_adam(optimizer, parameters):
+            self._direct_steps[key] = direct_adam_step(optimizer, parameters)
+        if self._has_differed or key not in self._direct_steps:
             step_optimizer(optimizer, parameters, _copies(gradients), clip_divisor)
             return False
-        if is_comparison_due(next(self._direct_steps)):
+
+        if is_comparison_due(next(self._step_counter)):
             self._step_both_ways(optimizer, parameters, gradients, clip_divisor)
         else:
-            direct_adam_step(optimizer, parameters, gradients, clip_divisor)
+            self._direct_steps[key](gradients, clip_divisor)
         return True
 
     def _step_both_ways(
@@ -67,7 +76,7 @@ class TracedOptimizerStep:
         copies = _copies(gradients)
 
         before = TensorState(tensors)
-        direct_adam_step(optimizer, parameters, gradients, clip_divisor)
+        direct_adam_step(optimizer, parameters)(gradients, clip_divisor)
         after_direct_step = TensorState(tensors)
         before.restore()
         step_optimizer(optimizer, parameters, copies, clip_divisor)

@@ -502,9 +502,12 @@ def test_a_sparse_optimiser_gets_sparse_gradients():
 
 
 def test_a_short_cut_that_differs_from_the_optimisers_own_step_is_dropped(monkeypatch):
-    def forgets_a_moment(optimizer, parameters, *arguments):
-        internals.direct_adam_step(optimizer, parameters, *arguments)
-        optimizer.state[parameters[0]]["exp_avg"].zero_()
+    def forgets_a_moment(optimizer, parameters):
+        def step(*arguments):
+            internals.direct_adam_step(optimizer, parameters)(*arguments)
+            optimizer.state[parameters[0]]["exp_avg"].zero_()
+
+        return step
 
     monkeypatch.setattr(optimizer_step, "direct_adam_step", forgets_a_moment)
     assert_same_as_plain(Regression)
@@ -534,13 +537,13 @@ def test_traces_for_a_flag_that_flips_live_side_by_side(fixed_networks, monkeypa
 
 def test_an_optimisers_hook_may_change_even_fixed_networks():
     def silence(*_):
-        step.loss.net.append(nn.Threshold(100, 0))
+        if index == 5:
+            step.loss.net.append(nn.Threshold(100, 0))
 
     step = regression_step()
+    step.optimizer.register_step_post_hook(silence)
     with step.fixed_networks():
-        for index in range(7):
-            if index == 5:
-                step.optimizer.register_step_post_hook(silence)
+        for index in range(7):  # noqa: B007
             minibatch = random_minibatch(None)
             step(minibatch)
     assert torch.equal(minibatch["td_error"], minibatch["action"].abs())
