@@ -22,7 +22,7 @@ from ..compiled.gradients import RunLoss, run_on_whole_minibatch
 from ..compiled.loss_step import LossStep
 from .losses import build_lazy_parts
 from .minibatches import any_tensor
-from .optimizer_settings import apply_settings
+from .optimizer_settings import apply_settings, optimizer_state
 from .schedules import ScheduleConfig, apply_schedules, parse_schedules
 from .settings import check_setting
 
@@ -195,12 +195,13 @@ class Algorithm(ABC):
     def state_dict(self) -> dict[str, Any]:
         """Schedules have no state: they follow from the frame count."""
         loss_weights = {name: tensor.detach() for name, tensor in weights_of(self.loss).items()}
-        return {"loss": loss_weights, "optimizer": self.optimizer.state_dict()}
+        return {"loss": loss_weights, "optimizer": optimizer_state(self.optimizer)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         build_lazy_parts(self.loss, state["loss"])
         load_weights(self.loss, state["loss"])
         self.optimizer.load_state_dict(state["optimizer"])
+        apply_settings(self.optimizer, {})  # This notes the loaded values, before a torch scheduler can change them.
         self._was_just_loaded = True
 
 

@@ -3,7 +3,8 @@
 A setting is written only when its value changes. So what the user has put in the optimiser, by its constructor, by a
 torch scheduler or by hand, holds until then, and is named in a warning if it is overwritten.
 
-The optimiser's first group notes the settings that it was last given, and so a checkpoint has them too.
+The optimiser's first group notes the settings that it was last given. A checkpoint has them only where they differ
+from the group's own values.
 """
 
 from __future__ import annotations
@@ -20,8 +21,7 @@ _NAMES = ("lr", "weight_decay")
 def apply_settings(optimizer: Optimizer, settings: Mapping[str, float], *, warn: bool = True) -> dict[str, float]:
     """Write those of the optimiser's settings that have changed, and return the values that it then has for them."""
     first_group = optimizer.param_groups[0]
-    if "lr_setting" not in first_group:
-        _note_first_settings(first_group, settings)
+    _note_first_settings(first_group, settings)
     _note_lr_factors(optimizer)
 
     in_force = {}
@@ -36,11 +36,21 @@ def apply_settings(optimizer: Optimizer, settings: Mapping[str, float], *, warn:
     return in_force
 
 
+def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
+    """Return its `state_dict`, without the notes that `apply_settings` can make again."""
+    state = optimizer.state_dict()
+    first_group = state["param_groups"][0]  # It is a copy.
+    for name in _NAMES:
+        if name in first_group and first_group.get(f"{name}_setting") == first_group[name]:
+            del first_group[f"{name}_setting"]
+    return state
+
+
 def _note_first_settings(first_group: dict[str, Any], settings: Mapping[str, float]) -> None:
-    """Say which values would be no change for an optimiser that has not been given any."""
-    if "lr_factor" in first_group:  # Its state is from a release that wrote both settings before every batch.
-        first_group["lr_setting"] = first_group["lr"]
-        first_group["weight_decay_setting"] = first_group["weight_decay"]
+    """Say which values would be no change, where the group has no note of that yet."""
+    if "lr_factor" in first_group:  # It has been given settings before, and may have been loaded since.
+        for name in _NAMES:
+            first_group.setdefault(f"{name}_setting", first_group.get(name, 0.0))
         return
     has_scheduler = "initial_lr" in first_group
     first_group["lr_setting"] = settings.get("lr") if has_scheduler else None

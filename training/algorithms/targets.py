@@ -25,7 +25,8 @@ class TargetWeights:
         self._sources: list[Tensor] = []
         weights = weights_of(unwrap_loss(loss))
         for name, target in weights.items():
-            if not name.startswith("target_"):
+            # A Q-network's exploration rate is among its weights, and means nothing to a target.
+            if not name.startswith("target_") or name.endswith(".head.epsilon"):
                 continue
             source = weights.get(name.removeprefix("target_"))
             if source is not None and source.is_floating_point():
