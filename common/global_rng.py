@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .internals import NumpySnapshot
+from .internals import NumpySnapshot, PythonSnapshot
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -124,14 +124,14 @@ class _Snapshot:
     """
 
     def __init__(self) -> None:
-        self._python: tuple[Any, ...] = ()
+        self._python = PythonSnapshot()
         self._numpy = NumpySnapshot()
         self._torch_cpu: Tensor | None = None
         self._torch_cuda: list[Tensor] | None = None
 
     def take(self) -> None:
         """Copy the present states. This moves NumPy's generator on, so the caller must then set or seed it."""
-        self._python = random.getstate()
+        self._python.take()
         self._numpy.take()
         torch = sys.modules.get("torch")
         if torch is not None:
@@ -142,7 +142,7 @@ class _Snapshot:
     def swap_in(self, save_into: _Snapshot) -> None:
         """Copy the present states into another snapshot, and then set the generators to this one's."""
         save_into.take()
-        random.setstate(self._python)
+        self._python.restore()
         self._numpy.restore()
         if self._torch_cpu is not None:
             sys.modules["torch"].default_generator.set_state(self._torch_cpu)

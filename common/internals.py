@@ -11,6 +11,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -30,7 +31,11 @@ if TYPE_CHECKING:
     from torch._ops import OpOverload
     from torchrl.envs import EnvBase
 
+_MT19937_STATE_BYTES = 4 * 625  # A Mersenne Twister's state is 624 words of 32 bits, and the position among them.
+
 # Python
+
+_PYTHON_GENERATOR = vars(random)["_inst"]  # The functions of `random` are its methods.
 
 
 def run_exit_handlers() -> None:
@@ -38,9 +43,40 @@ def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
 
 
-# NumPy
+class PythonSnapshot:
+    """Holds a state of `random`. It copies the generator's memory, in a twentieth of the time of `getstate`."""
 
-_MT19937_STATE_BYTES = 4 * 625  # The state is 624 words of 32 bits, and the position among them.
+    def __init__(self) -> None:
+        self._state: Any = None  # A copy of that memory, or else what `getstate` returned.
+        self._spare_normal: float | None = None
+
+    def take(self) -> None:
+        memory = _memory_of_python_generator()
+        self._state = random.getstate() if memory is None else memory.tobytes()
+        self._spare_normal = _PYTHON_GENERATOR.gauss_next
+
+    def restore(self) -> None:
+        memory = _memory_of_python_generator()
+        if memory is None:
+            random.setstate(self._state)
+        else:
+            memory[:] = self._state
+            _PYTHON_GENERATOR.gauss_next = self._spare_normal
+
+
+@functools.cache
+def _memory_of_python_generator() -> memoryview | None:
+    """Return a writable view of its state, or None unless that is seen to lie straight after the object's header."""
+    header_bytes = object.__basicsize__
+    if sys.implementation.name != "cpython" or random.Random.__basicsize__ < header_bytes + _MT19937_STATE_BYTES:
+        return None
+    state_type = ctypes.c_char * _MT19937_STATE_BYTES
+    memory = memoryview(state_type.from_address(id(_PYTHON_GENERATOR) + header_bytes)).cast("B")
+    _, (*words, position), _ = random.getstate()
+    return memory if memory.cast("I").tolist() == [position, *words] else None
+
+
+# NumPy
 
 # NumPy's type stubs leave these two functions out.
 _get_bit_generator = vars(np.random)["get_bit_generator"]

@@ -11,8 +11,9 @@ from rollspec.common.global_rng import RngScope
 
 
 def draw(distribution="normal"):
-    """Draw once from each global generator. NumPy makes normal numbers in pairs, and keeps the second."""
-    return getattr(np.random, distribution)(), random.random(), torch.rand(()).item()
+    """Draw once from each global generator. Two of them make normal numbers in pairs, and keep the second."""
+    of_python = random.gauss() if distribution == "normal" else random.random()
+    return getattr(np.random, distribution)(), of_python, torch.rand(()).item()
 
 
 def draws_around(scope, events):

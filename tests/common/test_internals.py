@@ -1,5 +1,7 @@
 """Each private detail of another library still does what we rely on. `test_global_rng.py` covers NumPy's."""
 
+import random
+
 import gymnasium as gym
 import pytest
 import torch
@@ -11,6 +13,21 @@ from torchrl.envs import GymWrapper, TransformedEnv
 from rollspec.common import internals
 
 aten = torch.ops.aten
+
+
+@pytest.mark.parametrize("by_memory", [True, False])
+def test_a_snapshot_brings_back_pythons_generator_with_or_without_its_memory(by_memory, monkeypatch):
+    assert internals._memory_of_python_generator() is not None
+    if not by_memory:
+        monkeypatch.setattr(internals, "_memory_of_python_generator", lambda: None)
+    random.seed(0)
+    random.gauss()
+    expected = random.getstate()
+    snapshot = internals.PythonSnapshot()
+    snapshot.take()
+    random.seed(1)
+    snapshot.restore()
+    assert random.getstate() == expected
 
 
 def test_exit_handlers_run_in_a_process_that_has_not_imported_torch():
