@@ -35,7 +35,7 @@ from .parallel.env_commands import run_commands
 from .parallel.env_workers import EnvWorkers
 from .parallel.ownership import Ownership
 from .parallel.saving import check_state_fits
-from .parallel.worker_options import checked_options
+from .parallel.worker_options import checked_options, with_local_worker
 from .placement import Cluster, Placement, Wishes, choose_placement, class_of, open_envs, open_rollout
 from .rollout import Rollout, producer_of
 from .rollouts.producer import read_state
@@ -61,6 +61,9 @@ class MultiSyncCollector(BaseCollector):
         policy_factory: Called once with the specs, in this process, when the policy is first needed.
         num_envs: The total. By default a list's length, or else one for each worker.
         num_workers: By default the usable cores, and at most `num_envs`. With 0, envs run in this process.
+        local_worker: This process is one of the `num_workers`, and steps its share of the envs instead of waiting. The
+            policy runs here then. Short batches are quicker, but those envs have no timeouts, and a crash in one ends
+            this process.
         seed: Fixes the envs, the sampled actions and the factory's weights. None draws one.
         device: Where the policy runs and the batch is built. None is wherever the given policy is.
         inference: Where the policy runs: in the `"workers"`, or here (`"central"`). `"auto"` means the
@@ -94,6 +97,7 @@ class MultiSyncCollector(BaseCollector):
         policy_factory: Callable[[EnvSpecs], Policy] | None = None,
         num_envs: int | None = None,
         num_workers: int | None = None,
+        local_worker: bool = False,
         seed: int | None = None,
         device: str | torch.device | None = "cpu",
         inference: Literal["auto", "workers", "central", "halves"] = "auto",
@@ -133,6 +137,7 @@ class MultiSyncCollector(BaseCollector):
             self.set_policy(policy)
 
         workers = checked_options(self.num_workers, step_timeout, startup_timeout, max_restarts)
+        workers = with_local_worker(workers, local_worker, all_envs)
         self._wishes = Wishes(inference, workers, str(self.device), rollout, overlap, cudagraph_policy, self._cluster())
         self._ownership = Ownership()
         self._lock = self._ownership.lock

@@ -89,6 +89,8 @@ def choose_placement(wishes: Wishes, all_envs: EnvShard, one_step_batches: bool,
         obstacle = f"workers run on the CPU, not on {device}"
     elif all_envs.isolated:
         obstacle = "isolated envs run without torch"
+    elif wishes.workers.local_worker:
+        obstacle = "local_worker=True steps some envs beside the policy"
 
     inference: InferenceMode
     if wishes.workers.num_workers == 0:
@@ -172,7 +174,7 @@ def _nest_in_each_worker(placement: Placement) -> _Nesting:
 
 def _nest_in_one_worker(placement: Placement) -> _Nesting:
     """That worker does what the caller would have done, so the caller is free meanwhile."""
-    the_one = placement.workers._replace(num_workers=1)
+    the_one = placement.workers._replace(num_workers=1, local_worker=False)
     if placement.workers.num_workers:
         # It watches the timeouts of its own workers.
         the_one = the_one._replace(timeouts=Timeouts(math.inf, math.inf))

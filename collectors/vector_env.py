@@ -34,7 +34,7 @@ from .parallel.env_arguments import resolve_envs
 from .parallel.env_commands import run_commands
 from .parallel.saving import check_state_fits, load_envs, save_envs
 from .parallel.shared_envs import SharedEnvs
-from .parallel.worker_options import checked_options
+from .parallel.worker_options import checked_options, with_local_worker
 from .processes.backend import request
 
 STATE_FORMAT = "rollspec-envs"
@@ -65,6 +65,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         num_envs: The total. By default a list's length, or else one for each worker.
         num_workers: By default the usable cores, and at most `num_envs`. With 0, envs run in this process.
             `"each"` gives each env a process, unless the first one built has set `shares_nothing = True`.
+        local_worker: This process is one of the `num_workers`, and steps its share of the envs instead of waiting.
+            That is quicker, but those envs have no timeouts, and a crash in one ends this process.
         autoreset_mode: Gymnasium's. By default next-step, unless a batched recipe cannot step that way.
         reset_options: Given to every reset, the automatic ones too. Those given to `reset` go over them.
         info_keys: Numeric entries of info for a `Rollout` to record. `step` always gives whole infos.
@@ -98,6 +100,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         num_envs: int | None = None,
         *,
         num_workers: int | Literal["each"] | None = None,
+        local_worker: bool = False,
         autoreset_mode: AutoresetMode | str | None = None,
         reset_options: Mapping[str, Any] | None = None,
         info_keys: Iterable[str | Sequence[str]] = (),
@@ -133,6 +136,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             all_envs, count = resolve_envs(env, registry, num_envs, wanted_workers, info_keys, reset_options)
             options = checked_options(len(all_envs) if one_each else count, step_timeout, startup_timeout, max_restarts)
             options = options._replace(isolate_unless_declared=one_each and not all_envs.isolated)
+            options = with_local_worker(options, local_worker, all_envs)
             self._envs = SharedEnvs(all_envs, options, Seeding(draw_seed()), registry, reset=False)
 
         self._workers = self._envs.workers

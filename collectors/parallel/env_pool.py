@@ -13,6 +13,7 @@ from ..processes.heartbeat import Heartbeat
 from ..processes.in_process_backend import InProcessBackend
 from ..processes.pool import Pool
 from ..processes.process_backend import ProcessBackend
+from .local_worker import LocalWorkerBackend
 from .worker_options import TORCHRL_PRELOAD, WorkerOptions
 
 
@@ -30,7 +31,10 @@ def _open_backend(all_envs: EnvShard, num_shards: int, options: WorkerOptions, h
         return InProcessBackend(heartbeat)
     uses_torchrl = any(captured_by(source).uses_torchrl for source in all_envs.distinct_sources)
     preload = TORCHRL_PRELOAD if uses_torchrl else options.preload
-    return ProcessBackend(num_shards, options.timeouts, preload, all_envs.environ)
+    if not options.local_worker:
+        return ProcessBackend(num_shards, options.timeouts, preload, all_envs.environ)
+    processes = ProcessBackend(num_shards - 1, options.timeouts, preload, all_envs.environ)
+    return LocalWorkerBackend(processes, num_shards - 1, all_envs.environ)
 
 
 def _explain_loss(shards: list[EnvShard], worker_index: int, lost: Lost) -> EnvError:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...common.arguments import positive_seconds, whole_number
+from ...specs.source import captured_by
 from ..env_groups.shard import EnvShard
 from ..processes.backend import Backend
 from ..processes.fork_server import ForkServer
@@ -23,6 +24,7 @@ class WorkerOptions(NamedTuple):
 
     Attributes:
         num_workers: With 0, the envs are in this process.
+        local_worker: The last of the workers is this process.
         preload: The modules that the workers share.
         isolate_unless_declared: There is a worker for each env, unless the first env declares `shares_nothing`.
         heartbeat: If this process is itself a worker, its heartbeat.
@@ -32,6 +34,7 @@ class WorkerOptions(NamedTuple):
     num_workers: int
     timeouts: Timeouts = Timeouts()
     max_restarts: int = 0
+    local_worker: bool = False
     preload: tuple[str, ...] = ()
     isolate_unless_declared: bool = False
     heartbeat: Heartbeat | None = None
@@ -44,6 +47,23 @@ def checked_options(num_workers: int, step_timeout: float, startup_timeout: floa
         positive_seconds("step_timeout", step_timeout), positive_seconds("startup_timeout", startup_timeout)
     )
     return WorkerOptions(num_workers, timeouts, whole_number("max_restarts", max_restarts, 0))
+
+
+def with_local_worker(options: WorkerOptions, local_worker: bool, all_envs: EnvShard) -> WorkerOptions:
+    """Check the user's `local_worker`, and add it to the options."""
+    if not isinstance(local_worker, bool):
+        raise TypeError(f"local_worker must be true or false, not {local_worker!r}")
+    if not local_worker or options.num_workers == 0:
+        return options
+    if all_envs.isolated or options.isolate_unless_declared:
+        raise ValueError("local_worker=True puts some envs in this process, but each of these is to have its own")
+    for source in all_envs.distinct_sources:
+        if captured_by(source).tensors:
+            raise ValueError(
+                f"{source.label} has captured tensors. A worker needs copies of those, but with local_worker=True some "
+                "envs would use yours. Leave it out, or create the tensors inside the function."
+            )
+    return options._replace(local_worker=True)
 
 
 def keeping_workers(*, for_collector: bool = False) -> contextlib.AbstractContextManager[None]:

@@ -10,31 +10,36 @@ from .heartbeat import Heartbeat
 
 
 class InProcessBackend:
-    """Keeps the hosts in this process. A request is carried out when its reply is asked for."""
+    """Keeps the hosts in this process. A request is carried out when its reply is asked for.
+
+    `arena_descriptor` is given if the hosts work beside worker processes, on the memory that those share.
+    """
 
     arena = None
 
-    def __init__(self, heartbeat: Heartbeat) -> None:
-        self._heartbeat = heartbeat
+    def __init__(self, heartbeat: Heartbeat, arena_descriptor: int | None = None) -> None:
+        self._context = WorkerContext(heartbeat, arena_descriptor)
         self._hosts: dict[int, Any] = {}
         self._requests: dict[int, Request[Any]] = {}
 
     def start(self, worker_index: int, builder: HostBuilder) -> None:
         if worker_index in self._hosts:
             self._hosts[worker_index].close()
-        self._hosts[worker_index] = builder(WorkerContext(self._heartbeat))
+        self._hosts[worker_index] = builder(self._context)
 
     def submit(self, worker_index: int, request: Request[Any]) -> None:
         self._requests[worker_index] = request
 
     def results(self, worker_indices: Collection[int]) -> Iterator[tuple[int, Any]]:
         for worker_index in worker_indices:
-            request = self._requests.pop(worker_index)
-            try:
-                reply = request.run_on(self._hosts[worker_index])
-            except Exception as error:
-                reply = Failure(error)
-            yield worker_index, reply
+            yield worker_index, self.reply_of(worker_index)
+
+    def reply_of(self, worker_index: int) -> Any:
+        request = self._requests.pop(worker_index)
+        try:
+            return request.run_on(self._hosts[worker_index])
+        except Exception as error:
+            return Failure(error)
 
     def broadcast(self, value: Any) -> Any:
         return value
