@@ -55,8 +55,10 @@ gpu: .venv/.test
 	$(INSTALL) --no-deps tetris-gymnasium
 	touch $@
 
+# pufferlib-core pins another torch, which its vector envs do not need.
 .venv/.bench: .venv/.core
 	$(INSTALL) --editable ".[bench]"
+	$(INSTALL) --no-deps pufferlib-core
 	touch $@
 
 # Each lower bound in pyproject.toml becomes an exact version.

@@ -25,6 +25,7 @@ class Entry:
     options: dict = dataclasses.field(default_factory=dict)
     num_envs: int | None = None
     source: str | None = None  # a folder to import rollspec from
+    rest: float = 0.0  # seconds for which it keeps the cores busy after a turn
 
 
 class Runner:
@@ -32,6 +33,7 @@ class Runner:
 
     def __init__(self, entry):
         start = time.perf_counter()
+        self._rest = entry.rest
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = [sys.executable, __file__, json.dumps(dataclasses.asdict(entry))]
         pipe = subprocess.PIPE
@@ -54,7 +56,9 @@ class Runner:
 
     def rate(self, seconds):
         print(seconds, file=self._process.stdin, flush=True)
-        return self._read()
+        rate = self._read()
+        time.sleep(self._rest)
+        return rate
 
     def megabytes(self):
         """PSS of all its processes. Other Python processes would take a share of the libraries' pages."""

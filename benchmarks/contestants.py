@@ -222,7 +222,7 @@ def _actor(workload):
     return nn.Sequential(*layers, nn.Linear(256, workload.outputs), nn.Tanh())
 
 
-def rollspec_by_step(workload, workers):
+def rollspec_by_step(workload, workers, **options):
     """One step a batch, with default settings and weights that change each time, as for SAC or TD3."""
     import torch
     from tensordict.nn import TensorDictModule
@@ -232,7 +232,7 @@ def rollspec_by_step(workload, workers):
     torch.set_num_threads(1)
     policy = TensorDictModule(network := _actor(workload), ["observation"], ["action"])
     bias, size = network[0].bias.data, workload.num_envs
-    with MultiSyncCollector(workload.make, policy, num_envs=size, frames_per_batch=size) as collector:
+    with MultiSyncCollector(workload.make, policy, num_envs=size, frames_per_batch=size, **options) as collector:
         for _ in collector:
             bias.neg_()
             yield size
@@ -253,14 +253,29 @@ def gymnasium_by_step(workload, workers):
         yield workload.num_envs
 
 
-def vector_steps(workload, workers, kind):
+def vector_steps(workload, workers, kind, **options):
     """A vector env alone, with its default autoreset and whole infos."""
     from rollspec import collectors
 
     if kind == "rollspec":
-        env = collectors.VectorEnv(workload.make, workload.num_envs, num_workers=workers)
+        env = collectors.VectorEnv(workload.make, workload.num_envs, num_workers=workers, **options)
     else:
         env = getattr(gym.vector, kind)([workload.make] * workload.num_envs)
+    yield from _steps(env, workload)
+
+
+def pufferlib_steps(workload, workers):
+    """With no workers, its serial back end. It hands out its own buffers, and does not batch the infos."""
+    from pufferlib import emulation, vector
+
+    def make(buf=None, seed=0):
+        return emulation.GymnasiumPufferEnv(env_creator=workload.make, buf=buf, seed=seed)
+
+    backend = {"backend": "Multiprocessing", "num_workers": workers} if workers else {"backend": "Serial"}
+    yield from _steps(vector.make(make, num_envs=workload.num_envs, **backend), workload)
+
+
+def _steps(env, workload):
     env.reset(seed=0)
     try:
         for actions in itertools.cycle([env.action_space.sample() for _ in range(STEPS)]):
