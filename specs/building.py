@@ -58,17 +58,23 @@ def _construct_vector_env(
     constructor: Callable[..., Any], frozen_kwargs: Mapping[str, Any], num_envs: int, seed: int | list[int]
 ) -> Any:
     """The collector's `num_envs` and `seed` take the place of any that the recipe has."""
-    overrides: dict[str, int | list[int]] = {"num_envs": num_envs}
-    if _takes_seed(constructor):
-        overrides["seed"] = seed
 
     def construct(**kwargs: Any) -> Any:
-        return constructor(**(kwargs | overrides))
+        kwargs["num_envs"] = num_envs
+        if not _may_take_seed(constructor):
+            return constructor(**kwargs)
+        try:
+            return constructor(**(kwargs | {"seed": seed}))
+        except TypeError as error:
+            # Any keyword seems welcome to a class that passes its own on, and to every TorchRL env, by its metaclass.
+            if "unexpected keyword argument 'seed'" not in str(error):
+                raise
+        return constructor(**kwargs)
 
     return _call_with_arguments(construct, frozen_kwargs, target=constructor)
 
 
-def _takes_seed(constructor: Callable[..., Any]) -> bool:
+def _may_take_seed(constructor: Callable[..., Any]) -> bool:
     parameters = inspect.signature(constructor).parameters.values()
     return any(parameter.name == "seed" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
