@@ -120,7 +120,8 @@ class Run:
         env_attrs = options.pop("env_attrs", None)
         setup = self._stored.setup_on(env, {} if env_attrs is None else env_attrs)
         options = {"max_steps": setup.max_steps, "reset_options": setup.reset_options, **options}
-        return evaluate(setup.env_or_envs, self.policy, episodes=episodes, env_attrs=setup.env_attrs, **options)
+        with setup.open_envs(options.pop("num_envs", None), options.pop("num_workers", None)) as envs:
+            return evaluate(policy=self.policy, episodes=episodes, env_attrs=setup.env_attrs, **envs, **options)
 
     def export(self, path: str | os.PathLike[str]) -> dict[str, list[str]]:
         """Write the policy as a new `.onnx` or `.pt2` file, and return the names of its `inputs` and `outputs`."""

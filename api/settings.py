@@ -61,6 +61,8 @@ class Settings:
             self._replacements[key] = self._as_plain(key, value)
         elif key == "env":
             self._set_env(value)
+        elif key == "eval.env" and not isinstance(value, str | Mapping | os.PathLike | None):
+            self._replacements[key] = self._envs_section(key, value)
         elif key == "algo":
             self._set_algorithm(value)
         elif isinstance(value, str) and config_names(key):
@@ -85,10 +87,13 @@ class Settings:
             self.choices["env"] = env
         elif isinstance(env, str):
             self.set("env.id", env)  # As on the command line, an experiment's wrappers then stay.
-        elif isinstance(env, list | tuple):
-            self._replacements["env"] = [self._env_section(f"env.{i}", item) for i, item in enumerate(env)]
         else:
-            self._replacements["env"] = self._env_section("env", env)
+            self._replacements["env"] = self._envs_section("env", env)
+
+    def _envs_section(self, key: str, env: Any) -> Any:
+        if isinstance(env, list | tuple):
+            return [self._env_section(f"{key}.{index}", item) for index, item in enumerate(env)]
+        return self._env_section(key, env)
 
     def _env_section(self, key: str, env: Any) -> Any:
         """A recipe is stored with the run, and so is a class or a function that other processes can import."""
@@ -142,7 +147,7 @@ class Settings:
         if type(value) is dict and all(isinstance(name, str) for name in value):
             return {name: self._as_plain(f"{key}.{name}", item) for name, item in value.items()}
         # An env can tell a tuple from a list, so it gets the very one.
-        if type(value) is list or (type(value) is tuple and not key.startswith("env.")):
+        if type(value) is list or (type(value) is tuple and not key.startswith(("env.", "eval.env."))):
             return [self._as_plain(f"{key}.{index}", item) for index, item in enumerate(value)]
         self.objects[key] = value
         return placeholder_for(value, key)

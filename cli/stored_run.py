@@ -70,12 +70,17 @@ class StoredRun:
         return self.setup_on(env, env_attrs)
 
     def setup_on(self, env: Env | list[Env] | None, changed_attrs: Mapping[str, Any]) -> PlaySetup:
-        """Return the setup of the run's own evaluations. With None, it is on the run's own env."""
+        """Return the setup of the run's own evaluations. With None, it is on the env that those were on."""
+        evaluation = self._description["evaluation"]
         envs: list[Env]
         if env is not None:
             # The run's attributes and reset options were meant for its own env.
             envs = env if isinstance(env, list) else [env]
             env_attrs = {}
+            reset_options = None
+        elif isinstance(evaluation.get("env"), list):
+            envs = list(self._evaluation_envs())
+            env_attrs = self._evaluation_attrs()
             reset_options = None
         else:
             envs = list(self._own_envs())
@@ -89,20 +94,27 @@ class StoredRun:
             policy=self.policy,
             frames=self.frames,
             env_attrs=env_attrs,
-            max_steps=self._description["evaluation"]["max_steps"],
+            max_steps=evaluation["max_steps"],
             reset_options=reset_options,
+            is_batched=env is None and evaluation.get("batched", False),
         )
 
     def _own_envs(self) -> list[EnvSource]:
         recipes = self._description["envs"]
         if recipes is None:
-            return [self._env_from_python()]
+            return [self._env_from_python(self._config.get("env"))]
         # A stored recipe is complete. As a source it is not looked up, so a name that shadows its id adds nothing.
         return [EnvSource(EnvRecipe.from_dict(recipe)) for recipe in recipes]
 
-    def _env_from_python(self) -> EnvSource:
+    def _evaluation_envs(self) -> list[EnvSource]:
+        """Return those that the run's `eval.env` named."""
+        stored = self._description["evaluation"]["env"]
+        if any("function" in env for env in stored):
+            return [self._env_from_python(self._config.get("eval", {}).get("env"))]
+        return [EnvSource(EnvRecipe.from_dict(recipe)) for recipe in stored]
+
+    def _env_from_python(self, env: object) -> EnvSource:
         """A class that a script or a notebook has defined can still be found in that script or notebook."""
-        env = self._config.get("env")
         if is_placeholder(env):
             with contextlib.suppress(ValueError):
                 return SpecRegistry().resolve(with_objects(env, NO_OBJECTS))
@@ -113,10 +125,11 @@ class StoredRun:
     def _own_env_attrs(self) -> dict[str, Any]:
         """Return the attributes that were in force in training, with the evaluation's own over them."""
         env_attrs: dict[str, Any] = from_serializable(self._checkpoint.get("env_attrs", {}))
-        evaluation_attrs = self._description["evaluation"]["env_attrs"]
-        if evaluation_attrs:
-            env_attrs.update(from_serializable(evaluation_attrs))
-        return env_attrs
+        return env_attrs | self._evaluation_attrs()
+
+    def _evaluation_attrs(self) -> dict[str, Any]:
+        stored = self._description["evaluation"]["env_attrs"]
+        return dict(from_serializable(stored)) if stored else {}
 
     def _opponent_name(self, opponent: str) -> str:
         """Turn the value of `--opponent` into what the env takes: `"random"`, an import path or a checkpoint's path."""

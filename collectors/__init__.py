@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .evaluation.evaluate import Evaluation, evaluate
     from .evaluation.record_replays import record_replays
     from .evaluation.replay import Replay
+    from .evaluation.simulator import BatchedSimulator
     from .parallel.worker_options import keeping_workers
     from .ray.ray_collector import RayCollector
     from .rollout import Rollout
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from .worker_pool import WorkerPool
 
 __all__ = [
+    "BatchedSimulator",
     "CheckReport",
     "EnvError",
     "Episode",
@@ -44,6 +46,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "BatchedSimulator": "evaluation.simulator",
     "CheckReport": "evaluation.check",
     "Episode": "batches.segment",
     "Evaluation": "evaluation.evaluate",

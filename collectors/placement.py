@@ -14,6 +14,7 @@ of the second kind holds its envs just as a caller would, and that nesting gives
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -144,6 +145,7 @@ def open_envs(
     elif placement.overlap:
         nesting = _nest_in_one_worker(placement)
     else:
+        all_envs = dataclasses.replace(all_envs, stays_on_device=_policy_is_beside_envs_on_a_device(placement))
         return SharedEnvs(all_envs, placement.workers, seeding, registry, ownership=ownership)
 
     setup = WorkerSetup(
@@ -154,6 +156,12 @@ def open_envs(
         has_usual_batches=class_of(placement.rollout).collect is Rollout.collect,
     )
     return RolloutEnvs(setup, all_envs, nesting.workers, seeding, registry, ownership)
+
+
+def _policy_is_beside_envs_on_a_device(placement: Placement) -> bool:
+    """A subclass of `Rollout` may read the envs' arrays, and a worker sends what its envs say of themselves."""
+    is_in_caller = placement.workers.num_workers == 0 and placement.workers.heartbeat is None
+    return is_in_caller and placement.rollout is Rollout and torch.device(placement.device).type != "cpu"
 
 
 class _Nesting(NamedTuple):

@@ -29,6 +29,7 @@ eval:
   num_envs: 16
   max_steps: 30_000
   env_attrs: {}
+  env: null  # another env, as an id or a recipe; training builds none, and judges by the latest training episodes
 
 replays:  # for each checkpoint
   count: 5

@@ -6,9 +6,21 @@ only when it is built.
 """
 
 from .bit_flip import BitFlip
-from .builders import lux, mario, procgen
+from .builders import gymnax, lux, mario, procgen
 from .tetris import Tetris
 from .two_player import TwoPlayer
-from .wrappers import KeepEntries, Silhouettes, without_state
+from .wrappers import ApproximateFinalObservation, KeepEntries, Silhouettes, without_state
 
-__all__ = ["BitFlip", "KeepEntries", "Silhouettes", "Tetris", "TwoPlayer", "lux", "mario", "procgen", "without_state"]
+__all__ = [
+    "ApproximateFinalObservation",
+    "BitFlip",
+    "KeepEntries",
+    "Silhouettes",
+    "Tetris",
+    "TwoPlayer",
+    "gymnax",
+    "lux",
+    "mario",
+    "procgen",
+    "without_state",
+]

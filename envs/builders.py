@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ from ..common.imports import require
 from .two_player import TwoPlayer
 
 _INSTALL_ENVPOOL = 'pip install "rollspec[envpool]", and on Debian: apt-get install libqt5gui5'
+_INSTALL_GYMNAX = 'pip install "rollspec[gymnax]" && pip install --no-deps gymnax (it pins an older gymnasium)'
 _INSTALL_MARIO = "pip install gym-super-mario-bros (it needs Python 3.13, and its ROMs are under a proprietary licence)"
 
 
@@ -25,6 +27,14 @@ def procgen(num_envs: int, seed: int, game: str = "CoinrunEasy-v0", level: int |
     if options.get("start_level") and not options.get("num_levels"):
         warnings.warn("start_level has no effect without num_levels: all levels are played. Give both.", stacklevel=2)
     return envpool.make_gymnasium(game, num_envs=num_envs, seed=seed, **options)
+
+
+def gymnax(num_envs: int, game: str = "CartPole-v1", params: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+    """A gymnax game, for a batched recipe. `params` replace its default ones, and `kwargs` go to `gymnax.make`."""
+    env, default_params = require("gymnax", _INSTALL_GYMNAX).make(game, **kwargs)
+    from .gymnax_env import GymnaxVectorEnv  # This imports JAX.
+
+    return GymnaxVectorEnv(env, default_params.replace(**(params or {})), num_envs)
 
 
 def mario(game: str = "SuperMarioBros-1-1-v0", moves: str = "SIMPLE_MOVEMENT", **kwargs: Any) -> Any:

@@ -7,6 +7,9 @@ from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from ..common.nested_tensors import copy_nested
 
 
 class KeepEntries(gym.ObservationWrapper[Any, Any, Any]):
@@ -35,6 +38,32 @@ class Silhouettes(gym.ObservationWrapper[Any, Any, Any]):
     def observation(self, observation: Any) -> Any:
         blue = observation[..., 2]
         return 255 - blue
+
+
+class ApproximateFinalObservation(gym.vector.VectorWrapper):
+    """For a vector env that resets in the same step and keeps no final observation: let the one before stand for it.
+
+    That is exact at a termination, where no value follows. At a truncation, the value that is bootstrapped is that of
+    the state one step earlier.
+    """
+
+    def __init__(self, env: gym.vector.VectorEnv) -> None:
+        super().__init__(env)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, **env.metadata}
+        self._observations: Any = None
+
+    def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
+        observations, infos = self.env.reset(**keywords)
+        self._observations = copy_nested(observations)
+        return observations, infos
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        if "final_obs" not in infos:
+            infos = {key: value for key, value in infos.items() if key != "_final_obs"}
+            infos["final_obs"] = self._observations
+        self._observations = copy_nested(observations)
+        return observations, rewards, terminated, truncated, infos
 
 
 def without_state(env: Any) -> Any:

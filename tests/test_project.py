@@ -94,7 +94,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_private_members_are_reached_only_from_beside_their_public_classes():
     exempt = sorted(path.name for path in SOURCE_FILES for _ in re.findall("noqa: SLF001", path.read_text()))
-    assert exempt == ["env_specs.py", "rollout.py", "source.py", "vector_env.py"]
+    assert exempt == ["env_specs.py", "rollout.py", "simulator.py", "source.py", "vector_env.py"]
 
 
 def test_the_source_has_no_assignment_inside_an_expression():

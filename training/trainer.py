@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -71,7 +70,7 @@ def train(
             collector with no policy gets that run's.
         checkpoint_every: Frames between evaluations and checkpoints. By default a tenth of the run.
         keep_checkpoints: How many to keep besides the best.
-        evaluation: `episodes`, `final_episodes`, `key`, `greedy`, `num_envs`, `max_steps`, `env_attrs`.
+        evaluation: `episodes`, `final_episodes`, `key`, `greedy`, `num_envs`, `max_steps`, `env_attrs`, `env`.
         replays: Episode replays for each checkpoint: `count` (5), `seed`, `video`, `opponent`.
         trackers: By name, each with `key`, `statistic`, `window` and `per`.
         episode_keys: Final-info keys to record for each episode.
@@ -108,7 +107,7 @@ def train(
             "checkpoint": {"every": sketch(requested_checkpoint_every)},
             "trackers": jsonable(trackers) if trackers else {},
         }
-        inputs = RunInputs(start, algorithm, dataclasses.asdict(evaluator.options), config, sketches)
+        inputs = RunInputs(start, algorithm, evaluator.stored_options(), config, sketches)
         all_callbacks = Callbacks(
             tuning=TuningCallback(adapted, run, log),
             user=UserCallbacks(callbacks, evaluates=evaluator.options.episodes > 0),
@@ -117,7 +116,8 @@ def train(
         )
         first_progress = Progress(run.path, collector, learner, frames=int(collector.stats()["frames"]))
         trainer = Trainer(first_progress, adapted, run, log, all_callbacks, checkpoint_every, keep_checkpoints)
-        return trainer.train(inputs, show_progress=progress)
+        with contextlib.closing(evaluator):
+            return trainer.train(inputs, show_progress=progress)
 
 
 def _check_can_train(collector: MultiSyncCollector, run: RunFolder, resume: bool, init_from: Folder | None) -> None:

@@ -31,24 +31,19 @@ def main(argv: Sequence[str]) -> None:
     setup = StoredRun(args.run, args.checkpoint).play_setup(args)
     policy = None if args.random else setup.policy
     episode_options = setup.episode_options(args)
-    evaluation = evaluate(
-        setup.env_or_envs,
-        policy,
-        episodes=args.episodes,
-        num_envs=args.num_envs,
-        num_workers=args.num_workers,
-        random_groups=args.random_group,
-        **episode_options,
-    )
-    if args.replays:
-        record_replays(
-            setup.env_or_envs,
-            policy,
-            args.replays,
-            episodes=min(_MAX_EPISODE_REPLAYS, args.episodes),
-            prefix=replay_prefix(setup.frames),
-            **episode_options,
+    with setup.open_envs(args.num_envs, args.num_workers) as envs:
+        evaluation = evaluate(
+            policy=policy, episodes=args.episodes, random_groups=args.random_group, **envs, **episode_options
         )
+        if args.replays:
+            record_replays(
+                envs["env"],
+                policy,
+                args.replays,
+                episodes=min(_MAX_EPISODE_REPLAYS, args.episodes),
+                prefix=replay_prefix(setup.frames),
+                **episode_options,
+            )
 
     keys = args.key
     if not keys:

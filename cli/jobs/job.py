@@ -21,7 +21,7 @@ from ...common.global_rng import RngScope
 from ...common.imports import import_large
 from ...common.secrets import reveal, same_variables_throughout
 from ...common.seeds import SeedPurpose, derive_seed, draw_seed
-from ..env_argument import recipe_from_config
+from ..env_argument import env_from_argument, recipe_from_config
 from .hydra_output import hydra_files, write_hydra_files
 from .objective import ObjectiveValue, choose_objective, objective_value
 from .process_state import restoring_process_state
@@ -141,6 +141,17 @@ def _envs_of(env: object, objects: PythonObjects) -> Any:
     return recipe_from_config(with_objects(env, objects))
 
 
+def _evaluation_of(job: Job) -> dict[str, Any]:
+    """Return `train`'s `evaluation`. A recipe keeps the templates of its secrets until its env is built."""
+    options = dict(_section(job.config["eval"]))
+    env = options.pop("env", None)
+    if isinstance(env, str):
+        env = env_from_argument(env)
+    elif env is not None:
+        env = _envs_of(env, job.objects)
+    return {**with_objects(reveal(options), job.objects), "env": env}
+
+
 def _run(job: Job, envs: Any, how_to_resume: str) -> dict[str, Any]:
     """Open the collector, train, and return the summary."""
     config = job.config
@@ -207,7 +218,7 @@ def _train(job: Job, parts: _Parts, collector: MultiSyncCollector) -> dict[str, 
         init_from=None if init_from is None else str(init_from),
         checkpoint_every=config["checkpoint"]["every"],
         keep_checkpoints=config["checkpoint"]["keep"],
-        evaluation=with_objects(reveal(config["eval"]), job.objects),
+        evaluation=_evaluation_of(job),
         replays=reveal(config["replays"]),
         trackers=config["trackers"],
         episode_keys=config["episode_keys"] if config["episode_keys"] else (),

@@ -83,7 +83,7 @@ def _read_scores(path: Path, summary: Mapping[str, Any] | None) -> dict[ScoreNam
     if not evaluations.is_empty:
         scores["final"] = float(evaluations.values[-1])
         scores["best"] = float(evaluations.values.max())
-    if summary is not None and summary.get(_SCORE_COLUMN) is not None:
+    if summary is not None and summary.get(_SCORE_COLUMN) is not None and summary.get("eval_env") != "training":
         scores["best_on_new_seeds"] = float(summary[_SCORE_COLUMN])
     return scores
 

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import vector as wrappers
 
+from ...common.nested_tensors import device_in, to_device, to_host
 from ...specs.errors import BadDataError
+from ...specs.leaves import Array
 from ...specs.live_envs import check_reset, layers, unbatch
 from ..batches.copying import snapshot
 from .interfaces import Info, Seeds, VectorAdapter, VectorReset
+
+if TYPE_CHECKING:
+    import torch
 
 # These remember nothing between steps, and so do not mind a reset of only some members.
 _STATELESS_WRAPPERS = (
@@ -35,21 +40,46 @@ class GymnasiumVectorAdapter(VectorAdapter):
         registered = getattr(getattr(self._core, "spec", None), "kwargs", None)
         self._kwargs = {**(registered or {}), **kwargs}
         super().__init__(env, env.num_envs, _autoreset_mode_of(env, self._core))
+        self._device: torch.device | None = None  # If the env speaks torch tensors, where those are.
+        self._takes_tensors: bool | None = None  # Its first step shows whether such an env does.
 
     def reset(self, seeds: Seeds, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         keywords = {}
-        if any(seed is not None for seed in seeds):
+        if seeds.count(None) < len(seeds):
             keywords["seed"] = self._seed_argument(seeds)
         if options is not None:
             keywords["options"] = options
-        return check_reset(self.env.reset(**keywords))
+        observations, infos = check_reset(self.env.reset(**keywords))
+        self._device = device_in(observations)
+        return observations, infos if self._device is None else to_host(infos)
 
     def _seed_argument(self, seeds: Seeds) -> Any:
         """A single number is all that every vector env takes."""
         return next(seed for seed in seeds if seed is not None)
 
     def step(self, actions: Any) -> Any:
-        return self.env.step(actions)
+        if self._device is None:
+            return self.env.step(actions)
+        result = self._step_with_tensors(actions, self._device)
+        if len(result) != 5:
+            return result  # The group will say what is wrong with it.
+        observations, *numbers, infos = result
+        host_infos = {key: value if key == "final_obs" else to_host(value) for key, value in infos.items()}
+        return observations, *map(to_host, numbers), host_infos
+
+    def _step_with_tensors(self, actions: Any, device: torch.device) -> Any:
+        if self._takes_tensors is None:
+            try:
+                result = self.env.step(to_device(actions, device))
+            except (TypeError, AttributeError):
+                # An env on the CPU may give tensors and yet take only arrays, as `torch.from_numpy` does.
+                if device.type != "cpu":
+                    raise
+                self._takes_tensors = False
+            else:
+                self._takes_tensors = True
+                return result
+        return self.env.step(to_device(actions, device) if self._takes_tensors else actions)
 
     @property
     def can_reset_finished_members(self) -> bool:
@@ -95,12 +125,12 @@ class SyncAdapter(AsyncAdapter):
 
     def step(self, actions: Any) -> Any:
         if self.autoreset_mode is not AutoresetMode.SAME_STEP:
-            return self.env.step(actions)
+            return super().step(actions)
         # The env may be the user's, so the wrappers are there only during the step.
         members = self._core.envs
         self._core.envs = self._copying_members
         try:
-            return self.env.step(actions)
+            return super().step(actions)
         finally:
             self._core.envs = members
 
@@ -164,12 +194,28 @@ class EnvPoolAdapter(GymnasiumVectorAdapter):
         return result._replace(rows={index: row for row, index in enumerate(members)}, num_rows=len(members))
 
 
+_FINAL_OBSERVATION_IS_LOST = (
+    'this vector env resets in the same step but gives no info["final_obs"], so the final observation is lost (build '
+    "it with next-step or disabled autoreset, or accept an approximation, with the wrapper "
+    "rollspec.envs.ApproximateFinalObservation)"
+)
+
+
 def final_step_of(infos: Info, index: int) -> tuple[Any, dict[str, Any]]:
     """Return the last observation and info of a member that its vector env has reset in the same step."""
     observation = unbatch(infos["final_obs"], index) if "final_obs" in infos else None
     if observation is None:
-        raise BadDataError(
-            'this vector env resets in the same step but gives no info["final_obs"], so the final '
-            "observation is lost (build it with next-step or disabled autoreset)"
-        )
-    return observation, unbatch(infos.get("final_info", {}), index)
+        raise BadDataError(_FINAL_OBSERVATION_IS_LOST)
+    return to_host(observation), unbatch(infos.get("final_info", {}), index)
+
+
+def batched_final_observations(infos: Info, rows: Array) -> Any:
+    """Return the final observations if they have the form of a step's, with a row for every member, and else None.
+
+    Gymnasium's own envs give an array of objects instead, with one member's whole observation in each.
+    """
+    given = infos.get("final_obs")
+    if given is None or ("_final_obs" in infos and not np.asarray(infos["_final_obs"])[rows].all()):
+        raise BadDataError(_FINAL_OBSERVATION_IS_LOST)
+    is_by_member = isinstance(given, list) or (isinstance(given, np.ndarray) and given.dtype == object)
+    return None if is_by_member else given

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from ...common.keys import Values
-
 Info = Mapping[Any, Any]
 Seeds = Sequence[int | None]
 
@@ -42,6 +40,8 @@ class VectorReset(NamedTuple):
 
 class VectorAdapter(ABC):
     """A batched env. The defaults here assume as little of it as they can.
+
+    Its actions, its observations and the `"final_obs"` of its infos may be arrays or tensors. All else is on the host.
 
     Attributes:
         env: The library's own object, from which the specs are read.
@@ -76,7 +76,10 @@ class VectorAdapter(ABC):
             mask = np.zeros(self.num_envs, bool)
             mask[list(seeds)] = True
             options = {**(options or {}), "reset_mask": mask}
-        observations, infos = self.reset([seeds.get(index) for index in range(self.num_envs)], options)
+        all_seeds: list[int | None] = [None] * self.num_envs
+        for index, seed in seeds.items():
+            all_seeds[index] = seed
+        observations, infos = self.reset(all_seeds, options)
         return VectorReset(observations, infos, rows, self.num_envs)
 
     @property
@@ -97,8 +100,4 @@ class VectorAdapter(ABC):
     @property
     def warning(self) -> str | None:
         """Something that the user should be told about it."""
-        return None
-
-    def keep_observations_on_device(self) -> Values | None:
-        """If its observations are on a GPU, leave them there from now on, in the dict that is returned."""
         return None

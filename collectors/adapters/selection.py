@@ -46,7 +46,9 @@ def adapt_torchrl_envs(envs: Sequence[Any]) -> VectorAdapter:
 
 
 def adapt_vector_env(env: Any, kwargs: Mapping[str, Any]) -> VectorAdapter:
-    """`kwargs` are those that the env was built with, as far as they are known."""
+    """`kwargs` are those that the env was built with, as far as they are known. An adapter is its own."""
+    if isinstance(env, VectorAdapter):
+        return env
     if is_torchrl(env):
         return adapt_torchrl_envs([env])
     check_kind(env, batched=True)

@@ -5,6 +5,7 @@ This is the only file of `adapters/` that imports torch.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,12 +17,11 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from ...common.keys import Values, nest
+from ...common.nested_tensors import to_host
 from ...common.torchrl_conventions import mark_for_reset, outermost_flag_keys
-from ...specs.leaves import MASK, Array, Leaf
+from ...specs.leaves import Array, Leaf
 from ...specs.torch_specs import env_leaves
-from ..batches.copying import copy_array_or_tensor
 from ..batches.nesting import pick_leaf
-from ..batches.observations import not_finite_error
 from .interfaces import Info, Seeds, VectorAdapter
 from .vmas_rng import VmasRng
 
@@ -71,10 +71,10 @@ class _EnvStepper:
         env = self.env
         for leaf in self.leaves["action"]:
             value = pick_leaf(actions, leaf)
-            if rows is not None:
+            if rows is not None and len(value) != self.num_members:
                 value = value[rows]
             if leaf.kind != "text":
-                value = torch.as_tensor(value, device=env.device).reshape((*env.batch_size, *leaf.shape))
+                value = _as_tensor(value, env.device).reshape((*env.batch_size, *leaf.shape))
             self._current[leaf.key] = value
 
         with self._vmas_rng:
@@ -109,16 +109,25 @@ class _EnvStepper:
         return observation
 
 
-def _on_host(observation: Values) -> Values:
-    return {key: value.numpy(force=True) if torch.is_tensor(value) else value for key, value in observation.items()}
+def _as_tensor(value: Any, device: torch.device | None) -> torch.Tensor:
+    tensor = value if isinstance(value, torch.Tensor) else torch.as_tensor(value)
+    return tensor if device is None else tensor.to(device)
+
+
+def _join(observations: Sequence[Values]) -> Values:
+    """One env's tensors stay where they are. Those of several are joined on the host."""
+    if len(observations) == 1:
+        return observations[0]
+    parts = [to_host(observation) for observation in observations]
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
 def _infos_in(observation: Values) -> dict[str, Any]:
     """A TorchRL env has no info. The numbers that gymnasium would put there are among its observations."""
     infos = {}
     for key, value in observation.items():
-        if len(key) == 1 and value.dtype != object and np.prod(value.shape[1:]) == 1:
-            infos[key[0]] = value.reshape(-1)
+        if len(key) == 1 and value.dtype != object and math.prod(value.shape[1:]) == 1:
+            infos[key[0]] = to_host(value).reshape(-1)
     return infos
 
 
@@ -134,11 +143,11 @@ class TorchRLAdapter:
 
     def reset(self, **keywords: Any) -> tuple[dict[str, Any], Info]:
         observation = self._stepper.reset(keywords.get("seed"), keywords.get("options"))
-        return _only_row(_on_host(observation)), {}
+        return _only_row(to_host(observation)), {}
 
     def step(self, action: Any) -> tuple[dict[str, Any], Array, bool, bool, Info]:
         step = self._stepper.step(action)
-        observation = _on_host(step.observation)
+        observation = to_host(step.observation)
         info = {name: value.item() for name, value in _infos_in(observation).items()}
         return _only_row(observation), step.reward[0], bool(step.terminated[0]), bool(step.truncated[0]), info
 
@@ -152,12 +161,6 @@ class TorchRLVectorAdapter(VectorAdapter):
         super().__init__(envs[0], self._members_each * len(envs), AutoresetMode.DISABLED)
         starts = range(0, self.num_envs, self._members_each)
         self._rows = [slice(start, start + self._members_each) for start in starts]
-        self._on_device: Values | None = None
-
-    def keep_observations_on_device(self) -> Values | None:
-        if self.env.device is not None and self.env.device.type != "cpu":
-            self._on_device = {}
-        return self._on_device
 
     def reset(self, seeds: Seeds, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         keywords = dict(options or {})
@@ -166,34 +169,15 @@ class TorchRLVectorAdapter(VectorAdapter):
             stepper.reset(seeds[rows.start], keywords, mask[rows])
             for stepper, rows in zip(self._steppers, self._rows, strict=True)
         ]
-        return nest(self._join(observations, ())), {}
+        return nest(_join(observations)), {}
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
         steps = [stepper.step(actions, rows) for stepper, rows in zip(self._steppers, self._rows, strict=True)]
-        observation = self._join([step.observation for step in steps], ("next",))
+        observation = _join([step.observation for step in steps])
         reward = np.concatenate([step.reward for step in steps])
         terminated = np.concatenate([step.terminated for step in steps])
         truncated = np.concatenate([step.truncated for step in steps])
         return nest(observation), reward, terminated, truncated, _infos_in(observation)
-
-    def _join(self, observations: Sequence[Values], prefix: tuple[str, ...]) -> Values:
-        """Return the envs' observations as one array for each key."""
-        if self._on_device is not None:
-            (observation,) = observations
-            return self._keep_on_device(observation, prefix, self._on_device)
-        parts = [_on_host(observation) for observation in observations]
-        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-
-    def _keep_on_device(self, observation: Values, prefix: tuple[str, ...], on_device: Values) -> Values:
-        """Check and keep the tensors. Return only what is needed on the host: the mask, and numbers for the infos."""
-        for leaf in self._steppers[0].leaves["observation"]:
-            value = observation[leaf.key]
-            if leaf.dtype.kind == "f" and not value.isfinite().all():
-                raise not_finite_error(leaf, value[~value.isfinite()][0].item())
-            # It is copied, since an env may write to its tensors again.
-            on_device[leaf.key] = copy_array_or_tensor(value)
-            on_device[prefix + leaf.key] = on_device[leaf.key]
-        return _on_host({key: value for key, value in observation.items() if key == MASK or value.shape[1:] == (1,)})
 
     def attribute_holder(self, index: int) -> Any:
         return self._steppers[index // self._members_each].env

@@ -48,7 +48,7 @@ class MaskWriter:
         entries = {key: source[key] for key in (MASK_NAME, f"_{MASK_NAME}") if key in source}
         return dict(unbatch(entries, row))
 
-    def allow_all(self, index: int) -> None:
+    def allow_all(self, index: int | Array) -> None:
         """For an env that awaits its reset. Its action will be ignored, but the policy must be able to choose one."""
         if self.has_mask:
             self._arrays[MASK][index] = True

@@ -29,6 +29,10 @@ class EnvCommand(NamedTuple):
     nbytes: int
 
     @property
+    def is_read(self) -> bool:
+        return self.kwargs is None and not self.args
+
+    @property
     def is_set(self) -> bool:
         return self.kwargs is None and len(self.args) == 1
 

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from ...common.keys import Values
+from ...common.nested_tensors import copy_nested, device_in, to_host
 from ...common.transform_statistics import normalizers
 from ...specs.describe import describe
 from ...specs.errors import BadDataError
-from ...specs.leaves import MASK, Array
+from ...specs.leaves import Array
 from ...specs.live_envs import is_torchrl, layers, unbatch
 from ...specs.versions import modules_of
-from ..adapters.gymnasium_vector import final_step_of
+from ..adapters.gymnasium_vector import batched_final_observations, final_step_of
 from ..adapters.interfaces import Info, VectorAdapter, VectorReset
 from ..adapters.selection import adapt_torchrl_envs, build_vector_env
 from ..batches.copying import snapshot
-from ..batches.flags import true_rows
 from ..batches.layout import Arrays, Layout
 from ..batches.nesting import join_leaves, pick_leaf
 from ..batches.observations import as_numbers, to_batch_form
@@ -34,6 +34,11 @@ from .report import Reporter
 from .saved_envs import SavedEnv
 from .shard import EnvShard
 from .step_writer import StepWriter
+
+if TYPE_CHECKING:
+    import torch
+
+    from .device_values import DeviceValues
 
 CANNOT_RESTORE = "a batched env cannot replay one episode"
 
@@ -55,7 +60,8 @@ class BatchedEnvGroup:
         self._resets_are_ours = False  # This group resets a finished member at once, so the env never does that itself.
         self._attrs: AttrsByEnv = ()
         self._unused_seeds: list[int] | None = None  # Those that it was built with, until its first reset.
-        self._on_device: Values | None = None
+        self._tensors: Values = {}  # What stays on a device. The policy's staging holds this very dict.
+        self._on_device: DeviceValues | None = None
         self._writer: StepWriter | None = None
         self._first_reset: VectorReset | None = None  # Kept for `describe` and `bind`.
 
@@ -73,8 +79,6 @@ class BatchedEnvGroup:
         self._resets_are_ours = adapter.autoreset_mode is not SAME_STEP and adapter.can_reset_finished_members
         self._attrs = attrs
         self._unused_seeds = list(seeds)
-        if self._shard.borrowed:
-            self._on_device = adapter.keep_observations_on_device()
 
         if adapter.num_envs != len(self._shard):
             raise BadDataError(f"it was asked for num_envs={len(self._shard)}, but has {adapter.num_envs}")
@@ -116,18 +120,28 @@ class BatchedEnvGroup:
             self._autoreset_modes(),
             warning=self._adapter.warning,
             has_statistics=bool(normalizers(env)),
-            on_device=self._on_device,
+            on_device=None if self._device_to_stay_on() is None else self._tensors,
         )
         if not is_torchrl(env):
             metadata = metadata._replace(render_mode=env.render_mode, gym_metadata=snapshot(dict(env.metadata)))
         return [metadata] * len(self._shard)
 
+    def _device_to_stay_on(self) -> torch.device | None:
+        """On the CPU, a tensor and an array are views of each other, so there is nothing to gain."""
+        if not self._shard.stays_on_device or self._first_reset is None:
+            return None
+        device = device_in(self._first_reset.observations)
+        return None if device is None or device.type == "cpu" else device
+
     def bind(self, layout: Layout, arrays: Arrays) -> None:
         assert self._first_reset is not None
         leaves = layout.env_observation
-        if self._on_device is not None:
-            # Only a mask is needed on the host, for the checks and for random actions.
-            leaves = tuple(leaf for leaf in leaves if leaf.key == MASK)
+        device = self._device_to_stay_on()
+        if device is not None:
+            from .device_values import DeviceValues  # This imports torch.
+
+            self._on_device = DeviceValues(layout, self._tensors, device, len(self._shard))
+            leaves = tuple(self._on_device.host_leaves)
         self._writer = StepWriter(layout, arrays, leaves, self._shard.start_index, self._heartbeat)
         self._heartbeat.begin(Phase.RESET)
         self._write_reset(self._writer, self._first_reset)
@@ -150,7 +164,8 @@ class BatchedEnvGroup:
         result = adapter.reset_members(seeds, self._shard.options_for_reset(options))
         self._report_infos(result.infos, result.rows)
         if self._writer is None:
-            self._first_reset = copy.deepcopy(result)
+            observations = copy_nested(result.observations)
+            self._first_reset = result._replace(observations=observations, infos=copy.deepcopy(result.infos))
         else:
             self._write_reset(self._writer, result)
 
@@ -161,66 +176,74 @@ class BatchedEnvGroup:
         if seeds != self._unused_seeds:
             self.build([seed for seed in seeds if seed is not None], self._attrs)
 
+    def _on_host(self, observations: Any) -> Any:
+        """The observations with an array for each leaf that the writer takes."""
+        return to_host(observations) if self._on_device is None else self._on_device.host_part(observations)
+
     def _write_reset(self, writer: StepWriter, reset: VectorReset) -> None:
-        rows = list(reset.rows)
-        given_rows = list(reset.rows.values())
+        rows = np.fromiter(reset.rows, np.intp)
+        if self._on_device is not None:
+            self._on_device.write_reset(reset.observations, rows)
+        observations = self._on_host(reset.observations)
+        given_rows = np.fromiter(reset.rows.values(), np.intp)
         for leaf in writer.leaves:
-            values = to_batch_form(leaf, pick_leaf(reset.observations, leaf), (reset.num_rows,))
+            values = to_batch_form(leaf, pick_leaf(observations, leaf), (reset.num_rows,))
             if isinstance(values, tuple | list):
                 writer.arrays[leaf.key][rows] = [values[row] for row in given_rows]
             else:
                 writer.arrays[leaf.key][rows] = values[given_rows]
-        for row, given_row in reset.rows.items():
-            if writer.masks.has_mask:
+        if writer.masks.has_mask:
+            for row, given_row in reset.rows.items():
                 self._heartbeat.item = row
-                mask = writer.masks.of_member(reset.observations, reset.infos, given_row)
+                mask = writer.masks.of_member(observations, reset.infos, given_row)
                 writer.masks.write_current(row, mask, mask)
-            writer.begin_episode(row)
+        writer.begin_episode(rows)
         writer.check_resets()
 
     def step(self, mode: AutoresetMode, actions: Arrays) -> None:
         writer = self._writer
         assert writer is not None
         observations, terminated, truncated, infos = self._step_env(writer, actions)
-        finished_rows = true_rows(terminated | truncated)
-        self._write_next(writer, observations, infos, finished_rows)
+        has_finished = terminated | truncated
+        (finished,) = has_finished.nonzero()
+        finished_rows = finished.tolist()
+        self._write_next(writer, observations, infos, has_finished)
 
         # There are three cases for a member that has finished: the env has reset it, we do so now, or it waits.
         has_reset_itself = self._adapter.autoreset_mode is SAME_STEP
         we_reset_now = mode is SAME_STEP and self._resets_are_ours
-        if has_reset_itself:
-            final_infos = {row: self._write_final_step(writer, row, infos) for row in finished_rows}
-        else:
-            final_infos = {row: snapshot(unbatch(infos, row)) if infos else {} for row in finished_rows}
+        if has_reset_itself and finished_rows:
+            self._write_final_steps(writer, finished, infos)
+        final_infos = self._final_infos(infos, finished_rows)
         if self._reporter.picker is not None:
             self._pick_infos(self._reporter.picker, infos, final_infos)
         if self._reporter.wants_infos:
             self._report_step_infos(observations, infos, final_infos if we_reset_now else {})
 
         writer.end_step()
-        # These members have spent the step on the env's own reset.
-        for row in writer.rows_needing_reset():
-            writer.begin_episode(row)
-        for row, final_info in final_infos.items():
-            episode = writer.end_episode(row, terminated.item(row), truncated.item(row), final_info, None)
-            self._reporter.add_finished(episode)
-
+        waiting_rows = writer.rows_needing_reset()
+        if waiting_rows:
+            writer.begin_episode(np.array(waiting_rows))  # They have spent the step on the env's own reset.
         if not finished_rows:
             return
+        self._reporter.add_finished(*writer.end_episodes(finished, terminated, truncated, list(final_infos.values())))
+
         if has_reset_itself:
             rows = {row: row for row in finished_rows}
             self._write_reset(writer, VectorReset(observations, infos, rows, len(self._shard)))
         elif we_reset_now:
             self.reset(dict.fromkeys(finished_rows))
         else:
-            for row in finished_rows:
-                writer.await_reset(row)
+            writer.await_reset(finished)
 
     def _step_env(self, writer: StepWriter, actions: Arrays) -> tuple[Any, Array, Array, Info]:
         """Write the rewards, and return the observations, the two flags and the infos."""
         self._heartbeat.begin(Phase.STEP)
         layout = writer.layout
-        copies = [actions[leaf.key].copy() for leaf in layout.action]
+        copies = [
+            self._tensors.pop(leaf.key) if leaf.key in self._tensors else actions[leaf.key].copy()
+            for leaf in layout.action
+        ]
         result = self._adapter.step(join_leaves(layout.specs.action_space, layout.action, copies))
         if len(result) != 5:
             raise BadDataError(f"it returned {len(result)} values, but gymnasium's step returns 5")
@@ -230,9 +253,12 @@ class BatchedEnvGroup:
         if rewards.size != writer.rewards.size:
             raise BadDataError(f"reward has shape {rewards.shape}, but the specs say {writer.rewards.shape}")
         writer.rewards[...] = rewards.reshape(writer.rewards.shape)
-        return observations, np.asarray(terminated, bool), np.asarray(truncated, bool), infos
+        return observations, np.asarray(terminated, bool).ravel(), np.asarray(truncated, bool).ravel(), infos
 
-    def _write_next(self, writer: StepWriter, observations: Any, infos: Info, finished_rows: Collection[int]) -> None:
+    def _write_next(self, writer: StepWriter, observations: Any, infos: Info, has_finished: Array) -> None:
+        if self._on_device is not None:
+            self._on_device.write_step(observations)
+        observations = self._on_host(observations)
         for leaf, target in writer.next_arrays:
             values = to_batch_form(leaf, pick_leaf(observations, leaf), self._batch_shape)
             target[...] = values
@@ -240,17 +266,35 @@ class BatchedEnvGroup:
             for row in self._all_rows:
                 self._heartbeat.item = row
                 mask = writer.masks.of_member(observations, infos, row)
-                writer.masks.write_next(row, mask, mask, final=row in finished_rows)
+                writer.masks.write_next(row, mask, mask, final=has_finished.item(row))
         elif infos and not self._reporter.passes_mask_on:
             writer.masks.refuse_unknown_mask(infos)
 
-    def _write_final_step(self, writer: StepWriter, row: int, infos: Info) -> dict[str, Any]:
-        """The step's results belong to a member's new episode. Replace them with the old one's, and return its info."""
-        self._heartbeat.item = row
-        observation, final_info = final_step_of(infos, row)
-        writer.write_next(row, observation)
-        writer.masks.write_next(row, observation, final_info, final=True)
-        return dict(snapshot(final_info))
+    def _write_final_steps(self, writer: StepWriter, rows: Array, infos: Info) -> None:
+        """The step's results belong to these members' new episodes. Replace them with the old ones'."""
+        self._heartbeat.item = rows.item(0)
+        final_observations = batched_final_observations(infos, rows)
+        if self._on_device is not None:
+            self._on_device.write_final(infos["final_obs"], rows, is_batched=final_observations is not None)
+        has_text = any(leaf.kind == "text" for leaf in writer.leaves)
+        if final_observations is None or has_text or writer.masks.has_mask:
+            for row in rows.tolist():
+                self._heartbeat.item = row
+                observation, final_info = final_step_of(infos, row)
+                writer.write_next(row, observation)
+                writer.masks.write_next(row, observation, final_info, final=True)
+            return
+        # The other rows may hold anything, so only these are checked.
+        for leaf, target in writer.next_arrays:
+            values = np.asarray(to_host(pick_leaf(final_observations, leaf)))
+            target[rows] = to_batch_form(leaf, values[rows], (len(rows),))
+
+    def _final_infos(self, infos: Info, rows: list[int]) -> dict[int, dict[str, Any]]:
+        if self._adapter.autoreset_mode is SAME_STEP:
+            infos = infos.get("final_info", {})
+        if len(infos) == 0:
+            return {row: {} for row in rows}
+        return {row: dict(snapshot(unbatch(infos, row))) for row in rows}
 
     def _pick_infos(self, picker: InfoPicker, infos: Info, final_infos: Mapping[int, Info]) -> None:
         for row in self._all_rows:
@@ -260,12 +304,12 @@ class BatchedEnvGroup:
         """A member that is about to be reset gets the entries that a same-step vector env would give it."""
         self._report_infos(infos, {row: row for row in self._all_rows if row not in infos_before_reset})
         for row, final_info in infos_before_reset.items():
-            self._reporter.add_info(row, {"final_obs": unbatch(observations, row), "final_info": final_info})
+            self._reporter.add_info(row, {"final_obs": to_host(unbatch(observations, row)), "final_info": final_info})
 
     def _report_infos(self, infos: Info, rows: Mapping[int, int]) -> None:
         if self._reporter.wants_infos and infos:
             for row, given_row in rows.items():
-                self._reporter.add_info(row, unbatch(infos, given_row))
+                self._reporter.add_info(row, to_host(unbatch(infos, given_row)))
 
     def attribute_holders(self, rows: Sequence[int]) -> list[Any]:
         holders = [self._adapter.attribute_holder(row) for row in self._all_rows]

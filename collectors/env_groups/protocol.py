@@ -37,7 +37,8 @@ class EnvMetadata(NamedTuple):
         warning: For the caller to give.
         has_statistics: A transform of it keeps running statistics.
         shares_nothing: It declares that it shares no state with other envs in its process.
-        on_device: If the env is in the caller's process and runs on a GPU, the dict in which it keeps its observations.
+        on_device: If the env is in the caller's process and runs on a GPU, the dict that holds its observations and
+            takes its actions.
     """
 
     specs: EnvSpecs
@@ -105,6 +106,10 @@ class EnvHost(Protocol):
         """Bring the envs back to where they were saved. One for which that fails begins from the seeding."""
 
     def close(self) -> None: ...
+
+
+class UnexpectedBatchError(Exception):
+    """An evaluation has built what it took for one env, and found a batched TorchRL env."""
 
 
 class BatchSizeError(ValueError):

@@ -100,8 +100,8 @@ class Reporter:
     def add_start(self, start: EpisodeStart) -> None:
         self._started.append(start)
 
-    def add_finished(self, episode: FinishedEpisode) -> None:
-        self._finished.append(episode)
+    def add_finished(self, *episodes: FinishedEpisode) -> None:
+        self._finished += episodes
 
     def add_info(self, row: int, info: Mapping[str, Any]) -> None:
         if self.wants_infos:

@@ -25,6 +25,9 @@ class BuiltEnv(NamedTuple):
     adapter: EnvAdapter
 
 
+EnvBuilder = Callable[[EnvSource, int], BuiltEnv]  # From a source and the env's first seed.
+
+
 @dataclasses.dataclass(frozen=True)
 class EnvShard:
     """A consecutive run of a batch's envs, which may be all of them.
@@ -40,6 +43,7 @@ class EnvShard:
         build_env: Builds each env from its source and first seed, in place of the usual way. Evaluations set it.
         size_is_default: The user has not said how many envs there are to be, so the number may still change.
         borrowed: The env is the user's own object, and must never be rebuilt or closed.
+        stays_on_device: If the env's tensors are on a GPU, the policy takes them there, and the arrays get no copy.
     """
 
     sources: tuple[EnvSource, ...]
@@ -47,9 +51,10 @@ class EnvShard:
     start_index: int = 0
     info_keys: tuple[Key, ...] = ()
     reset_options: Mapping[str, Any] | None = None
-    build_env: Callable[[EnvSource, int], BuiltEnv] | None = None
+    build_env: EnvBuilder | None = None
     size_is_default: bool = False
     borrowed: bool = False
+    stays_on_device: bool = False
     # A source is slow to pickle, so that is done once, for all shards that are split from this one.
     _pickles: dict[int, bytes] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 

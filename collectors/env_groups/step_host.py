@@ -21,7 +21,7 @@ from .attributes import CommandResult, EnvCommand, apply_command, missing_attrib
 from .batched import BatchedEnvGroup
 from .group import EnvGroup
 from .phases import Phase, describe_phase
-from .protocol import AUTORESET_MODES, Applied, BatchSizeError, EnvMetadata, InfoNames, Restored
+from .protocol import AUTORESET_MODES, Applied, BatchSizeError, EnvMetadata, InfoNames, Restored, UnexpectedBatchError
 from .report import EnvReport, Reporter
 from .saved_envs import SavedEnvs, SavedRngs
 from .serial import SerialEnvGroup
@@ -185,8 +185,12 @@ class StepHost:
         return self._group.attribute_holders(range(len(self._shard)))
 
     def _holders_of(self, commands: Mapping[int, EnvCommand]) -> dict[int, Any]:
-        holders = self._group.attribute_holders([self._row_of(index) for index in commands])
-        return dict(zip(commands, holders, strict=True))
+        rows = [self._row_of(index) for index in commands]
+        if any(not command.is_read for command in commands.values()):
+            return dict(zip(commands, self._group.attribute_holders(rows), strict=True))
+        # A read changes nothing, so it may be for only some members of a vector env.
+        all_holders = self.live_envs()
+        return {index: all_holders[row] for index, row in zip(commands, rows, strict=True)}
 
     def _row_of(self, env_index: int) -> int:
         return env_index - self._shard.start_index
@@ -228,7 +232,7 @@ class StepHost:
     def _blaming_the_env(self) -> Iterator[None]:
         try:
             yield
-        except (EnvError, BatchSizeError):
+        except (EnvError, BatchSizeError, UnexpectedBatchError):
             raise
         except Exception as error:
             raise self._env_error(error) from None

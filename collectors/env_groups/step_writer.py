@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ class StepWriter:
         self._is_init = arrays[IS_INIT][:, 0]
         self._needs_reset = arrays[NEEDS_RESET]
         self._steps_taken = 0
-        self._episode_starts = [0] * len(self.rewards)  # The value of `_steps_taken` at each env's last reset.
+        self._episode_starts = np.zeros(len(self.rewards), np.int64)  # `_steps_taken` at each env's last reset.
 
     def rows_needing_reset(self) -> list[int]:
         return true_rows(self._needs_reset)
@@ -115,14 +116,24 @@ class StepWriter:
             self._terminated[row] = True
         if truncated:
             self._truncated[row] = True
-        if len(self._returned_columns) == 1:
-            return_ = self._returns.item(row, self._returned_columns[0])
-        else:
-            return_ = self._returns[row, self._returned_columns]
-        length = self._steps_taken - self._episode_starts[row]
+        return_ = _return_in(self._returns, row, self._returned_columns)
+        length = self._steps_taken - self._episode_starts.item(row)
         return FinishedEpisode(self._start_index + row, return_, length, info, seed)
 
-    def await_reset(self, row: int) -> None:
+    def end_episodes(
+        self, rows: Array, terminated: Array, truncated: Array, infos: Sequence[dict[str, Any]]
+    ) -> list[FinishedEpisode]:
+        """As `end_episode`, for many members of a vector env at once. The flags are those of all members."""
+        self._terminated[...] = terminated
+        self._truncated[...] = truncated
+        returns = self._returns[rows][:, self._returned_columns]
+        each_return = returns[:, 0].tolist() if returns.shape[1] == 1 else list(returns)
+        lengths = self._steps_taken - self._episode_starts[rows]
+        indices = rows + self._start_index
+        seeds = itertools.repeat(None)
+        return list(map(FinishedEpisode, indices.tolist(), each_return, lengths.tolist(), infos, seeds))
+
+    def await_reset(self, row: int | Array) -> None:
         self._needs_reset[row] = True
         self.masks.allow_all(row)
 
@@ -131,7 +142,8 @@ class StepWriter:
         self.masks.write_current(row, observation, info)
         self.begin_episode(row)
 
-    def begin_episode(self, row: int) -> None:
+    def begin_episode(self, row: int | Array) -> None:
+        """`row` may be an array of several."""
         self._returns[row] = 0
         self._episode_starts[row] = self._steps_taken
         self._is_init[row] = True
@@ -167,6 +179,17 @@ class StepWriter:
             raise BadDataError(
                 f"reward is {self.rewards[~finite][0]}, but it should be a finite number that fits float32"
             )
+
+
+def return_so_far(layout: Layout, arrays: Arrays, row: int) -> float | Array:
+    """That of an episode which has not ended."""
+    _, returned_columns = _split_rewards(layout, arrays)
+    return _return_in(arrays[RETURNS], row, returned_columns)
+
+
+def _return_in(returns: Array, row: int, columns: list[int]) -> float | Array:
+    return_: float | Array = returns.item(row, columns[0]) if len(columns) == 1 else returns[row, columns]
+    return return_
 
 
 def _split_rewards(layout: Layout, arrays: Arrays) -> tuple[list[tuple[Array, Array]], list[int]]:

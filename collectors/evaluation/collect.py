@@ -20,6 +20,7 @@ from .episode_env import CUT_OFF
 from .episode_plan import plan_episodes
 from .episodes import play_episodes
 from .evaluate import warn_of_cut_episodes
+from .simulator import BatchedSimulator
 from .trajectories import Trajectory
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _IS_REAL_STEP = ("collector", "mask")
 
 
 def collect_episodes(
-    env: EnvLike | Sequence[EnvLike], policy: Any, *, greedy: bool = True, **options: Any
+    env: EnvLike | Sequence[EnvLike] | BatchedSimulator, policy: Any, *, greedy: bool = True, **options: Any
 ) -> TensorDict:
     """Return the episodes that `evaluate` plays with these arguments, as an `[episodes, longest]` batch on the CPU.
 
@@ -82,7 +83,7 @@ def _padding_like(value: Any, shape: tuple[int, int]) -> Any:
 
 
 def collect_dataset(
-    env: EnvLike | Sequence[EnvLike],
+    env: EnvLike | Sequence[EnvLike] | BatchedSimulator,
     policy: Any,
     folder: str | os.PathLike[str],
     *,

@@ -11,13 +11,15 @@ import gymnasium as gym
 from ...common.serializable import to_typed_json
 from ...common.transform_statistics import is_blank, normalizers
 from ...specs import EnvSource
-from ...specs.live_envs import layers
+from ...specs.live_envs import is_torchrl, layers
 from ...specs.masks import MaskInInfo
 from ..adapters.interfaces import EnvAdapter
-from ..adapters.selection import adapt_env
+from ..env_groups.group import close_all
+from ..env_groups.protocol import UnexpectedBatchError
 from ..env_groups.shard import BuiltEnv
 from .episode_recorder import EpisodeRecorder
-from .single_member import SingleMember, build_single_env
+from .held_env import HeldEnv
+from .single_member import SingleMember, adapt_single_env, as_single_env, build_single_env
 
 # These are keys of an episode's final info.
 CUT_OFF = "rollspec.capped"  # True if `max_steps` has ended the episode.
@@ -32,11 +34,20 @@ _NORMALIZING_WRAPPERS = {
 
 
 def build_episode_env(source: EnvSource, seed: int, max_steps: int | None, record: bool, tell_spec: bool) -> BuiltEnv:
+    """Raises `UnexpectedBatchError` for a batched TorchRL env, whose episodes are better played in rounds."""
     env = build_single_env(source, seed)
     # An episode replay is recorded beside an evaluation, which has given the same warnings.
     if not record:
-        _warn_of_misleading_results(env)
+        if is_torchrl(env) and (source.recipe.batched or env.batch_size.numel() > 1):
+            close_all([env])
+            raise UnexpectedBatchError
+        _warn_of_single_env(env)
     return BuiltEnv(env, _EpisodeAdapter(env, max_steps, record, tell_spec))
+
+
+def recording_first_member(held: HeldEnv, max_steps: int | None) -> BuiltEnv:
+    env = as_single_env(held)
+    return BuiltEnv(env, _EpisodeAdapter(env, max_steps, record=True, tell_spec=False))
 
 
 def gymnasium_spec_of(env: Any) -> dict[str, Any] | None:
@@ -56,11 +67,16 @@ def gymnasium_spec_of(env: Any) -> dict[str, Any] | None:
         return None
 
 
-def _warn_of_misleading_results(env: Any) -> None:
+def _warn_of_single_env(env: Any) -> None:
     if isinstance(env, SingleMember):
-        if env.adapter.warning:
-            warnings.warn(env.adapter.warning, stacklevel=1)
-        env = env.adapter.env
+        adapter = env.held.adapter
+        if adapter.warning:
+            warnings.warn(adapter.warning, stacklevel=1)
+        env = adapter.env
+    warn_of_misleading_results(env)
+
+
+def warn_of_misleading_results(env: Any) -> None:
     class_names = {type(layer).__name__ for layer in layers(env)}
     for name, alternative in _NORMALIZING_WRAPPERS.items():
         if name in class_names:
@@ -71,13 +87,25 @@ def _warn_of_misleading_results(env: Any) -> None:
             )
 
 
+def freeze_statistics(env: Any, warn_if_blank: bool) -> None:
+    for normalizer in normalizers(env):
+        if not is_blank(normalizer):
+            normalizer.freeze()
+        elif warn_if_blank:
+            warnings.warn(
+                "VecNormV2 starts from blank statistics in this evaluation. A policy that has collected on this "
+                "env carries the right ones, as env_statistics.",
+                stacklevel=1,
+            )
+
+
 class _EpisodeAdapter:
     """An `EnvAdapter` around the env's usual one."""
 
     def __init__(self, env: Any, max_steps: int | None, record: bool, tell_spec: bool) -> None:
         self._env = env
         self._has_spec_to_tell = tell_spec
-        self._adapter: EnvAdapter = adapt_env(env)
+        self._adapter: EnvAdapter = adapt_single_env(env)
         self._recorder = None
         if record:
             self._recorder = EpisodeRecorder(self._adapter, env)
@@ -89,21 +117,10 @@ class _EpisodeAdapter:
     def reset(self, **keywords: Any) -> Any:
         # By now the env has been given its attributes, and with them any statistics.
         if not self._has_been_reset:
-            self._freeze_statistics()
+            freeze_statistics(self._env, warn_if_blank=self._recorder is None)
             self._has_been_reset = True
         self._steps = 0
         return self._adapter.reset(**keywords)
-
-    def _freeze_statistics(self) -> None:
-        for normalizer in normalizers(self._env):
-            if not is_blank(normalizer):
-                normalizer.freeze()
-            elif self._recorder is None:
-                warnings.warn(
-                    "VecNormV2 starts from blank statistics in this evaluation. A policy that has collected on this "
-                    "env carries the right ones, as env_statistics.",
-                    stacklevel=1,
-                )
 
     def step(self, action: Any) -> Any:
         result = self._adapter.step(action)

@@ -14,6 +14,7 @@ from ..env_groups.shard import EnvShard
 from ..parallel.env_arguments import is_env_list, resolve_envs
 from ..parallel.worker_options import WorkerOptions
 from .fixed_rows import NUM_ROWS
+from .simulator import BatchedSimulator, EnvKeeper, keeper_of
 
 
 class EpisodePlan(NamedTuple):
@@ -26,6 +27,7 @@ class EpisodePlan(NamedTuple):
         random_groups: The groups of agents that act at random, whatever the policy says.
         record: Put what an episode replay needs into each episode's final info.
         tell_spec: Put gymnasium's spec of each env into the final info of its first episode.
+        keeper: Has the batched env to play on, in place of new envs.
     """
 
     all_envs: EnvShard
@@ -37,6 +39,7 @@ class EpisodePlan(NamedTuple):
     random_groups: Sequence[str]
     record: bool = False
     tell_spec: bool = False
+    keeper: EnvKeeper | None = None
 
 
 def plan_episodes(
@@ -62,6 +65,12 @@ def plan_episodes(
         random_groups = [random_groups]
     if registry is None:
         registry = SpecRegistry()
+    keeper = None
+    if isinstance(env, BatchedSimulator):
+        if num_envs is not None or num_workers:
+            raise ValueError("a BatchedSimulator has its own num_envs, and runs in this process, with no workers")
+        keeper = keeper_of(env)
+        env = keeper.source
     if not is_env_list(env):
         num_envs = NUM_ROWS if num_envs is None else whole_number("num_envs", num_envs, 1)
         num_envs = min(num_envs, episodes)
@@ -75,4 +84,5 @@ def plan_episodes(
     workers = WorkerOptions(min(possible_workers, len(all_envs)) if uses_workers else 0)
 
     attrs = with_frozen_statistics(env_attrs or {}, policy)
-    return EpisodePlan(all_envs, workers, seed, distinct_seeds(seed, episodes), max_steps, attrs, random_groups)
+    episode_seeds = distinct_seeds(seed, episodes)
+    return EpisodePlan(all_envs, workers, seed, episode_seeds, max_steps, attrs, random_groups, keeper=keeper)

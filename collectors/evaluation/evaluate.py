@@ -17,6 +17,7 @@ from ...specs.registry import EnvLike
 from .episode_env import CUT_OFF
 from .episode_plan import plan_episodes
 from .episodes import play_episodes
+from .simulator import BatchedSimulator
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def warn_of_cut_episodes(was_cut_off: Sequence[bool], max_steps: int | None) -> 
 
 
 def evaluate(
-    env: EnvLike | Sequence[EnvLike],
+    env: EnvLike | Sequence[EnvLike] | BatchedSimulator,
     policy: Any,
     *,
     episodes: int = 100,
@@ -91,10 +92,11 @@ def evaluate(
 ) -> Evaluation:
     """Play episodes on distinct seeds. The caller's random streams and the policy stay as they were.
 
-    Neither the seeds nor, with a greedy policy, the results depend on `num_envs` or `num_workers`.
+    Neither the seeds nor, with a greedy policy, the results depend on `num_envs` or `num_workers`. That does not
+    hold for a `BatchedSimulator` or a batched TorchRL env, whose members may all draw from the seed of the first.
 
     Args:
-        env: As for a collector. With a list, episode `i` is played on env `i % len(env)`.
+        env: As for a collector, or a `BatchedSimulator`. With a list, episode `i` is played on env `i % len(env)`.
         policy: Runs in this process, on its own device. None plays random legal actions.
         episodes: How many. A longer evaluation starts with a shorter one's seeds.
         seed: Fixes the episodes' seeds, which are not those that a collector derives from it.

@@ -15,17 +15,18 @@ from ...specs.registry import EnvLike
 from ...specs.versions import versions_of
 from ..parallel.env_arguments import is_env_list
 from ..parallel.worker_options import WorkerOptions
-from .episode_env import RECORDING
+from .episode_env import RECORDING, recording_first_member
 from .episode_plan import EpisodePlan, plan_episodes
-from .episodes import play_episodes
+from .episodes import play_apart, play_episodes
 from .replay import stored_settings, write_replay
+from .simulator import BatchedSimulator, EnvKeeper
 
 _EPISODES_AT_ONCE = 8
 _cached_versions_of = functools.cache(versions_of)
 
 
 def record_replays(
-    env: EnvLike | Sequence[EnvLike],
+    env: EnvLike | Sequence[EnvLike] | BatchedSimulator,
     policy: Any,
     folder: str | os.PathLike[str],
     *,
@@ -39,7 +40,8 @@ def record_replays(
 ) -> list[Path]:
     """Play episodes on `evaluate`'s seeds, and write each as `{prefix}seed{seed}.json`. Return the files' paths.
 
-    Each gets a fresh env in a process of its own: a used env may not repeat what a fresh one does.
+    Each gets a fresh env in a process of its own: a used env may not repeat what a fresh one does. Only a
+    `BatchedSimulator` plays them all itself, one at a time, with every member taking the actions of the first.
 
     Raises:
         TypeError: A value in `env_attrs` or `reset_options` cannot be stored.
@@ -49,12 +51,14 @@ def record_replays(
         policy,
         episodes=episodes,
         seed=seed,
-        num_envs=None if is_env_list(env) else 1,
+        num_envs=None if is_env_list(env) or isinstance(env, BatchedSimulator) else 1,
         max_steps=max_steps,
         env_attrs=env_attrs,
         reset_options=reset_options,
     )
     settings = stored_settings(plan.attrs, reset_options)
+    if plan.keeper is not None:
+        return _record_on(plan.keeper, plan, policy, greedy, Path(folder), prefix, settings)
     paths = []
     for start in range(0, len(plan.episode_seeds), _EPISODES_AT_ONCE):
         part = _one_env_for_each(plan, range(len(plan.episode_seeds))[start : start + _EPISODES_AT_ONCE])
@@ -63,6 +67,27 @@ def record_replays(
         for source, episode in zip(part.all_envs.sources, played.episodes, strict=True):
             recording = episode.info[RECORDING]
             paths += write_replay(Path(folder), prefix, recording, source, settings, versions)
+    return paths
+
+
+def _record_on(
+    keeper: EnvKeeper,
+    plan: EpisodePlan,
+    policy: Any,
+    greedy: bool,
+    folder: Path,
+    prefix: str,
+    settings: Mapping[str, Any],
+) -> list[Path]:
+    one_env = dataclasses.replace(plan.all_envs.part(0, 1), total_envs=1, borrowed=True)
+    plan = plan._replace(all_envs=one_env, workers=WorkerOptions(num_workers=0))
+    with keeper.using(plan.attrs) as held:
+        played = play_apart(plan, lambda *_: recording_first_member(held, plan.max_steps), policy, greedy)
+        settings = {**settings, "batch": {"num_envs": held.num_envs, "seed": held.seed}}
+    versions = _cached_versions_of(frozenset(played.modules))
+    paths = []
+    for episode in played.episodes:
+        paths += write_replay(folder, prefix, episode.info[RECORDING], keeper.source, settings, versions)
     return paths
 
 

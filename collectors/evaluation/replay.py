@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +27,12 @@ from ...specs.source import environ_of
 from ...specs.store import MALFORMED
 from ...specs.versions import installed_version
 from ..adapters.interfaces import EnvAdapter
-from ..adapters.selection import adapt_env
 from ..batches.layout import Layout
 from ..batches.nesting import join_leaves
 from ..env_groups.attributes import set_attrs
 from ..parallel.env_scope import EnvScope
 from .episode_recorder import Recording, digest
-from .single_member import build_single_env
+from .single_member import adapt_single_env, build_single_env
 from .video import VideoWriter
 
 FORMAT = "rollspec-replay"
@@ -81,6 +80,13 @@ def write_replay(
     return paths
 
 
+class _Batch(NamedTuple):
+    """How the batched env was built whose first member played the episode."""
+
+    num_envs: int
+    seed: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Replay:
     """A recorded episode. It names code to import, so play only those that you trust.
@@ -100,6 +106,7 @@ class Replay:
     _versions: dict[str, str]
     _attrs: dict[str, Any]
     _reset_keywords: dict[str, Any]
+    _batch: _Batch | None = None
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Replay:
@@ -123,9 +130,9 @@ class Replay:
             raise ValueError("its actions, rewards and digests differ in number")
         recipe = stored_recipe(data["recipe"]) if data["recipe"] else None
         keywords = {"options": from_serializable(data["reset_options"])} if "reset_options" in data else {}
-        return cls(
-            recipe, int(data["seed"]), actions, rewards, data["digests"], dict(data["versions"]), attrs, keywords
-        )
+        batch = _Batch(int(data["batch"]["num_envs"]), int(data["batch"]["seed"])) if "batch" in data else None
+        versions = dict(data["versions"])
+        return cls(recipe, int(data["seed"]), actions, rewards, data["digests"], versions, attrs, keywords, batch)
 
     def verify(self, env: EnvLike | None = None) -> None:
         """Play it on a fresh env, by default its own. Raises `ValueError` at the first step that differs."""
@@ -146,13 +153,15 @@ class Replay:
     def _play(self, source: EnvSource, show: Callable[[Any], None]) -> None:
         """`show` is given the env after the reset, and after each step."""
         self._warn_of_other_versions()
-        with EnvScope(environ_of(source)), contextlib.closing(_build_fresh_env(source, self.seed)) as env:
+        batch = _Batch(1, self.seed) if self._batch is None else self._batch
+        with EnvScope(environ_of(source)), contextlib.closing(_build_fresh_env(source, batch)) as env:
             set_attrs(env, self._attrs)
-            adapter = adapt_env(env)
+            adapter = adapt_single_env(env)
             keywords = copy.deepcopy(self._reset_keywords)  # Some envs change their options.
             observation, info = adapter.reset(seed=self.seed, **keywords)
             show(env)
-            if digest(observation) != self._digests[0]:
+            # A batched env had played before, and its reset may show that: VMAS's infos hold the last rewards.
+            if self._batch is None and digest(observation) != self._digests[0]:
                 raise ReplayMismatchError("step 0 (the reset) differs: it gave another observation")
 
             layout = Layout(describe(env, info))
@@ -191,9 +200,9 @@ def _leaf_from_json(stored_action: Any, leaf: Leaf, layout: Layout) -> Any:
     return array if leaf.kind == "box" else array[()]
 
 
-def _build_fresh_env(source: EnvSource, seed: int) -> Any:
+def _build_fresh_env(source: EnvSource, batch: _Batch) -> Any:
     try:
-        return build_single_env(source, seed)
+        return build_single_env(source, batch.seed, batch.num_envs)
     except BadDataError as error:
         raise env_error(0, source.label, "constructor", error) from None
 

@@ -1,6 +1,6 @@
-"""Builds one ordinary env from any source, even a batched recipe.
+"""Builds one ordinary env from any source, even a batched one.
 
-Evaluations and episode replays need that, since each of their episodes has a seed of its own.
+Episode replays need that, and so does an evaluation in which each episode has an env and a seed of its own.
 """
 
 from __future__ import annotations
@@ -13,68 +13,107 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from ...common.nested_tensors import to_host
 from ...specs import EnvSource
-from ...specs.errors import BadDataError
 from ...specs.live_envs import check_kind, is_torchrl, layers, unbatch
 from ..adapters.gymnasium_vector import final_step_of
-from ..adapters.selection import build_vector_env
-from ..env_groups.attributes import set_attrs
+from ..adapters.interfaces import EnvAdapter, VectorAdapter
+from ..adapters.selection import adapt_env, adapt_torchrl_envs
+from ..batches.flags import true_rows
+from .held_env import HeldEnv
 
 
-def build_single_env(source: EnvSource, seed: int) -> Any:
+def build_single_env(source: EnvSource, seed: int, num_envs: int = 1) -> Any:
+    """Step the result through `adapt_single_env`. A batched recipe is built with `num_envs` members."""
     if source.recipe.batched:
-        return SingleMember(source, seed)
+        return as_single_env(HeldEnv(source, num_envs, seed))
     env = source.build()
     check_kind(env, batched=False)
-    if is_torchrl(env) and env.batch_size.numel() > 1:
-        raise BadDataError("each episode needs a seed of its own, so give a function that builds one unbatched env")
     return env
 
 
-class SingleMember(gym.Env[Any, Any]):
-    """A vector env of one member, as an ordinary env."""
+def as_single_env(held: HeldEnv) -> Any:
+    """A TorchRL env has one member's specs and attributes as it is."""
+    return held.adapter.env if is_torchrl(held.adapter.env) else SingleMember(held)
 
-    def __init__(self, source: EnvSource, seed: int) -> None:
-        self._source = source
-        self._unused_seed: int | None = seed  # That of the constructor, until the first reset.
-        self._attrs: dict[str, Any] = {}
-        self.adapter = build_vector_env(source, [seed])
-        self.observation_space = self.adapter.env.single_observation_space
-        self.action_space = self.adapter.env.single_action_space
-        *_, core = layers(self.adapter.env)
+
+def adapt_single_env(env: Any) -> EnvAdapter:
+    if is_torchrl(env) and env.batch_size.numel() > 1:
+        return FirstMember(adapt_torchrl_envs([env]))
+    return adapt_env(env)
+
+
+class FirstMember:
+    """The `EnvAdapter` of a batched env's first member.
+
+    The others get the same seed and the same actions. So an episode repeats even if all draw from one generator.
+    """
+
+    def __init__(self, adapter: VectorAdapter) -> None:
+        self._adapter = adapter
+
+    def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
+        seeds = [keywords.get("seed")] * self._adapter.num_envs
+        observations, infos = self._adapter.reset(seeds, keywords.get("options"))
+        return _first_of(observations), unbatch(infos, 0)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        adapter = self._adapter
+        observations, rewards, terminations, truncations, infos = adapter.step(self._for_each_member(action))
+        finished_rows = true_rows(np.logical_or(terminations, truncations))
+        has_ended = 0 in finished_rows
+        if has_ended and adapter.autoreset_mode is AutoresetMode.SAME_STEP:
+            observation, info = final_step_of(infos, 0)
+        else:
+            observation = _first_of(observations)
+            info = unbatch(infos, 0)
+        if finished_rows and not has_ended and adapter.autoreset_mode is AutoresetMode.DISABLED:
+            adapter.reset_members(dict.fromkeys(finished_rows), None)
+        return observation, np.asarray(rewards)[0], terminations[0], truncations[0], info
+
+    def _for_each_member(self, action: Any) -> Any:
+        env = self._adapter.env
+        num_envs = self._adapter.num_envs
+        if is_torchrl(env):
+            return _repeat(action, num_envs)
+        empty: Any = create_empty_array(env.single_action_space, num_envs)
+        return concatenate(env.single_action_space, [action] * num_envs, empty)
+
+
+def _first_of(observations: Any) -> Any:
+    return unbatch(to_host(observations), 0)
+
+
+def _repeat(action: Any, count: int) -> Any:
+    if isinstance(action, Mapping):
+        return {key: _repeat(item, count) for key, item in action.items()}
+    return np.repeat(np.asarray(action)[None], count, axis=0)
+
+
+class SingleMember(gym.Env[Any, Any]):
+    """A gymnasium vector env's first member, as an ordinary env."""
+
+    def __init__(self, held: HeldEnv) -> None:
+        self.held = held
+        self.observation_space = held.adapter.env.single_observation_space
+        self.action_space = held.adapter.env.single_action_space
+        *_, core = layers(held.adapter.env)
         if hasattr(core, "reward_space"):
             self.reward_space = core.reward_space
 
     def set_member_attrs(self, attrs: Mapping[str, Any]) -> None:
-        """Set attributes on the object that a collector would set them on."""
-        set_attrs(self.adapter.attribute_holder(0), attrs)
-        self._attrs |= attrs
+        self.held.set_attrs(attrs)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         assert seed is not None
-        if self.adapter.seeded_when_built and seed != self._unused_seed:
-            self.adapter.close()
-            self.adapter = build_vector_env(self._source, [seed])
-            self.set_member_attrs(self._attrs)
-        self._unused_seed = None
-        observations, infos = self.adapter.reset([seed], options)
-        return unbatch(observations, 0), unbatch(infos, 0)
+        adapter = self.held.prepare_for([seed] * self.held.num_envs)
+        return FirstMember(adapter).reset(seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        empty: Any = create_empty_array(self.action_space, 1)
-        actions = concatenate(self.action_space, [action], empty)
-        observations, rewards, terminations, truncations, infos = self.adapter.step(actions)
-        terminated = terminations[0]
-        truncated = truncations[0]
-        if self.adapter.autoreset_mode is AutoresetMode.SAME_STEP and (terminated or truncated):
-            observation, info = final_step_of(infos, 0)
-        else:
-            observation = unbatch(observations, 0)
-            info = unbatch(infos, 0)
-        return observation, np.asarray(rewards)[0], terminated, truncated, info
+        return FirstMember(self.held.adapter).step(action)
 
     def render(self) -> Any:
-        return self.adapter.env.render()[0]
+        return self.held.adapter.env.render()[0]
 
     def close(self) -> None:
-        self.adapter.close()
+        self.held.close()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...common.keys import Values
 from ..batches.copying import copy_array_or_tensor
 from ..batches.joining import join_envs
-from ..batches.layout import NEEDS_RESET, REWARDS, Arrays, Layout
+from ..batches.layout import REWARDS, Arrays, Layout
 from ..batches.segment import FinishedEpisode
 from ..batches.tensordicts import as_arrays
 from ..inference.forward import Forward
@@ -54,13 +54,12 @@ class TrajectoryKeeper:
         """Call this once the actions are in the arrays."""
         self._begun = _Step({key: self._arrays[key].copy() for key in self._keys_before}, as_arrays(outputs))
 
-    def end_step(self, finished: Sequence[FinishedEpisode], episode_numbers: Sequence[int]) -> None:
+    def end_step(self, finished: Sequence[FinishedEpisode], episode_numbers: Sequence[int], playing: list[int]) -> None:
+        """Keep the step of the envs that were `playing` when it began."""
         arrays = self._begun.arrays | {key: self._arrays[key] for key in self._keys_after}
-        finished_envs = {episode.env_index for episode in finished}
-        for env_index, steps in enumerate(self._steps_by_env):
-            has_stepped = env_index in finished_envs or not self._arrays[NEEDS_RESET][env_index]
-            if has_stepped:
-                steps.append(_Step(_copy_row(arrays, env_index), _copy_row(self._begun.outputs, env_index)))
+        for env_index in playing:
+            step = _Step(_copy_row(arrays, env_index), _copy_row(self._begun.outputs, env_index))
+            self._steps_by_env[env_index].append(step)
         for episode in finished:
             self._hand_over(episode, episode_numbers[episode.env_index])
 

@@ -12,6 +12,7 @@ from ...common.keys import Key, Values
 from ...specs.leaves import Array
 from ..batches.actions import ActionWriter
 from ..batches.layout import IS_INIT, Arrays, Layout, text_fields
+from .device_action import DeviceAction
 
 # torch can copy rows of these unsigned types only as the signed ones of the same size.
 _SIGNED_DTYPES = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -46,11 +47,14 @@ class Staging(ABC):
 
     def write_actions(self, values: Values) -> None:
         """Check the actions among a policy's outputs, and write them to the arrays. Raises `ValueError`."""
-        for key, writer in self._writers.items():
+        for key in self._writers:
             if key not in values:
                 written = [".".join(name) for name in values]
                 raise ValueError(f"the policy did not write {'.'.join(key)!r}, which the env needs; it wrote {written}")
-            writer.write(self._to_host(values[key]))
+            self._write_action(key, values[key])
+
+    def _write_action(self, key: Key, value: Any) -> None:
+        self._writers[key].write(self._to_host(value))
 
     def _to_host(self, value: Any) -> Array:
         if isinstance(value, np.ndarray):
@@ -101,7 +105,8 @@ class DeviceStaging(Staging):
     only after `write_actions`, which waits for the device.
 
     Args:
-        on_device: The observations of an env that itself runs on a device. They need no upload.
+        on_device: The observations of an env that itself runs on a device. They need no upload, and its actions go
+            into the same dict.
     """
 
     def __init__(
@@ -115,6 +120,17 @@ class DeviceStaging(Staging):
         # A step's result is the next step's input, unless the env was reset. Only boxes are large enough to reuse.
         self._reusable_keys = [leaf.key for leaf in layout.observation if leaf.kind == "box" and on_device is None]
         self._reusable: Values = {}
+        direct_leaves = [] if on_device is None else filter(DeviceAction.supports, layout.action)
+        self._device_actions = {leaf.key: DeviceAction(leaf, len(arrays[leaf.key]), device) for leaf in direct_leaves}
+
+    def _write_action(self, key: Key, value: Any) -> None:
+        """An action that fails its check on the device goes to the host too, whose check says what is wrong."""
+        action = self._device_actions[key].to_env_form(value) if key in self._device_actions else None
+        if action is None:
+            self._on_device.pop(key, None)
+            super()._write_action(key, value)
+        else:
+            self._on_device[key] = action
 
     def start_batch(self) -> None:
         self._reusable = {}
@@ -149,7 +165,7 @@ class DeviceStaging(Staging):
     def _upload(self, key: Key, rows: Array | slice = slice(None)) -> Any:
         is_text = self.arrays[key].dtype == object
         if key in self._on_device:
-            return self._on_device[key] if is_text else self._on_device[key].to(self.device)
+            return self._on_device[key].to(self.device)
         if is_text:
             return self.arrays[key].copy()
         values = self.arrays[key][rows]

@@ -33,7 +33,7 @@ def borrow_envs(envs: Any, seed: int) -> SharedEnvs:
             "builds an env, give it VectorEnv(env, num_envs)."
         )
     source = EnvSource(EnvRecipe(type(envs).__name__, batched=batched), lambda: envs)
-    all_envs = EnvShard((source,) * num_envs, num_envs, borrowed=True)
+    all_envs = EnvShard((source,) * num_envs, num_envs, borrowed=True, stays_on_device=True)
     return SharedEnvs(all_envs, WorkerOptions(num_workers=0), Seeding(seed), ownership=_ownership_of(envs))
 
 

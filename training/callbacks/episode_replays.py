@@ -41,6 +41,10 @@ class EpisodeReplayCallback(BuiltInCallback):
     """The episodes are played under the evaluator's conditions. Whatever fails is a warning."""
 
     def __init__(self, options: EpisodeReplayOptions, evaluator: Evaluator, run: RunFolder, log: RunLog) -> None:
+        if evaluator.options.uses_training_episodes:
+            if options.count and options != EpisodeReplayOptions():
+                warnings.warn("no episode replays are written, since eval.env=training builds no env", stacklevel=1)
+            options = EpisodeReplayOptions(count=0)
         self._options = options
         self._evaluator = evaluator
         self._run = run
@@ -78,7 +82,7 @@ class EpisodeReplayCallback(BuiltInCallback):
                 greedy=self._evaluator.options.greedy,
                 max_steps=self._evaluator.options.max_steps,
                 env_attrs=part.env_attrs | self._opponent_attrs(checkpoint_path),
-                reset_options=progress.collector.reset_options,
+                reset_options=self._evaluator.reset_options,
             )
         return paths
 

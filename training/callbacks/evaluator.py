@@ -5,7 +5,9 @@ The evaluation callback decides when. Episode replays are played under the same 
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,8 +15,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from ...collectors import Evaluation, MultiSyncCollector, evaluate
+from ...collectors import BatchedSimulator, Evaluation, MultiSyncCollector, evaluate
 from ...common.arguments import whole_number
 from ...common.machine import can_fork
 from ...common.opponents import OPPONENTS
@@ -22,14 +25,18 @@ from ...common.secrets import comparable
 from ...common.seeds import SeedPurpose, derive_seed
 from ...common.serializable import jsonable
 from ...common.transform_statistics import without_statistics
-from ...specs import EnvSource
-from ..runs.description import distinct_envs, env_recipes
+from ...specs import EnvSource, SpecMismatchError, SpecRegistry
+from ..runs.description import distinct_envs
+from ..runs.sketches import sketch
+from ..runs.warm_start import check_fits_env
+from .training_episodes import TrainingEpisodes
 
 # These number two sets of seeds. The final evaluation has its own, so that choosing the best cannot flatter it.
 _CHECKPOINT_SEEDS = 0
 _FINAL_SEEDS = 1
 
 _LENGTH = "length"
+TRAINING = "training"  # As the `env`, this judges by the latest episodes of training.
 
 
 @dataclass
@@ -43,6 +50,7 @@ class EvalOptions:
     num_envs: int = 16
     max_steps: int | None = 30_000
     env_attrs: Mapping[str, Any] | None = None  # These go over the attributes that are in force in training.
+    env: Any = None  # Another env, or a list of them, or "training". By default, new copies of the collector's.
 
     def __post_init__(self) -> None:
         self.episodes = whole_number("episodes", self.episodes, 0)
@@ -52,31 +60,139 @@ class EvalOptions:
             self.max_steps = whole_number("max_steps", self.max_steps, 1)
         if self.key == "return":
             self.key = None
+        if self.uses_training_episodes and self.env_attrs:
+            raise ValueError("env_attrs are for the envs of an evaluation, and with env=training there are none")
+
+    @property
+    def uses_training_episodes(self) -> bool:
+        return isinstance(self.env, str) and self.env == TRAINING
 
 
 class EnvEpisodes(NamedTuple):
     """A number of episodes to play on some envs, and the attributes to set on those first."""
 
-    envs: EnvSource | list[EnvSource]
+    envs: EnvSource | list[EnvSource] | BatchedSimulator
     env_attrs: dict[str, Any]
     num_episodes: int
 
 
 class Evaluator:
-    """Plays episodes on new envs that are built and set as the collector's are. It keeps no state."""
+    """Plays episodes on new envs. Unless the options name others, those are built and set as the collector's are.
+
+    A batched env is built once, and kept until `close`. Any other is built anew each time, in another process.
+    """
 
     def __init__(self, collector: MultiSyncCollector, options: EvalOptions) -> None:
         self.options = options
         self._collector = collector
         self._own_env_attrs = dict(options.env_attrs) if options.env_attrs else {}
+        self._other_envs = [] if options.uses_training_episodes else _resolve(options.env)
 
-    def check_env_attrs(self) -> None:
-        """Raise `ValueError` now for an attribute that the envs lack, and not at the first evaluation."""
+    @property
+    def _sources(self) -> list[EnvSource]:
+        return self._other_envs if self._other_envs else distinct_envs(self._collector)
+
+    @property
+    def reset_options(self) -> Mapping[str, Any] | None:
+        """The collector's were meant for its own env."""
+        return None if self._other_envs else self._collector.reset_options
+
+    @functools.cached_property
+    def _simulator(self) -> BatchedSimulator | None:
+        """None unless the env is batched. It is built only when it first plays."""
+        source, *others = self._sources
+        if self.options.uses_training_episodes or others or source.recipe.isolated or not self._is_batched(source):
+            return None
+        seed = derive_seed(self._collector.seed, SeedPurpose.EVALUATION)
+        return BatchedSimulator(source, self._simulator_size, seed=seed)
+
+    @property
+    def _simulator_size(self) -> int:
+        return min(self.options.num_envs, max(self.options.episodes, self.options.final_episodes, 1))
+
+    def _is_batched(self, source: EnvSource) -> bool:
+        """Only an env that has been built shows whether it is a batched TorchRL env, unless its recipe says so."""
+        if source.recipe.batched:
+            return True
+        if self._collector.specs.observation_space is not None:
+            return False  # The policy was built for a gymnasium env.
+        try:
+            [batch_size] = self._collector.get_env_attr("batch_size", indices=[0])
+        except AttributeError:
+            return False
+        # Another env that suits a policy of TorchRL's keys is TorchRL's too, and a simulator takes one of any size.
+        return isinstance(batch_size, torch.Size) and batch_size.numel() > 1
+
+    def close(self) -> None:
+        simulator = vars(self).get("_simulator")
+        if simulator is not None:
+            simulator.close()
+
+    def new_training_episodes(self) -> TrainingEpisodes | None:
+        options = self.options
+        max_episodes = max(options.episodes, options.final_episodes)
+        if not options.uses_training_episodes or not max_episodes:
+            return None
+        return TrainingEpisodes(self._collector.num_envs, max_episodes, options.key, list(self._collector.specs.groups))
+
+    def stored_options(self) -> dict[str, Any]:
+        """The options for `run.json`. It has `env` only if that was given, and `batched` only if that is true."""
+        stored = {name: value for name, value in vars(self.options).items() if name != "env"}
+        if self.options.uses_training_episodes:
+            stored["env"] = TRAINING
+        elif self._other_envs:
+            stored["env"] = [_stored_env(source) for source in self._other_envs]
+        if self._simulator is not None:
+            stored["batched"] = True
+        return stored
+
+    def env_name(self) -> str | None:
+        """What the summary calls the env, unless it is the usual one."""
+        if self.options.uses_training_episodes:
+            return TRAINING
+        return ", ".join(source.label for source in self._other_envs) if self._other_envs else None
+
+    def check(self, policy: Any) -> None:
+        """Raise now what the evaluations would fail on, and not after all of the training."""
+        if self.options.uses_training_episodes:
+            return
+        if not self._other_envs:
+            self._check_env_attrs()
+        # An evaluation at a checkpoint may fail with a warning. The final one may not, nor may any on a named env.
+        if self.options.final_episodes or (self._other_envs and self.options.episodes):
+            self._check_can_play(policy)
+            self._check_fits_other_envs(policy)
+            self.check_key(policy)
+
+    def _check_env_attrs(self) -> None:
         for name in self._own_env_attrs:
             try:
                 self._collector.get_env_attr(name)
             except AttributeError as error:
                 raise ValueError(f"in the evaluation's env_attrs: {error}") from None
+
+    def _check_can_play(self, policy: Any) -> None:
+        """Take one step on each distinct env."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                if self.options.final_episodes:
+                    policy = copy.deepcopy(policy)  # The final evaluation loads the best weights into a copy.
+                self._play(policy, len(self._sources), _CHECKPOINT_SEEDS, self.options.greedy, max_steps=1)
+        except Exception as error:
+            kind = SpecMismatchError if isinstance(error, SpecMismatchError) else ValueError
+            raise kind(
+                f"the policy cannot be evaluated on {self._sources[0].label}. Name another env as eval.env, or judge "
+                f"by the training's own episodes, with eval.env=training. The cause: {error}"
+            ) from None
+
+    def _check_fits_other_envs(self, policy: Any) -> None:
+        """A policy may run on an env whose numbers mean something else."""
+        for source in self._other_envs:
+            specs = SpecRegistry().get(source) if self._simulator is None else self._simulator.specs
+            try:
+                check_fits_env(policy, self._collector.specs, specs)
+            except SpecMismatchError as error:
+                raise SpecMismatchError(f"the policy cannot be evaluated on {source.label}: {error}") from None
 
     def check_key(self, policy: Any) -> None:
         """Raise `ValueError` now for a key that the final evaluation would fail on, after all of the training.
@@ -89,7 +205,7 @@ class Evaluator:
         try:
             with warnings.catch_warnings(action="ignore"):
                 # An untrained policy samples here, since its likeliest action may never end an episode.
-                result = self._play(policy, len(distinct_envs(self._collector)), _CHECKPOINT_SEEDS, greedy=False)
+                result = self._play(policy, len(self._sources), _CHECKPOINT_SEEDS, False, self.options.max_steps)
         except Exception:
             return  # This says nothing of the key. The first checkpoint's evaluation reports it.
         if self.options.max_steps in result.lengths.tolist():
@@ -101,8 +217,10 @@ class Evaluator:
 
     def plan(self, num_episodes: int) -> list[EnvEpisodes]:
         """Share the episodes among the distinct envs. There is one part, unless the envs' attributes differ."""
-        sources = distinct_envs(self._collector)
+        sources = self._sources
         attrs_by_source = self._attrs_by_source()
+        if self._simulator is not None:
+            return [EnvEpisodes(self._simulator, attrs_by_source[0], num_episodes)]
         if len(sources) == 1:
             return [EnvEpisodes(sources[0], attrs_by_source[0], num_episodes)]
         if _are_all_alike(attrs_by_source):
@@ -116,6 +234,8 @@ class Evaluator:
 
     def _attrs_by_source(self) -> list[dict[str, Any]]:
         """For each distinct env, return the attributes of its first copy in training, and over them our own."""
+        if self._other_envs:
+            return [self._own_env_attrs for _ in self._other_envs]
         source_ids = [id(source) for source in self._collector.sources]
         attrs_by_env = self._collector.env_attrs
         attrs_by_source = []
@@ -126,18 +246,24 @@ class Evaluator:
 
     def checkpoint_metrics(self, policy: Any) -> dict[str, float]:
         """Evaluate on seeds that are the same at every checkpoint."""
-        result = self._play(policy, self.options.episodes, _CHECKPOINT_SEEDS, self.options.greedy)
-        return self._metrics(result)
+        options = self.options
+        return self.metrics_of(
+            self._play(policy, options.episodes, _CHECKPOINT_SEEDS, options.greedy, options.max_steps)
+        )
 
     def final_metrics(self, policy: Any) -> dict[str, float]:
-        result = self._play(policy, self.options.final_episodes, _FINAL_SEEDS, self.options.greedy)
-        return {"eval_episodes": len(result.seeds), **self._metrics(result)}
+        options = self.options
+        result = self._play(policy, options.final_episodes, _FINAL_SEEDS, options.greedy, options.max_steps)
+        return self.final_metrics_of(result)
+
+    def final_metrics_of(self, result: Evaluation) -> dict[str, float]:
+        return {"eval_episodes": len(result.returns), **self.metrics_of(result)}
 
     def score(self, metrics: Mapping[str, float]) -> float:
         """The one metric by which checkpoints are ranked."""
         return metrics[_metric_name(self.options.key, "mean")]
 
-    def _play(self, policy: Any, num_episodes: int, seed_set: int, greedy: bool) -> Evaluation:
+    def _play(self, policy: Any, num_episodes: int, seed_set: int, greedy: bool, max_steps: int | None) -> Evaluation:
         results = []
         for index, part in enumerate(self.plan(num_episodes)):
             result = evaluate(
@@ -145,24 +271,24 @@ class Evaluator:
                 policy,
                 episodes=part.num_episodes,
                 seed=derive_seed(self._collector.seed, SeedPurpose.EVALUATION, index, seed_set),
-                num_envs=None if isinstance(part.envs, list) else self.options.num_envs,
+                num_envs=self.options.num_envs if isinstance(part.envs, EnvSource) else None,
                 # In another process, these envs cannot disturb the ones that are training.
-                num_workers=1 if can_fork() else 0,
+                num_workers=1 if can_fork() and self._simulator is None else 0,
                 greedy=greedy,
-                max_steps=self.options.max_steps,
+                max_steps=max_steps,
                 # The policy brings the statistics that it was trained under, which may be older than the collector's.
                 env_attrs=without_statistics(part.env_attrs),
-                reset_options=self._collector.reset_options,
+                reset_options=self.reset_options,
             )
             results.append(result)
         return _join(results)
 
-    def _metrics(self, result: Evaluation) -> dict[str, float]:
+    def metrics_of(self, result: Evaluation) -> dict[str, float]:
         group_keys = [f"return_{group}" for group in result.group_returns]
         metrics = {_metric_name(_LENGTH, "mean"): float(result.lengths.mean())}
         for key in [*_reported_keys(self.options), *group_keys]:
             summary = _summarize(result, key)
-            for statistic in _reported_statistics(len(result.seeds)):
+            for statistic in _reported_statistics(len(result.returns)):
                 metrics[_metric_name(key, statistic)] = summary[statistic]
         return metrics
 
@@ -178,16 +304,35 @@ class Evaluator:
         are_alike = len({_as_text(attrs) for attrs in compared_attrs}) == 1
         env_attrs = compared_attrs[0] if are_alike else compared_attrs
 
-        recipes = env_recipes(self._collector)
-        if recipes is not None:
+        recipes = None
+        if not any(source.factory for source in self._sources):
+            recipes = [source.recipe.to_dict() for source in self._sources]
             for recipe in recipes:
                 recipe.pop("tuples", None)
 
         options = self.options
         settings: list[Any] = [options.episodes, options.key, options.greedy, options.max_steps, env_attrs, recipes]
-        if self._collector.reset_options:
-            settings.append(self._collector.reset_options)
+        if self.reset_options:
+            settings.append(self.reset_options)
+        if options.env is not None:
+            settings.append({"env": self.env_name()})
+        if self._simulator is not None:
+            settings.append({"members": self._simulator_size})
         return _as_text(settings)
+
+
+def _resolve(env: Any) -> list[EnvSource]:
+    if env is None:
+        return []
+    envs = env if isinstance(env, list | tuple) else [env]
+    if not envs:
+        raise ValueError("the evaluation's list of envs is empty")
+    return [SpecRegistry().resolve(item) for item in envs]
+
+
+def _stored_env(source: EnvSource) -> dict[str, Any]:
+    """A recipe, or else what tells one function from another."""
+    return source.recipe.to_dict() if source.factory is None else {"function": sketch(source.factory)}
 
 
 def _as_text(value: Any) -> str:

@@ -6,7 +6,7 @@ import pickle
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO, TypedDict, cast
+from typing import Any, BinaryIO, NotRequired, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,13 @@ _FORMAT = "rollspec-checkpoint"
 _VERSION = 1
 
 
+class SavedEpisodes(TypedDict):
+    """Each env's latest training episodes, as the numbers that `TrainingEpisodes` keeps of them."""
+
+    keys: list[str]  # Those of the final info that are among the numbers.
+    envs: list[list[list[float]]]
+
+
 class BestScore(TypedDict):
     """Which checkpoint has had the best evaluation so far."""
 
@@ -25,6 +32,7 @@ class BestScore(TypedDict):
     frames: int | None
     yardstick: str  # The evaluation's settings, as text. Scores under other settings cannot be compared with this.
     superseded: bool  # Whether those settings have just changed, so that `best.pt` is to be set aside.
+    training_episodes: NotRequired[SavedEpisodes]  # Only in a run that is judged by those.
 
 
 class LogState(TypedDict):

@@ -63,7 +63,7 @@ def warm_start(collector: MultiSyncCollector, init_from: Folder) -> WarmStart:
                 _check_fits_agent(other_source.specs.of_agent(group), collector.specs.of_agent(group))
         else:
             source = _take_over_policy(collector, description, checkpoint)
-            _check_fits_env(collector.policy, source.specs, collector.specs)
+            check_fits_env(collector.policy, source.specs, collector.specs)
     except SpecMismatchError as error:
         raise SpecMismatchError(f"{init_from} does not fit {collector.sources[0].label}: {error}") from None
     if source.factory != other_source.factory:
@@ -178,7 +178,7 @@ def _check_same_options(policy: Any, other_source: PolicySource, init_from: Fold
         )
 
 
-def _check_fits_env(policy: Any, built_for: EnvSpecs, specs: EnvSpecs) -> None:
+def check_fits_env(policy: Any, built_for: EnvSpecs, specs: EnvSpecs) -> None:
     """Raise `SpecMismatchError` if a policy that was built for other specs cannot act under these."""
     initialize_and_check(policy, specs)
     _check_same_scale(built_for.observation_spec, specs.observation_spec)
@@ -200,7 +200,7 @@ def _check_fits_agent(old: EnvSpecs, new: EnvSpecs) -> None:
 def _warn_of_other_bounds(old: EnvSpecs, new: EnvSpecs) -> None:
     if old.full_action_spec != new.full_action_spec:
         warnings.warn(
-            "the actions' bounds differ from the other run's, and the policy goes on aiming at those",
+            "the actions' bounds differ from those that the policy was built for, and it goes on aiming at those",
             stacklevel=7,  # The caller of `train`.
         )
 

@@ -78,7 +78,8 @@ class TensorBoardAdapter(LoggerAdapter):
     def close(self, summary: Summary | None) -> None:
         writer = self.logger.experiment
         if summary is not None:
-            writer.add_hparams(self._parameters, dict(summary), run_name="summary")
+            numbers = {name: value for name, value in summary.items() if not isinstance(value, str)}
+            writer.add_hparams(self._parameters, numbers, run_name="summary")
         writer.flush()
         super().close(summary)
 
