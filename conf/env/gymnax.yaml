@@ -1,0 +1,5 @@
+defaults: [base, _self_]
+
+id: rollspec.envs.gymnax
+kwargs: {game: Breakout-MinAtar}
+batched: true
