@@ -82,6 +82,10 @@ class MultiSyncCollector(BaseCollector):
         startup_timeout: Seconds that a worker's start, or one env's construction, may take.
         max_restarts: How many failed workers to replace before raising.
 
+    Attributes:
+        seed: The seed that was given, or else the one that was drawn.
+        num_envs: The total, and so the first dimension of a batch.
+
     Raises:
         EnvError: An env raised, died, hung or returned bad data. The collector is closed then.
         SpecMismatchError: The envs disagree with each other, or with cached specs that were already used.
@@ -215,6 +219,7 @@ class MultiSyncCollector(BaseCollector):
 
     @property
     def reset_options(self) -> Mapping[str, Any] | None:
+        """What every reset is given."""
         return self._workers.all_envs.reset_options
 
     @property
@@ -444,6 +449,7 @@ class MultiSyncCollector(BaseCollector):
 
     @property
     def closed(self) -> bool:
+        """Whether `close`, or an env's fault, has closed the collector."""
         return self._workers.closed
 
     def close(self) -> None:

@@ -86,6 +86,7 @@ class Rollout:
 
     @property
     def seed(self) -> int:
+        """The seed that was given, or else the one that was drawn."""
         return self._rollspec_producer.state.seed
 
     def collect(self, steps: int) -> TensorDict:

@@ -426,6 +426,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
                 workers.forget_attr(name)
 
     def render(self) -> tuple[Any, ...]:
+        """Return what each env's `render` gives."""
         return self.call("render")
 
     def state_dict(self) -> dict[str, Any]:

@@ -91,9 +91,11 @@ class WorkerPool:
 
     @property
     def closed(self) -> bool:
+        """Whether `close`, or an error, has ended the workers."""
         return self._pool.closed
 
     def close(self) -> None:
+        """End every worker. Calls that are under way give no result."""
         self.busy = []
         self._pool.close()
 

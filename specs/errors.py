@@ -19,6 +19,9 @@ class EnvError(WorkerError):
     """An env raised, died, hung or returned bad data.
 
     The message has the env's index, the call, and the original traceback or the exit signal.
+
+    Attributes:
+        env_index: The env at fault, or None if that is not known.
     """
 
     def __init__(self, message: str, env_index: int | None = None) -> None:

@@ -37,6 +37,7 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
+        """Whether no test failed. A skipped test is no failure."""
         return all(finding.passed is not False for finding in self.findings)
 
     def __str__(self) -> str:

@@ -22,7 +22,15 @@ from .simulator import BatchedSimulator
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each episode's return, length, seed and final info, in episode order; and any group of agents' returns."""
+    """The episodes that `evaluate` played, in the order of their seeds.
+
+    Attributes:
+        returns: Each episode's sum of rewards. It has a column for each component of a vector reward.
+        lengths: Each episode's number of steps.
+        seeds: The seed of each episode's reset.
+        infos: The info of each episode's last step.
+        group_returns: With several agents, each group's returns by its name.
+    """
 
     returns: Array
     lengths: Array

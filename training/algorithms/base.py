@@ -193,11 +193,12 @@ class Algorithm(ABC):
         """
 
     def state_dict(self) -> dict[str, Any]:
-        """Schedules have no state: they follow from the frame count."""
+        """Return what a checkpoint saves: the loss and the optimiser. Schedules follow from the frame count."""
         loss_weights = {name: tensor.detach() for name, tensor in weights_of(self.loss).items()}
         return {"loss": loss_weights, "optimizer": optimizer_state(self.optimizer)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state_dict()`."""
         build_lazy_parts(self.loss, state["loss"])
         load_weights(self.loss, state["loss"])
         self.optimizer.load_state_dict(state["optimizer"])

@@ -48,6 +48,7 @@ class SelfPlay:
         self._opponent_frames: list[int] = []  # The frame count of each checkpoint in the draw.
 
     def before_training(self, progress: Progress) -> None:
+        """Check that the env takes opponents, and find the saved ones again if the run folder has moved."""
         current_opponents = progress.collector.get_env_attr(OPPONENTS)[0]  # This raises for any other kind of env.
         _refuse_wrappers(RunFolder(progress.folder).description())
         opponents = self._opponents(progress)
@@ -55,6 +56,7 @@ class SelfPlay:
             progress.collector.set_env_attr(OPPONENTS, opponents)
 
     def after_update(self, progress: Progress, metrics: dict[str, Any]) -> None:
+        """Each `every` frames, save the policy and add it to the opponents."""
         if not has_passed_multiple(progress, self._every):
             return
         weights = {name: tensor.detach().cpu() for name, tensor in weights_of(progress.collector.policy).items()}
@@ -67,9 +69,11 @@ class SelfPlay:
         return self._others + checkpoints
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the frame counts of the current opponents."""
         return {"frames": self._opponent_frames}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state_dict()`."""
         self._opponent_frames = list(state["frames"])
 
 

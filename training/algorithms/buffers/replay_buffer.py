@@ -118,9 +118,11 @@ class ReplayBuffer:
         return join_steps(self._storage, rows, self.n_steps, gamma, functools.partial(stored_outcomes, self._storage))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the stored transitions, as data that loads with `weights_only=True`."""
         return {"frames": self.num_frames, **self._storage.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the transitions with those of `state_dict()`. A smaller buffer keeps the latest."""
         self.num_frames = state["frames"]
         self._storage = TransitionStorage(self._observation_keys, self._storage.capacity)
         if "format" in state:
