@@ -11,7 +11,7 @@ PACKAGES := api cli collectors common compat conf envs policies specs training
 # The tests start many interpreters, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-all test-versions test-lowest test-newest lint bench gpu
+.PHONY: train test test-all test-versions test-lowest test-newest lint docs bench gpu
 
 train: .venv/.core
 	$(BIN)/rollspec train $(ARGS)
@@ -35,6 +35,12 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && ln -s "$(CURDIR)" $$folder/rollspec && cd $$folder && \
 	"$(CURDIR)/$(BIN)/mypy" --config-file rollspec/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -m rollspec $(PACKAGES:%=-p rollspec.%)
+
+# The API reference is read from a copy of the source, whose folder has the package's name.
+docs: .venv/.test
+	rm -rf build/source && mkdir -p build/source/rollspec
+	cp -R __init__.py $(PACKAGES) build/source/rollspec
+	$(BIN)/zensical build --clean --strict
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
