@@ -7,7 +7,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -16,6 +16,7 @@ from torchrl.envs import ExplorationType
 
 from ..common.arguments import whole_number
 from ..common.global_rng import RngScope
+from ..common.machine import cores_per_rank
 from ..common.migrations.collector_state import may_read_counters
 from ..common.seeds import SeedPurpose, derive_seed, draw_seed
 from ..common.weights import load_weights, weights_of
@@ -34,6 +35,7 @@ from .parallel.env_arguments import resolve_envs
 from .parallel.env_commands import run_commands
 from .parallel.env_workers import EnvWorkers
 from .parallel.ownership import Ownership
+from .parallel.rank_shares import envs_of_rank, state_with_new_episodes
 from .parallel.saving import check_state_fits
 from .parallel.worker_options import checked_options, with_local_worker
 from .placement import Cluster, Placement, Wishes, choose_placement, class_of, open_envs, open_rollout
@@ -81,6 +83,8 @@ class MultiSyncCollector(BaseCollector):
         step_timeout: Seconds that one step or reset in a worker may take.
         startup_timeout: Seconds that a worker's start, or one env's construction, may take.
         max_restarts: How many failed workers to replace before raising.
+        rank, world_size: Make this one of several collectors, each of which holds an equal share of the envs. Its
+            batches have only those envs' rows. Env indices, `num_envs` and all counts of frames are of the whole.
 
     Attributes:
         seed: The seed that was given, or else the one that was drawn.
@@ -116,13 +120,22 @@ class MultiSyncCollector(BaseCollector):
         step_timeout: float = 300.0,
         startup_timeout: float = 600.0,
         max_restarts: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> None:
         # BaseCollector's own constructor only makes shared counters, which would leave a process behind.
         if rollout is None:
             rollout = Rollout
         _check_arguments(policy, policy_factory, rollout, overlap)
         self._registry = SpecRegistry() if registry is None else registry
-        all_envs, self.num_workers = resolve_envs(env, self._registry, num_envs, num_workers, info_keys, reset_options)
+        self.rank = whole_number("rank", rank, 0)
+        self.world_size = whole_number("world_size", world_size, 1)
+        if num_workers is None and self.world_size > 1:
+            num_workers = cores_per_rank()
+        whole, num_workers = resolve_envs(env, self._registry, num_envs, num_workers, info_keys, reset_options)
+        self._sources_of_all_ranks = whole.sources
+        all_envs = envs_of_rank(whole, self.rank, self.world_size)
+        self.num_workers = min(num_workers, len(all_envs))
 
         self.frames_per_batch = whole_number("frames_per_batch", frames_per_batch, 1)
         self.requested_frames_per_batch = self.frames_per_batch
@@ -146,7 +159,7 @@ class MultiSyncCollector(BaseCollector):
         self._ownership = Ownership()
         self._lock = self._ownership.lock
         self._rollout: Rollout | None = None  # It needs the policy, and so is made when it is first needed.
-        self._placement = self._choose_placement(all_envs, steps_per_batch(self.frames_per_batch, len(all_envs)) == 1)
+        self._placement = self._choose_placement(all_envs, steps_per_batch(self.frames_per_batch, len(whole)) == 1)
         self._envs = open_envs(self._placement, all_envs, Seeding(self.seed), self._registry, self._ownership)
         if self._workers.cached_specs.known is None:
             self._workers.ensure_ready()
@@ -177,7 +190,7 @@ class MultiSyncCollector(BaseCollector):
         assert specs is not None
         try:
             steps_per_batch(self.frames_per_batch, self.num_envs)
-            check_batches_fit_in_memory(self.frames_per_batch, Layout(specs))
+            check_batches_fit_in_memory(self.frames_per_batch // self.world_size, Layout(specs))
         except Exception:
             self._workers.close(abort=True)
             raise
@@ -190,7 +203,12 @@ class MultiSyncCollector(BaseCollector):
 
     @property
     def num_envs(self) -> int:
-        return len(self._workers.all_envs)
+        return self._workers.all_envs.total_envs
+
+    @property
+    def env_indices(self) -> range:
+        """The env of each row of a batch. These are all the envs, unless there are several ranks."""
+        return self._workers.all_envs.indices
 
     @property
     def inference(self) -> str:
@@ -215,7 +233,7 @@ class MultiSyncCollector(BaseCollector):
     @property
     def sources(self) -> tuple[EnvSource, ...]:
         """What builds each env."""
-        return self._workers.all_envs.sources
+        return self._sources_of_all_ranks if self.world_size > 1 else self._workers.all_envs.sources
 
     @property
     def reset_options(self) -> Mapping[str, Any] | None:
@@ -329,7 +347,7 @@ class MultiSyncCollector(BaseCollector):
 
     @property
     def env_attrs(self) -> list[dict[str, Any]]:
-        """What `set_env_attr` has set on each env."""
+        """What `set_env_attr` has set on each env of `env_indices`."""
         return [dict(attrs) for attrs in self._workers.attrs]
 
     def call_env(self, name: str, /, *args: Any, indices: Iterable[int] | None = None, **kwargs: Any) -> list[Any]:
@@ -342,7 +360,9 @@ class MultiSyncCollector(BaseCollector):
         return self._run_command(call_command(name, args, kwargs), indices)
 
     def _run_command(self, command: EnvCommand, indices: Iterable[int] | None) -> list[Any]:
-        commands = dict.fromkeys(_checked_indices(indices, self.num_envs), command)
+        """The envs of other ranks are left to those."""
+        own_indices = self.env_indices
+        commands = {index: command for index in _checked_indices(indices, self.num_envs) if index in own_indices}
         with self._lock:
             if self._rollout is not None and not self.closed:
                 producer_of(self._rollout).wait_for_job()
@@ -352,7 +372,7 @@ class MultiSyncCollector(BaseCollector):
         """The first env's attribute. TorchRL's trainers ask for the action spec."""
         if name in ("full_action_spec", "full_action_spec_unbatched"):
             return self.specs.full_action_spec
-        return self.get_env_attr(name, indices=[0])[0]
+        return self.get_env_attr(name, indices=self.env_indices[:1])[0]
 
     # Seeds, saved state and weights
 
@@ -376,12 +396,16 @@ class MultiSyncCollector(BaseCollector):
             warnings.warn(message, stacklevel=2)
         return self._current_rollout().state_dict() | {"inference": self.inference}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from `state_dict()`, the policy's weights included, by replaying each env's episode.
 
-        An env that does not arrive where it was begins a new episode, with a warning.
+        An env that does not arrive where it was begins a new episode, with a warning. All do if this is given a
+        list, which has the state of each rank of another `world_size`.
         """
-        state = read_state(state_dict)
+        if isinstance(state_dict, list | tuple):
+            state = state_with_new_episodes([read_state(each) for each in state_dict], self._workers.all_envs)
+        else:
+            state = read_state(cast(Mapping[str, Any], state_dict))
         with self._lock:
             check_state_fits(self._envs, state)  # What follows may replace the workers or the policy.
             if state.get("inference") == "workers" and self.inference != "workers":

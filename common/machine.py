@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from .launch import current_launch
+
 # A container's limits are in these files. Each limit has one name in version 2 of cgroups, and another in version 1.
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -28,6 +30,11 @@ def usable_cores() -> int:
         return cores
     quota, period = cpu_limit
     return min(cores, math.ceil(quota / period))
+
+
+def cores_per_rank() -> int:
+    """Return this process's share of the usable cores. It has them all, unless `torchrun` has started others here."""
+    return max(1, usable_cores() // current_launch().local_world_size)
 
 
 def _visible_cores() -> int:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...common.machine import can_fork, usable_cores
+from ...common.machine import can_fork, cores_per_rank
 from ...common.pickling import dumps
 from .backend import HostBuilder, Request
 from .fork_server import ForkServer, worker_environ
@@ -57,7 +57,7 @@ class ProcessBackend:
 
         # A process that has a core to itself polls for a while before it blocks. With a worker for each core, the last
         # worker takes turns with the caller, so neither of those two polls.
-        cores = usable_cores()
+        cores = cores_per_rank()
         self._spins = num_workers < cores
         self._num_spinning_workers = cores - 1 if num_workers <= cores else 0
 
