@@ -131,3 +131,4 @@ def _leave_signals_to_the_caller(heartbeat: Heartbeat) -> None:
     signal.signal(signal.SIGTERM, on_sigterm)
     # With SIG_IGN, the programs that an env starts would ignore Ctrl-C too.
     signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # SLURM warns with this, and the caller then saves.

@@ -114,9 +114,8 @@ class _Supervisor:
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
 
         # The server ends only with the caller, which may still need its workers after a signal to every process.
-        self._original_handlers = {
-            number: signal.signal(number, lambda *_: None) for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM)
-        }
+        numbers = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        self._original_handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
 
     def run(self) -> _NewWorker | None:
         """This returns in each new worker. In the server, it returns None once the caller has gone."""
