@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import warnings
@@ -10,7 +11,8 @@ from pathlib import Path
 from types import EllipsisType
 from typing import Any, Literal
 
-from ..cli.jobs.job import job_scope, plan_job, run_job
+from ..cli.jobs.job import Job, job_scope, plan_job
+from ..cli.jobs.torchrun import follow, is_follower, lead, leading
 from ..cli.jobs.train_config import AUTO
 from ..common.callables import name_of
 from ..common.runs import check_is_run
@@ -35,7 +37,8 @@ def train(
     """Train as `rollspec train` does, write a run folder, and return the summary. `rollspec.load` opens the folder.
 
     Whatever is not given comes from the experiment, so the same settings give the same weights as on the command line.
-    Ctrl-C writes a checkpoint after the current batch, and then raises `KeyboardInterrupt`.
+    Ctrl-C writes a checkpoint after the current batch, and then raises `KeyboardInterrupt`. Under `torchrun`, all ranks
+    train one run, with rank 0's settings, and each returns the summary.
 
     Args:
         env: A gymnasium id, a registered name, an `EnvRecipe`, a class or function that builds the env, or a list of
@@ -71,11 +74,27 @@ def train(
     for key, value in _as_mapping(overrides).items():
         settings.set(key, value)
 
+    if is_follower():
+        [result] = follow(settings.objects, callbacks, check=functools.partial(_warn_if_overruled, path, seed))
+        return result.summary
+
     _warn_of_objects_not_stored(settings)
-    with job_scope():
+    with leading(), job_scope():
         with composed_config(settings, path, from_stored_run) as config:
             job = plan_job(config, settings.objects, callbacks)
-        return run_job(job, how_to_resume=f'train again, with folder={str(job.folder)!r} and resume="auto"').summary
+        return lead(job, how_to_resume=f'train again, with folder={str(job.folder)!r} and resume="auto"').summary
+
+
+def _warn_if_overruled(folder: Path | None, seed: object, job: Job) -> None:
+    """A script that gives each rank its own seed or folder may be meant to make a run on each."""
+    has_other_folder = folder is not None and folder.resolve() != job.folder.resolve()
+    has_other_seed = isinstance(seed, int) and seed != job.config["seed"]
+    if has_other_folder or has_other_seed:
+        warnings.warn(
+            f"under torchrun all ranks train one run, with rank 0's folder {job.folder} and seed {job.config['seed']}, "
+            "and not with this rank's",
+            stacklevel=4,
+        )
 
 
 def _warn_of_objects_not_stored(settings: Settings) -> None:
@@ -100,7 +119,7 @@ def _check_resume(resume: object, folder: Path | None) -> None:
         return
     if folder is None:
         raise ValueError("resume needs a folder, in which to look for the run")
-    if resume is True:
+    if resume is True and not is_follower():  # Another host may not see the folder.
         check_is_run(folder)
 
 

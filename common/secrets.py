@@ -44,6 +44,11 @@ def declare_secret(variables: Iterable[str]) -> None:
     _declared_variables.update(variables)
 
 
+def declared_variables() -> list[str]:
+    """Return all that have been given to `declare_secret`, for another process to declare."""
+    return sorted(_declared_variables)
+
+
 @contextlib.contextmanager
 def same_variables_throughout() -> Iterator[None]:
     """In this block, a typed secret keeps the variable that it is first given. An inner block changes nothing."""

@@ -14,6 +14,7 @@ total_frames: 100_000
 resume: null  # a run folder to go on with; auto goes on in the job's own folder, if that has a run
 init_from: null  # a run folder or a checkpoint, whose policy this run starts from
 threads: auto  # the learner's: 1 for a small policy, else torch's default
+rank_timeout: 600  # under torchrun: seconds that a rank waits for another, before it ends
 progress: true
 objective: eval_return_mean  # the entry of the summary that a sweep's job returns, or a list of them
 

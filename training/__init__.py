@@ -1,7 +1,8 @@
 """Algorithms on TorchRL's losses, the loop that they share, and the run folder.
 
-Start at `trainer.py`. Each sub-package imports only those before it here: `compiled/` (one quick step on a loss),
-`algorithms/`, `runs/` (the run folder), `tracking/` (what a run reports) and `callbacks/`.
+Start at `trainer.py`. Each sub-package imports only those before it here: `ranks/` (several processes as one run),
+`compiled/` (one quick step on a loss), `algorithms/`, `runs/` (the run folder), `tracking/` (what a run reports) and
+`callbacks/`.
 """
 
 from .algorithms.base import Algorithm
@@ -17,6 +18,7 @@ from .callbacks.base import Callback, Progress
 from .callbacks.self_play import SelfPlay
 from .compiled.loss_step import LossStep
 from .export import export_policy
+from .ranks.ranks import Ranks
 from .runs.stored_policy import load_policy
 from .trainer import train
 
@@ -32,6 +34,7 @@ __all__ = [
     "OffPolicyAlgorithm",
     "PrioritizedBuffer",
     "Progress",
+    "Ranks",
     "ReplayBuffer",
     "SelfPlay",
     "export_policy",

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until the end of a batch, so that the trainer can write a checkpoint first."""
+"""Putting off Ctrl-C, SIGTERM and SIGUSR1 until the end of a batch, so that the trainer can save first."""
 
 from __future__ import annotations
 
@@ -8,11 +8,17 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+def _signals_to_defer() -> list[int]:
+    """SLURM warns of a job's end with SIGUSR1. If the program has a use of its own for that signal, it keeps it."""
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
+        numbers.append(signal.SIGUSR1)
+    return numbers
 
 
 class DeferredSignals:
-    """Inside `with`, a signal only sets `stop_requested`. Its `KeyboardInterrupt` or `SystemExit` is raised at the end.
+    """Inside `with`, a signal only sets `first_signal`. Its `KeyboardInterrupt` or `SystemExit` is raised at the end.
 
     A Ctrl-C that follows another signal is raised at once. Outside the main thread, which alone can handle signals,
     this does nothing.
@@ -23,12 +29,17 @@ class DeferredSignals:
         self._previous_handlers: dict[int, Any] = {}
 
     @property
-    def stop_requested(self) -> bool:
-        return self._first_signal is not None
+    def first_signal(self) -> int | None:
+        return self._first_signal
+
+    def adopt(self, number: int) -> None:
+        """Act as if this process had been sent the signal that another rank was."""
+        if self._first_signal is None:
+            self._first_signal = number
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
+            for number in _signals_to_defer():
                 self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 

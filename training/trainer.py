@@ -4,32 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..collectors import MultiSyncCollector, keeping_workers
 from ..common.arguments import whole_number
-from ..common.global_rng import RngScope, get_global_rng_state, set_global_rng_state
+from ..common.global_rng import RngScope, get_global_rng_state, seed_global_rngs, set_global_rng_state
+from ..common.launch import current_launch
 from ..common.runs import check_unused
 from ..common.secrets import reveal, same_variables_throughout
 from ..common.seeds import SeedPurpose, derive_seed
 from ..common.serializable import from_serializable, jsonable, to_serializable
 from .algorithms.adapter import AnyAlgorithm, adapt
 from .algorithms.stored_state import from_stored_state, to_stored_state
-from .callbacks.base import Progress, has_passed_multiple
+from .callbacks.base import BuiltInCallback, Progress, has_passed_multiple
 from .callbacks.episode_replays import EpisodeReplayCallback, EpisodeReplayOptions
 from .callbacks.evaluation import EvaluationCallback
 from .callbacks.evaluator import EvalOptions, Evaluator
 from .callbacks.options import options_from
 from .callbacks.tuning import TuningCallback
 from .callbacks.user_callbacks import UserCallbacks
-from .runs.checkpoints import Checkpoint
+from .ranks.ranks import ALONE, DEFAULT_TIMEOUT, Ranks, joined_ranks, learning_with
+from .ranks.replicas import Replicas
+from .runs.checkpoint_folder import ResumePoint
+from .runs.checkpoints import Checkpoint, RankState
 from .runs.description import RunInputs, describe_run, sketch_algorithm, sketch_collector
 from .runs.folder import Folder, RunFolder
+from .runs.rank_states import RankResume, learner_seed, resumes_by_rank, without_shared_parts
 from .runs.sketches import sketch
 from .runs.start import choose_start
 from .signals import DeferredSignals
+from .tracking.batch_reports import BatchReport, pool_reports
 from .tracking.loggers import LoggerOrFactory, Loggers
 from .tracking.progress_bar import ProgressBar
 from .tracking.run_log import RunLog
@@ -54,11 +61,13 @@ def train(
     callbacks: Sequence[Any] = (),
     config: Mapping[str, Any] | None = None,
     progress: bool = True,
+    rank_timeout: float = DEFAULT_TIMEOUT,
 ) -> dict[str, Any]:
     """Train the collector's policy for its `total_frames`, write a run folder, and return the summary.
 
-    Ctrl-C and SIGTERM write a checkpoint after the current batch, and then raise `KeyboardInterrupt` or
-    `SystemExit`. The collector is left open.
+    Ctrl-C, SIGTERM and SIGUSR1 write a checkpoint after the current batch, and then raise `KeyboardInterrupt` or
+    `SystemExit`. The collector is left open. Under `torchrun`, collectors that were given a `rank` and a `world_size`
+    train one run, in rank 0's folder.
 
     Args:
         collector: With a policy or a factory, and an end.
@@ -78,27 +87,35 @@ def train(
         callbacks: Objects with any of the hooks of `Callback`.
         config: JSON data to store in `run.json` and give to the loggers.
         progress: Show a progress bar.
+        rank_timeout: Seconds that a rank waits for another, before it raises `ConnectionError`.
 
     Raises:
         ValueError: An option is wrong, or the folder holds a run and `resume` is False.
     """
-    run = RunFolder(folder)
-    _check_can_train(collector, run, resume, init_from)
-    start = choose_start(collector, run, resume, init_from)
+    with contextlib.ExitStack() as stack:
+        ranks = stack.enter_context(_ranks_of(collector, rank_timeout))
+        run = RunFolder(ranks.broadcast(folder))
+        ranks.on_rank_0(lambda: _check_can_train(collector, run, resume, init_from))
+        start = choose_start(collector, run, resume, init_from, ranks)
 
-    requested_checkpoint_every = checkpoint_every
-    if not checkpoint_every:
-        checkpoint_every = max(collector.total_frames // 10, 1)
-    checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
-    keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints, 1)
-    evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
-    replay_options = options_from(EpisodeReplayOptions, replays, "replays")
+        requested_checkpoint_every = checkpoint_every
+        if not checkpoint_every:
+            checkpoint_every = max(collector.total_frames // 10, 1)
+        checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
+        keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints, 1)
+        evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
+        replay_options = options_from(EpisodeReplayOptions, replays, "replays")
 
-    with run.locked(), keeping_workers(), RngScope(derive_seed(collector.seed, SeedPurpose.LEARNER)):
-        learner = algorithm(collector.policy, collector.specs)  # The envs may still be starting meanwhile.
+        ranks.on_rank_0(lambda: stack.enter_context(run.locked()))
+        stack.enter_context(keeping_workers())
+        stack.enter_context(RngScope(derive_seed(collector.seed, SeedPurpose.LEARNER)))
+        with learning_with(ranks):
+            learner = algorithm(collector.policy, collector.specs)  # The envs may still be starting meanwhile.
+        if ranks.rank > 0:  # Each rank draws minibatches and noise of its own.
+            seed_global_rngs(learner_seed(collector.seed, 0, ranks.rank))
         log = RunLog(run, Trackers(trackers, collector.specs.groups), Loggers(loggers), episode_keys)
         collector.wait_for_envs()
-        adapted = adapt(learner)
+        adapted = adapt(learner, ranks)
         adapted.attach_collector(collector)
         sketches = {
             **sketch_collector(collector, start),
@@ -114,10 +131,34 @@ def train(
             evaluation=EvaluationCallback(evaluator, run.checkpoints, log),
             episode_replays=EpisodeReplayCallback(replay_options, evaluator, run, log),
         )
-        first_progress = Progress(run.path, collector, learner, frames=int(collector.stats()["frames"]))
+        first_progress = Progress(run.path, collector, learner, frames=int(collector.stats()["frames"]), ranks=ranks)
         trainer = Trainer(first_progress, adapted, run, log, all_callbacks, checkpoint_every, keep_checkpoints)
-        with contextlib.closing(evaluator):
-            return trainer.train(inputs, show_progress=progress)
+        stack.callback(evaluator.close)
+        return trainer.train(inputs, show_progress=progress and ranks.rank == 0)
+
+
+@contextlib.contextmanager
+def _ranks_of(collector: MultiSyncCollector, timeout: float) -> Iterator[Ranks]:
+    """Join the processes whose collectors have the other shares of the envs, if there are any."""
+    launch = current_launch()
+    if collector.world_size == 1:
+        if launch.world_size > 1:
+            warnings.warn(
+                "this rank trains alone. For one run, give the collector rank= and world_size=.", stacklevel=1
+            )
+        yield ALONE
+        return
+    if (collector.rank, collector.world_size) != (launch.rank, launch.world_size):
+        raise ValueError(
+            f"the collector is for rank {collector.rank} of {collector.world_size}, but this process is rank "
+            f"{launch.rank} of {launch.world_size}. Start it with torchrun, and give it RANK and WORLD_SIZE."
+        )
+    with joined_ranks(timeout) as ranks:
+        own = {name: getattr(collector, name) for name in ("seed", "num_envs", "frames_per_batch", "total_frames")}
+        first = ranks.broadcast(own)
+        if own != first:
+            raise ValueError(f"every rank's collector needs the same {first}, and rank {ranks.rank}'s has {own}")
+        yield ranks
 
 
 def _check_can_train(collector: MultiSyncCollector, run: RunFolder, resume: bool, init_from: Folder | None) -> None:
@@ -139,9 +180,17 @@ class Callbacks(NamedTuple):
     evaluation: EvaluationCallback
     episode_replays: EpisodeReplayCallback
 
+    @property
+    def of_every_rank(self) -> list[BuiltInCallback]:
+        """The others are rank 0's alone, as are all hooks that follow a checkpoint or the end of training."""
+        return [self.tuning, self.user, self.evaluation]
+
 
 class Trainer:
-    """Runs one process's part of a run. It owns `Progress`, and gathers the other parts' states into checkpoints."""
+    """Runs one process's part of a run. It owns `Progress`, and gathers the other parts' states into checkpoints.
+
+    Every rank has one, and all take the same path through it. Only rank 0 touches the folder and the log.
+    """
 
     def __init__(
         self,
@@ -159,6 +208,11 @@ class Trainer:
         self._run = run
         self._log = log
         self._callbacks = callbacks
+        self._ranks = progress.ranks
+        self._own_callbacks = list(callbacks) if self._ranks.rank == 0 else callbacks.of_every_rank
+        self._replicas = Replicas(self._ranks, self._collector, algorithm)
+        self._signals = DeferredSignals()
+        self._is_signaled = False  # Unlike a signal, this comes to all ranks at the same point.
         self._checkpoint_every = checkpoint_every
         self._keep_checkpoints = keep_checkpoints
         self._batches = iter(progress.collector)
@@ -170,14 +224,14 @@ class Trainer:
         summary: dict[str, Any] = {}
         with contextlib.closing(self._log):
             self._start(inputs)
-            with DeferredSignals() as signals:
+            with self._signals:
                 if inputs.start.is_warm_start:
                     self._write_checkpoint()  # From here on, the run that it started from is not needed.
-                self._loop(signals, show_progress)
+                self._loop(show_progress)
                 if self._progress.stop_requested and not self._stop_is_saved:
                     self._write_checkpoint()  # A callback has asked before the first batch, or after a checkpoint.
-                if not signals.stop_requested:
-                    summary = self._finish()
+                if not self._is_signaled:
+                    summary = self._ranks.from_rank_0(self._finish)
                 elif self._has_unsaved_updates:
                     self._save()
         return summary
@@ -186,39 +240,74 @@ class Trainer:
         """Resume from the folder's latest checkpoint, if it has one. No file changes until all has been checked."""
         if isinstance(inputs.start.inherited_state, Mapping):
             self._algorithm.inherit(from_stored_state(inputs.start.inherited_state))
-        resume_point = self._run.checkpoints.find_resume_point()
-        checkpoint = reveal(resume_point.checkpoint)
-        if checkpoint is not None:
-            self._load_checkpoint(checkpoint)
-        self._callbacks.evaluation.check_options(self._progress)
+        resume_point = self._ranks.on_rank_0(self._run.checkpoints.find_resume_point)
+        resume = self._own_part_of(resume_point)
+        checkpoint = None
+        if resume is not None:
+            self._load_checkpoint(resume)
+            checkpoint = resume.checkpoint
+        self._ranks.on_rank_0(lambda: self._open_folder(inputs, resume_point, checkpoint))
 
-        self._run.checkpoints.repair(resume_point, self._keep_checkpoints)
-        self._log.open(describe_run(self._collector, inputs), checkpoint)
-        for callback in self._callbacks:
+        for callback in self._callbacks.of_every_rank:
             callback.before_training(self._progress)
+        self._ranks.on_rank_0(lambda: self._callbacks.episode_replays.before_training(self._progress))
+        self._replicas.start()
         if checkpoint is not None:
             # This comes last, since anything above may draw random numbers that an unbroken run would not.
             set_global_rng_state(from_serializable(checkpoint["streams"]))
 
-    def _loop(self, signals: DeferredSignals, show_progress: bool) -> None:
+    def _own_part_of(self, resume_point: ResumePoint | None) -> RankResume | None:
+        """Rank 0, which alone has the resume point, gives each rank its part. None means that the run is new."""
+
+        def divide() -> Sequence[RankResume | None]:
+            if resume_point is None or resume_point.checkpoint is None:
+                return [None] * self._ranks.world_size
+            return resumes_by_rank(reveal(resume_point.checkpoint), self._ranks.world_size)
+
+        parts = self._ranks.on_rank_0(divide)
+        return self._ranks.scatter([] if parts is None else parts)
+
+    def _open_folder(self, inputs: RunInputs, resume_point: ResumePoint | None, checkpoint: Checkpoint | None) -> None:
+        assert resume_point is not None
+        self._callbacks.evaluation.check_options(self._progress)
+        self._run.checkpoints.repair(resume_point, self._keep_checkpoints)
+        self._log.open(describe_run(self._collector, inputs), checkpoint)
+
+    def _loop(self, show_progress: bool) -> None:
         progress = self._progress
         total_frames = self._collector.total_frames
         with ProgressBar(progress.frames, total_frames, visible=show_progress) as progress_bar:
-            while not self._is_over() and not signals.stop_requested:
-                for callback in self._callbacks:
+            while self._goes_on():
+                for callback in self._own_callbacks:
                     callback.before_batch(progress)
                 metrics = self._collect_and_learn()
-                for callback in self._callbacks:
+                for callback in self._own_callbacks:
                     callback.after_update(progress, metrics)
+                self._agree_on_stopping()
                 is_checkpoint_due = self._is_checkpoint_due()
                 if is_checkpoint_due:
                     self._evaluate(metrics)
 
                 metrics["seconds"] = self._log.seconds
-                self._log.add_metrics(metrics)
+                if self._ranks.rank == 0:
+                    self._log.add_metrics(metrics)
                 if is_checkpoint_due:
                     self._save()
                 progress_bar.update(metrics)
+
+    def _goes_on(self) -> bool:
+        self._agree_on_stopping()
+        return not self._is_over() and not self._is_signaled
+
+    def _agree_on_stopping(self) -> None:
+        """A signal to any rank, or `stop` from a callback on any, holds for all."""
+        own_reasons = (self._signals.first_signal, self._progress.stop_requested)
+        for signal_number, stop_requested in self._ranks.broadcast(self._ranks.gather(own_reasons)):
+            if signal_number is not None:
+                self._signals.adopt(signal_number)
+                self._is_signaled = True
+            if stop_requested:
+                self._progress.stop()
 
     def _is_over(self) -> bool:
         return self._progress.stop_requested or self._progress.frames >= self._collector.total_frames
@@ -228,12 +317,13 @@ class Trainer:
 
     def _evaluate(self, metrics: dict[str, Any]) -> None:
         """Add an evaluation to the batch's metrics, and show them to the callbacks."""
-        results = self._callbacks.evaluation.evaluate(self._progress)
+        results = self._ranks.from_rank_0(lambda: self._callbacks.evaluation.evaluate(self._progress))
         if not results:
             return
         metrics.update(results)
-        for callback in self._callbacks:
+        for callback in self._own_callbacks:
             callback.after_evaluation(self._progress, metrics)
+        self._agree_on_stopping()
 
     def _collect_and_learn(self) -> dict[str, Any]:
         """Take one batch, and return its metrics."""
@@ -242,19 +332,24 @@ class Trainer:
         progress.batch = next(self._batches)
         collected_time = time.perf_counter()
         fraction_done = progress.frames / self._collector.total_frames
-        learned = self._algorithm.update(progress.batch, fraction_done)
+        with self._replicas.updating():
+            learned = self._algorithm.update(progress.batch, fraction_done)
         learned_time = time.perf_counter()
 
         progress.frames += self._collector.frames_per_batch
         self._has_unsaved_updates = True
-        self._log.add_episodes(progress.frames, self._collector.episodes)
-        return {
-            "frames": progress.frames,
-            **self._log.episode_metrics(),
+        own_metrics = {
             **{name: float(value) for name, value in learned.items()},
             "collect_seconds": collected_time - start_time,
             "learn_seconds": learned_time - collected_time,
         }
+        reports = self._ranks.gather(BatchReport(self._log.rows_of(self._collector.episodes), own_metrics))
+        return self._ranks.broadcast(self._record(pool_reports(reports)) if reports else {})
+
+    def _record(self, report: BatchReport) -> dict[str, Any]:
+        """Log a batch's episodes, and return all its metrics."""
+        self._log.add_episodes(self._progress.frames, report.episodes)
+        return {"frames": self._progress.frames, **self._log.episode_metrics(), **report.metrics}
 
     def _finish(self) -> dict[str, Any]:
         """Write the summary, and return it."""
@@ -274,6 +369,9 @@ class Trainer:
     def _save(self) -> None:
         """Write a checkpoint, and tell the loggers and the callbacks."""
         path = self._write_checkpoint()
+        self._ranks.on_rank_0(lambda: self._announce_checkpoint(path))
+
+    def _announce_checkpoint(self, path: Path) -> None:
         # A resumed run does not repeat what follows, so that must not draw from the algorithm's random generators.
         with RngScope(derive_seed(self._collector.seed, SeedPurpose.LEARNER, self._progress.frames)):
             self._log.add_file(self._progress.frames, path)
@@ -281,29 +379,49 @@ class Trainer:
                 callback.after_checkpoint(self._progress, path)
 
     def _write_checkpoint(self) -> Path:
+        self._replicas.check()
         collector_state = self._collector.state_dict()
         policy_weights = collector_state.pop("policy")
-        checkpoint: Checkpoint = {
-            "frames": self._progress.frames,
-            "policy": policy_weights,
-            "collector": collector_state,
-            "env_attrs": _storable_attrs(self._collector.env_attrs[0]),
-            "algorithm": to_stored_state(self._algorithm.state_dict()),
-            **self._log.state_dict(),
-            "best": self._callbacks.evaluation.state_dict(),
-            "tuning": self._callbacks.tuning.state_dict(),
-            "callbacks": self._callbacks.user.state_dict(self._progress),
-            "streams": to_serializable(get_global_rng_state()),
-        }
-        path = self._run.checkpoints.save(checkpoint, self._keep_checkpoints)
+        rank_states = self._ranks.gather(self._rank_state(collector_state))
+        path = self._ranks.from_rank_0(lambda: self._write_file(policy_weights, rank_states))
         self._has_unsaved_updates = False
         self._stop_is_saved = self._progress.stop_requested
         return path
 
-    def _load_checkpoint(self, checkpoint: Checkpoint) -> None:
+    def _rank_state(self, collector_state: dict[str, Any]) -> RankState:
+        state: RankState = {
+            "collector": collector_state,
+            "algorithm": to_stored_state(self._algorithm.state_dict()),
+            "callbacks": self._callbacks.user.state_dict(self._progress),
+            "streams": to_serializable(get_global_rng_state()),
+        }
+        if self._ranks.rank > 0:
+            state["algorithm"] = without_shared_parts(state["algorithm"])
+            state["collector"] = reveal(collector_state)  # Rank 0 conceals it again, under its names for the secrets.
+        return state
+
+    def _write_file(self, policy_weights: dict[str, Any], rank_states: Sequence[RankState]) -> Path:
+        own_state, *other_states = rank_states
+        checkpoint: Checkpoint = {
+            "frames": self._progress.frames,
+            "policy": policy_weights,
+            "collector": own_state["collector"],
+            "algorithm": own_state["algorithm"],
+            "callbacks": own_state["callbacks"],
+            "streams": own_state["streams"],
+            "env_attrs": _storable_attrs(self._collector.env_attrs[0]),
+            **self._log.state_dict(),
+            "best": self._callbacks.evaluation.state_dict(),
+            "tuning": self._callbacks.tuning.state_dict(),
+            "other_ranks": other_states,
+        }
+        return self._run.checkpoints.save(checkpoint, self._keep_checkpoints)
+
+    def _load_checkpoint(self, resume: RankResume) -> None:
         """Load all but the log's state and the random generators, which `_start` sees to."""
+        checkpoint = resume.checkpoint
         self._progress.frames = checkpoint["frames"]
-        self._collector.load_state_dict({**checkpoint["collector"], "policy": checkpoint["policy"]})
+        self._collector.load_state_dict(resume.collector)
         self._algorithm.load_state_dict(from_stored_state(checkpoint["algorithm"]))
         self._callbacks.evaluation.load_state_dict(checkpoint["best"])
         self._callbacks.tuning.load_state_dict(checkpoint["tuning"])

@@ -20,10 +20,11 @@ from ...common.temporary import temporary_attribute
 from ...common.text import format_table
 from ..jobs.config_files import reading_files_as_saved
 from ..jobs.hydra_output import masking_hydras_output
-from ..jobs.job import job_scope, plan_job, run_job
+from ..jobs.job import job_scope, plan_job
 from ..jobs.objective import ObjectiveValue
 from ..jobs.process_state import restoring_process_state
 from ..jobs.resuming import register_config_for_resume
+from ..jobs.torchrun import follow, is_follower, lead, leading
 from ..jobs.train_config import AUTO
 from ..mistakes import is_mistake
 from ..resolvers import register_resolvers
@@ -32,8 +33,15 @@ _RESUME_ARGUMENT = re.compile(r"\+*resume=")
 
 
 def main(argv: Sequence[str]) -> None:
+    if is_follower():
+        follow(objects={})
+        return
+    with leading():
+        _run_hydra(list(argv))
+
+
+def _run_hydra(arguments: list[str]) -> None:
     register_resolvers()
-    arguments = list(argv)
     config_name = "train"
     run_to_resume = _run_to_resume(arguments)
     if run_to_resume is not None:
@@ -77,7 +85,7 @@ def _run_job_with_short_errors(composed: DictConfig) -> ObjectiveValue:
 def _run_job(composed: DictConfig) -> ObjectiveValue:
     with job_scope():
         job = plan_job(composed, objects={})
-        result = run_job(job, how_to_resume="rollspec train " + shlex.quote(f"resume={job.folder}"))
+        result = lead(job, how_to_resume="rollspec train " + shlex.quote(f"resume={job.folder}"))
     print(_format_summary(result.summary))
     return result.objective
 

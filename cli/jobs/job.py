@@ -19,6 +19,8 @@ from ...collectors import keeping_workers
 from ...common.arguments import whole_number
 from ...common.global_rng import RngScope
 from ...common.imports import import_large
+from ...common.launch import current_launch
+from ...common.machine import cores_per_rank
 from ...common.secrets import reveal, same_variables_throughout
 from ...common.seeds import SeedPurpose, derive_seed, draw_seed
 from ..env_argument import env_from_argument, recipe_from_config
@@ -160,18 +162,44 @@ def _run(job: Job, envs: Any, how_to_resume: str) -> dict[str, Any]:
     with (
         restoring_process_state(),
         parts.make_collector(
-            envs, policy_factory=parts.policy_factory, total_frames=config["total_frames"], seed=config["seed"]
+            envs,
+            policy_factory=parts.policy_factory,
+            total_frames=config["total_frames"],
+            seed=config["seed"],
+            **_options_of_rank(_section(config["collector"]).get("device")),
         ) as collector,
     ):
         _set_learner_threads(config["threads"], collector.policy)
-        print(f"Writing to {job.folder}", file=sys.stderr)
-        if not job.resumes:
+        writes = current_launch().rank == 0
+        if writes:
+            print(f"Writing to {job.folder}", file=sys.stderr)
+        if writes and not job.resumes:
             write_hydra_files(job.hydra_files, job.folder)
         try:
             return _train(job, parts, collector)
         except (KeyboardInterrupt, SystemExit):
-            print(f"Stopped. To go on: {how_to_resume}", file=sys.stderr)
+            if writes:
+                print(f"Stopped. To go on: {how_to_resume}", file=sys.stderr)
             raise
+
+
+def _options_of_rank(device: object) -> dict[str, Any]:
+    """Under `torchrun`, a collector is given its share of the envs, and a GPU of its own if it is to use one."""
+    import torch
+
+    launch = current_launch()
+    if launch.world_size == 1:
+        return {}
+    options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.world_size}
+    if str(device).startswith("cuda:") and launch.local_world_size > 1:
+        raise ValueError(f"collector.device={device} would put every rank on one GPU. Use collector.device=cuda.")
+    if device == "cuda" and torch.cuda.is_available():
+        num_gpus = torch.cuda.device_count()
+        if launch.local_rank >= num_gpus:
+            raise ValueError(f"each rank needs a GPU, and this host has {num_gpus}. Lower --nproc-per-node.")
+        torch.cuda.set_device(launch.local_rank)
+        options["device"] = f"cuda:{launch.local_rank}"
+    return options
 
 
 def _build_parts(job: Job) -> _Parts:
@@ -203,10 +231,13 @@ def _set_learner_threads(threads: int | str, policy: nn.Module) -> None:
         torch.set_num_threads(whole_number("threads", threads, 1))
     elif num_parameters < _SMALL_POLICY:
         torch.set_num_threads(1)
+    elif current_launch().local_world_size > 1:
+        torch.set_num_threads(cores_per_rank())
 
 
 def _train(job: Job, parts: _Parts, collector: MultiSyncCollector) -> dict[str, Any]:
     from ...training import train
+    from ...training.ranks.ranks import DEFAULT_TIMEOUT
 
     config = job.config
     init_from = config.get("init_from")
@@ -226,4 +257,5 @@ def _train(job: Job, parts: _Parts, collector: MultiSyncCollector) -> dict[str, 
         callbacks=parts.callbacks,
         config={**config, "seed": collector.seed, "resume": None},  # The seed may have been drawn.
         progress=config["progress"],
+        rank_timeout=config.get("rank_timeout", DEFAULT_TIMEOUT),
     )

@@ -46,6 +46,7 @@ class TrainConfig(TypedDict):
     resume: str | bool | None
     init_from: NotRequired[str | None]  # The config of a run from an earlier release may lack it.
     threads: int | str
+    rank_timeout: NotRequired[float]
     progress: bool
     objective: str | list[str] | None
     checkpoint: CheckpointConfig

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDictBase
 
+from ..ranks.ranks import Ranks
 from .base import Algorithm
 from .stored_state import to_stored_state
 
@@ -61,8 +62,13 @@ class AlgorithmAdapter:
 AnyAlgorithm = Algorithm | AlgorithmAdapter
 
 
-def adapt(algorithm: Any) -> AnyAlgorithm:
+def adapt(algorithm: Any, ranks: Ranks) -> AnyAlgorithm:
     """Raises `TypeError` if the algorithm lacks a method, or has state that its first checkpoint could not hold."""
+    if ranks.world_size > 1 and not (isinstance(algorithm, Algorithm) and algorithm.ranks is ranks):
+        raise TypeError(
+            f"the gradients of {type(algorithm).__name__} cannot be averaged over {ranks.world_size} ranks. That needs "
+            "a subclass of rollspec.training.Algorithm, which train() builds."
+        )
     adapted = algorithm if isinstance(algorithm, Algorithm) else AlgorithmAdapter(algorithm)
     try:
         state = adapted.state_dict()

@@ -14,6 +14,8 @@ from torchrl.objectives.value import GAE
 
 from ...common.keys import Key, Values
 from ...specs import EnvSpecs
+from ..ranks.averaging import pooled_std_mean
+from ..ranks.ranks import learning_ranks
 from .reward_scaler import RewardScaler
 
 _MAX_CRITIC_BYTES = 16 * 2**20  # Of observations that the critic is given at once.
@@ -40,6 +42,7 @@ class AdvantageEstimator:
         reward_weights: Sequence[float] | None,
         reward_scaler: RewardScaler | None,
     ) -> None:
+        self._ranks = learning_ranks()
         self._critic = critic
         self._prefix = prefix
         self._reward_scaler = reward_scaler
@@ -78,14 +81,15 @@ class AdvantageEstimator:
         return 1 - float((target - value).var() / (target.var() + 1e-12))
 
     def normalize(self, minibatch: Values) -> Values:
-        """Return the minibatch with advantages of mean 0 and spread 1, among the agents that are present."""
+        """Return the minibatch with advantages of mean 0 and spread 1, among the agents present on all ranks."""
         key = (*self._prefix, "advantage")
         advantage = minibatch[key]
         is_present = self._presence(minibatch)
         counted = advantage if is_present is None else advantage[is_present]
-        if counted.numel() < 2:
+        statistics = pooled_std_mean(self._ranks, counted)
+        if statistics is None:
             return minibatch
-        spread, mean = torch.std_mean(counted)
+        spread, mean = statistics
         return minibatch | {key: (advantage - mean) / (spread + 1e-8)}
 
     def _presence(self, data: TensorDictBase | Values) -> Tensor | None:

@@ -20,6 +20,7 @@ from ...common.keys import Values, as_key
 from ...common.weights import load_weights, weights_of
 from ..compiled.gradients import RunLoss, run_on_whole_minibatch
 from ..compiled.loss_step import LossStep
+from ..ranks.ranks import learning_ranks
 from .losses import build_lazy_parts
 from .minibatches import any_tensor
 from .optimizer_settings import apply_settings, optimizer_state
@@ -53,6 +54,7 @@ class Algorithm(ABC):
     Attributes:
         settings: Their values before any schedule is applied.
         step: The `LossStep`, which holds the loss and the optimiser.
+        ranks: Under `torchrun`, the processes whose gradients `optimize` averages. Each must call it equally often.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Algorithm(ABC):
     ) -> None:
         if "lr" not in settings:
             raise ValueError(f"an algorithm's settings need an lr, and these have only {list(settings)}")
+        self.ranks = learning_ranks()
         self.settings = {name: check_setting(name, value) for name, value in settings.items()}
         self._schedules = parse_schedules(schedules, self.settings)
         if max_grad_norm is not None and check_setting("max_grad_norm", max_grad_norm) == 0:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDictBase
@@ -14,10 +15,11 @@ from ...common.arguments import whole_number
 from ...common.keys import Values
 from ...specs import EnvSpecs
 from ..compiled.gradients import RunLoss, run_on_whole_minibatch
+from ..ranks.ranks import learning_ranks
 from .base import Algorithm
 from .buffer_losses import TD_ERROR, check_reads_steps, check_reads_weights, run_with_td_errors
 from .buffers.prioritized_buffer import PrioritizedBuffer
-from .buffers.replay_buffer import BufferFactory, ReplayBuffer, without_transitions
+from .buffers.replay_buffer import BufferFactory, ReplayBuffer, share_of_states, without_transitions
 from .losses import discount_of, fixed_keywords, unwrap_loss, warn_of_replaced_value
 from .settings import check_setting
 from .shared_normalizers import bodies_to_normalize
@@ -38,7 +40,7 @@ class OffPolicyAlgorithm(Algorithm):
         loss: A TorchRL loss with a `value_estimator`, or any with a buffer named `gamma`.
         specs: The env's.
         settings: As for `Algorithm`, and also `gamma`, which goes to the loss.
-        buffer_size, minibatch_size: In frames.
+        buffer_size, minibatch_size: In frames. Several ranks each have a share.
         buffer: `ReplayBuffer`, `PrioritizedBuffer`, `HindsightBuffer`, or a partial of one.
         n_steps: Learn from the rewards of this many steps, before the value of what follows them.
         learning_starts: Frames to collect before the first update.
@@ -66,13 +68,14 @@ class OffPolicyAlgorithm(Algorithm):
     ) -> None:
         if "gamma" not in settings:
             raise ValueError(f"an off-policy algorithm's settings need a gamma, and these have only {list(settings)}")
-        self._replay_buffer = _build_buffer(buffer, specs, buffer_size, n_steps)
+        capacity = math.ceil(whole_number("buffer_size", buffer_size, 1) / learning_ranks().world_size)
+        self._replay_buffer = _build_buffer(buffer, specs, capacity, n_steps)
         if isinstance(self.replay_buffer, PrioritizedBuffer):
             run_loss = functools.partial(run_with_td_errors, run_loss)
         super().__init__(loss, settings, run_loss=run_loss, **options)
         self._device = next(loss.parameters()).device
         self.num_updates = 0
-        self._minibatch_size = whole_number("minibatch_size", minibatch_size, 1)
+        self._minibatch_size = self.ranks.share("minibatch_size", whole_number("minibatch_size", minibatch_size, 1))
         self._learning_starts = whole_number("learning_starts", learning_starts, 0)
         self._updates_per_frame = check_setting("updates_per_frame", updates_per_frame)
         self._initialize_loss()
@@ -134,7 +137,9 @@ class OffPolicyAlgorithm(Algorithm):
         initialize_targets(self.loss)
         getattr(unwrap_loss(self.loss), "target_entropy", None)  # TorchRL makes this a buffer when it is first read.
 
-    def _steps_earned(self, frames_before: int, frames_after: int) -> int:
+    def _steps_earned(self, own_frames_before: int, own_frames_after: int) -> int:
+        frames_before = own_frames_before * self.ranks.world_size
+        frames_after = own_frames_after * self.ranks.world_size
         if frames_after < self._learning_starts:
             return 0
         # Rounding the two totals, and not their difference, carries a fraction of a step over to the next batch.
@@ -160,6 +165,14 @@ def _build_buffer(factory: BufferFactory, specs: EnvSpecs, capacity: int, n_step
     if fixed_keywords(factory).get("n_steps", n_steps) != n_steps:
         raise ValueError("the algorithm and its buffer were given different n_steps. Give it to the algorithm alone.")
     return factory(specs, capacity, n_steps=n_steps)
+
+
+def state_for_other_ranks(algorithm_states: Sequence[Any], rank: int, world_size: int) -> Any:
+    """What a rank loads, given the states of another number of ranks: rank 0's, with a share of all transitions."""
+    first = algorithm_states[0]
+    if not isinstance(first, Mapping) or "replay" not in first:
+        return first
+    return {**first, "replay": share_of_states([state["replay"] for state in algorithm_states], rank, world_size)}
 
 
 def state_for_best_checkpoint(algorithm_state: Any) -> Any:

@@ -21,6 +21,7 @@ from ...common.torchrl_conventions import primers_of
 from ...policies.networks.normalizer import Normalizer
 from ...policies.networks.user_encoder import mode_dependent_layers
 from ...specs import EnvSpecs
+from ..ranks.ranks import Ranks
 from .advantages import AdvantageEstimator
 from .base import Algorithm
 from .losses import LossFactory, build_loss, fixed_keywords, policy_part, warn_of_replaced_value
@@ -63,7 +64,7 @@ class PPO(Algorithm):
         lr, weight_decay: AdamW's.
         epochs: Passes over each batch.
         target_kl: Skip a batch's remaining epochs after one whose mean `kl_approx` is above this. None never does.
-        minibatch_size: Frames for each step of the optimiser.
+        minibatch_size: Frames for each step of the optimiser. Several ranks each have a share.
         gamma, lmbda: GAE's.
         clip_epsilon, entropy_coeff, critic_coeff: The loss's. The critic's loss is the squared error.
         max_grad_norm: None does not clip.
@@ -131,7 +132,7 @@ class PPO(Algorithm):
             run_loss=functools.partial(run_in_parts, accumulation=accumulation, mixed_precision=mixed_precision),
         )
         self._epochs = whole_number("epochs", epochs, 1)
-        self._minibatch_size = whole_number("minibatch_size", minibatch_size, 2)
+        self._minibatch_size = self.ranks.share("minibatch_size", whole_number("minibatch_size", minibatch_size, 2))
         self._sequence_length = whole_number("sequence_length", sequence_length, 1) if sequence_length else None
         self._normalize_advantage = normalize_advantage
         self._mixed_precision = mixed_precision
@@ -146,8 +147,16 @@ class PPO(Algorithm):
         _warn_of_mode_dependent_layers(policy)
 
     def attach_collector(self, collector: MultiSyncCollector) -> None:
-        if self._is_recurrent:
-            self._sequence_length_for(collector.frames_per_batch // collector.num_envs)
+        if not self._is_recurrent:
+            return
+        sequence_length = self._sequence_length_for(collector.frames_per_batch // collector.num_envs)
+        minibatch_size = self._minibatch_size * self.ranks.world_size
+        num_sequences = max(1, minibatch_size // sequence_length)
+        if num_sequences % self.ranks.world_size:
+            raise ValueError(
+                f"minibatch_size={minibatch_size} holds {num_sequences} sequences of {sequence_length} steps, which do "
+                f"not divide among {self.ranks.world_size} ranks. Change it, or sequence_length."
+            )
 
     def prepare_loss(self) -> None:
         if "target_kl" in self.settings:
@@ -199,7 +208,7 @@ class PPO(Algorithm):
             # To save time, our own loss computes its diagnostics only where they are needed.
             diagnostics = self._has_custom_loss or target_kl is not None or epoch == self._epochs
             loss_outputs = self._run_epoch(minibatches, settings, diagnostics)
-            if target_kl is not None and _largest_mean_kl(loss_outputs) > target_kl:
+            if target_kl is not None and _largest_mean_kl(loss_outputs, self.ranks) > target_kl:
                 return epoch
         return self._epochs
 
@@ -306,13 +315,13 @@ def _check_reports_kl(loss: torch.nn.Module) -> None:
         raise ValueError(f"target_kl needs a loss that has {_KL} among its out_keys, and {type(loss).__name__} has not")
 
 
-def _largest_mean_kl(loss_outputs: Sequence[Values]) -> float:
+def _largest_mean_kl(loss_outputs: Sequence[Values], ranks: Ranks) -> float:
     """With several groups of agents, each has an entry, whose name ends with the group's."""
     kl_keys = [key for key in loss_outputs[0] if key[0].startswith(_KL)]
     if not kl_keys:
         raise ValueError(f"target_kl needs a loss that returns {_KL}")
     means = [torch.stack([outputs[key].mean() for outputs in loss_outputs]).mean() for key in kl_keys]
-    return float(max(means))
+    return float(ranks.sum(torch.stack(means)).max()) / ranks.world_size
 
 
 def _tensors_named(coefficient: str, loss: torch.nn.Module) -> list[Tensor]:

@@ -13,19 +13,23 @@ from torch import Tensor
 
 from ...common.migrations.reward_scaler import upgrade_reward_statistics
 from ...policies.networks.normalizer import CLIP, Normalizer
+from ..ranks.averaging import pooling_statistics
+from ..ranks.ranks import learning_ranks
 
 
 class RewardScaler:
     """One scale serves all components of a reward, so that their weights keep their meaning."""
 
     def __init__(self) -> None:
+        self._ranks = learning_ranks()
         self._statistics = Normalizer(1)
         self._running_returns = torch.zeros(())  # After the first batch, one for each env.
 
     def scale(self, reward: Tensor, weights: Tensor, is_init: Tensor, gamma: float) -> Tensor:
         """Add a `[num_envs, steps, components]` reward to the statistics, and return it scaled and clipped."""
         returns = self._discounted_returns(reward @ weights, is_init[..., 0], gamma)
-        self._statistics.update(torch.from_numpy(returns), robust=False)  # A rare reward is no outlier.
+        with pooling_statistics(self._ranks, [self._statistics]):
+            self._statistics.update(torch.from_numpy(returns), robust=False)  # A rare reward is no outlier.
         spread = math.sqrt(float(self._statistics.variance) + 1e-8)
         return (reward / spread).clamp(-CLIP, CLIP)
 
@@ -35,6 +39,8 @@ class RewardScaler:
         discounts = np.where(is_init.T.numpy(force=True), 0.0, gamma)
         returns = np.empty(rewards.shape)
         running = self._running_returns.numpy()
+        if running.size != len(reward):  # There are none yet, or the envs were divided among other ranks.
+            running = np.zeros(len(reward))
         for step in range(len(returns)):
             running = rewards[step] + discounts[step] * running
             returns[step] = running

@@ -9,6 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from ...collectors import MultiSyncCollector
+from ..ranks.ranks import ALONE, Ranks
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Progress:
         algorithm: What `train`'s `algorithm` returned.
         frames: How many have been collected and learned from.
         batch: The last one collected.
+        ranks: Under `torchrun`, the processes of the run. `ranks.rank` is 0 in the one that may write to the folder.
         stop_requested: Whether a callback has called `stop`.
     """
 
@@ -29,6 +31,7 @@ class Progress:
     algorithm: Any
     frames: int = 0
     batch: TensorDictBase | None = None
+    ranks: Ranks = ALONE
     stop_requested: bool = field(default=False, init=False)
 
     def stop(self) -> None:
@@ -41,6 +44,8 @@ class Callback:
 
     They are listed in the order of a run, and by default do nothing. Any of them may call `progress.stop()`. A callback
     that has `state_dict()` and `load_state_dict(state)` is saved with each checkpoint.
+
+    Under `torchrun`, every rank calls the hooks, with the same metrics. Only rank 0 calls `after_checkpoint`.
     """
 
     def before_training(self, progress: Progress) -> None:

@@ -38,12 +38,12 @@ class EvaluationCallback(BuiltInCallback):
         self._evaluator.check(progress.collector.policy)
 
     def before_training(self, progress: Progress) -> None:
-        if not self._checkpoints.has_best():
+        if progress.ranks.rank == 0 and not self._checkpoints.has_best():
             self._forget_best()  # Any checkpoint that had the saved score is lost.
 
     def after_update(self, progress: Progress, metrics: dict[str, Any]) -> None:
         if self._training_episodes is not None:
-            self._training_episodes.add(progress.collector.episodes)
+            self._training_episodes.add(progress.collector.episodes, progress.ranks)
 
     def evaluate(self, progress: Progress) -> dict[str, float]:
         """Score the policy for the checkpoint that is about to be written. Return its metrics, if there are any."""

@@ -241,6 +241,8 @@ class Evaluator:
         attrs_by_source = []
         for source in distinct_envs(self._collector):
             first_copy = source_ids.index(id(source))
+            if first_copy >= len(attrs_by_env):  # Only other ranks have this env, so our first stands in for it.
+                first_copy = 0
             attrs_by_source.append({**attrs_by_env[first_copy], **self._own_env_attrs})
         return attrs_by_source
 

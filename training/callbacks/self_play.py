@@ -50,7 +50,12 @@ class SelfPlay:
     def before_training(self, progress: Progress) -> None:
         """Check that the env takes opponents, and find the saved ones again if the run folder has moved."""
         current_opponents = progress.collector.get_env_attr(OPPONENTS)[0]  # This raises for any other kind of env.
-        _refuse_wrappers(RunFolder(progress.folder).description())
+        run = RunFolder(progress.folder)
+        if not run.has_description():
+            raise ValueError(
+                f"self-play reads its opponents from {run.path}, which rank {progress.ranks.rank} cannot see"
+            )
+        _refuse_wrappers(run.description())
         opponents = self._opponents(progress)
         if self._opponent_frames and list(current_opponents) != opponents:  # The run folder has moved.
             progress.collector.set_env_attr(OPPONENTS, opponents)
@@ -59,8 +64,7 @@ class SelfPlay:
         """Each `every` frames, save the policy and add it to the opponents."""
         if not has_passed_multiple(progress, self._every):
             return
-        weights = {name: tensor.detach().cpu() for name, tensor in weights_of(progress.collector.policy).items()}
-        write_checkpoint(_opponent_path(progress, progress.frames), {"frames": progress.frames, "policy": weights})
+        progress.ranks.on_rank_0(lambda: _write_opponent(progress))
         self._opponent_frames = [*self._opponent_frames, progress.frames][-self._num_recent :]
         progress.collector.set_env_attr(OPPONENTS, self._opponents(progress))
 
@@ -75,6 +79,11 @@ class SelfPlay:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state_dict()`."""
         self._opponent_frames = list(state["frames"])
+
+
+def _write_opponent(progress: Progress) -> None:
+    weights = {name: tensor.detach().cpu() for name, tensor in weights_of(progress.collector.policy).items()}
+    write_checkpoint(_opponent_path(progress, progress.frames), {"frames": progress.frames, "policy": weights})
 
 
 def _opponent_path(progress: Progress, frames: int) -> Path:

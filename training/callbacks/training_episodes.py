@@ -10,6 +10,7 @@ import numpy as np
 
 from ...collectors import Episode, Evaluation
 from ...common.keys import info_scalar
+from ..ranks.ranks import ALONE, Ranks
 from ..runs.checkpoints import SavedEpisodes
 
 # An episode's return and length, any number under the evaluation's key, and each group's return.
@@ -34,13 +35,17 @@ class TrainingEpisodes:
         self._info_keys = [] if key is None or key in own_keys else [key]
         self._by_env: list[deque[Scores]] = [deque(maxlen=math.ceil(max_episodes / num_envs)) for _ in range(num_envs)]
 
-    def add(self, episodes: Sequence[Episode]) -> None:
-        """Raises `ValueError` if one lacks the key."""
+    def add(self, episodes: Sequence[Episode], ranks: Ranks = ALONE) -> None:
+        """Rank 0 keeps those of all ranks. Raises `ValueError` if one lacks the key."""
+        own_scores = []
         for episode in episodes:
             scores = [float(np.sum(episode.return_)), episode.length]
             scores += [_number_in(episode, key) for key in self._info_keys]
             scores += [episode.group_returns[group] for group in self._groups]
-            self._by_env[episode.env_index].append(scores)
+            own_scores.append((episode.env_index, scores))
+        for scores_of_rank in ranks.gather(own_scores):
+            for env_index, scores in scores_of_rank:
+                self._by_env[env_index].append(scores)
 
     def num_envs_without_any(self) -> int:
         return sum(not episodes for episodes in self._by_env)

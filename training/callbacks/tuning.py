@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ...collectors import EnvError, MultiSyncCollector
+from ...collectors import EnvError
 from ..algorithms.adapter import AnyAlgorithm
 from ..runs.folder import RunFolder
 from ..tracking.run_log import RunLog
@@ -28,19 +28,18 @@ class TuningCallback(BuiltInCallback):
         self._configured_when_edited: dict[str, float | None] = dict(algorithm.settings)
 
     def before_training(self, progress: Progress) -> None:
-        self._file.create_if_missing(self._configured_now)
+        if progress.ranks.rank == 0:
+            self._file.create_if_missing(self._configured_now)
 
     def before_batch(self, progress: Progress) -> None:
         """Apply what has changed in the file. A file with any mistake changes nothing."""
-        if not self._file.poll():
+        ranks = progress.ranks
+        changes = ranks.broadcast(self._read_changes() if ranks.rank == 0 else None)
+        if changes is None:
             return
-        try:
-            changes = self._new_among(self._file.read(self._configured_now))
-            _set_env_attrs(progress.collector, _env_attrs_among(changes))
-        except (AttributeError, EnvError, OSError, ValueError) as error:
-            if progress.collector.closed:
-                raise
-            warnings.warn(f"{self._file.path} was ignored, and nothing changed: {error}", stacklevel=1)
+        problem = _set_env_attrs(progress, _env_attrs_among(changes))
+        if problem is not None:
+            self._warn_of(problem)
             return
 
         for name, value in changes.items():
@@ -48,7 +47,20 @@ class TuningCallback(BuiltInCallback):
                 self._algorithm.tune(name, value)
                 self._configured_when_edited[name] = self._configured_now[name]
         self._applied |= changes
-        self._log.add_tuning(progress.frames, changes)
+        if ranks.rank == 0:
+            self._log.add_tuning(progress.frames, changes)
+
+    def _read_changes(self) -> dict[str, Any] | None:
+        if not self._file.poll():
+            return None
+        try:
+            return self._new_among(self._file.read(self._configured_now))
+        except (OSError, ValueError) as error:
+            self._warn_of(str(error))
+            return None
+
+    def _warn_of(self, problem: str) -> None:
+        warnings.warn(f"{self._file.path} was ignored, and nothing changed: {problem}", stacklevel=1)
 
     def _new_among(self, values: Mapping[str, Any]) -> dict[str, Any]:
         changes = {}
@@ -83,17 +95,26 @@ def _env_attrs_among(changes: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(ENV_PREFIX): value for name, value in changes.items() if name.startswith(ENV_PREFIX)}
 
 
-def _set_env_attrs(collector: MultiSyncCollector, values: Mapping[str, Any]) -> None:
-    """Set all of them, or none."""
-    old_values = {name: collector.get_env_attr(name) for name in values}  # Each has a value for every env.
-    new_values = {name: convert_like(old_values[name][0], value, name) for name, value in values.items()}
-    changed = []
+def _set_env_attrs(progress: Progress, values: Mapping[str, Any]) -> str | None:
+    """Set all of them on every rank's envs. Or else set none, and return why."""
+    collector = progress.collector
+    replaced: dict[str, list[Any]] = {}
+    own_problem = None
     try:
+        old_values = {name: collector.get_env_attr(name) for name in values}  # Each has a value for every env.
+        new_values = {name: convert_like(old_values[name][0], value, name) for name, value in values.items()}
         for name, value in new_values.items():
-            collector.set_env_attr(name, value)
-            changed.append(name)
-    except EnvError:  # A property has refused its value.
-        for name in changed:
-            for env_index, old_value in enumerate(old_values[name]):
+            collector.set_env_attr(name, value)  # A property may refuse its value.
+            replaced[name] = old_values[name]
+    except (AttributeError, EnvError, OSError, ValueError) as error:
+        if collector.closed:
+            raise
+        own_problem = str(error)
+
+    problems = progress.ranks.broadcast(progress.ranks.gather(own_problem))
+    problem = next((each for each in problems if each is not None), None)
+    if problem is not None:
+        for name, values_by_env in replaced.items():
+            for env_index, old_value in zip(collector.env_indices, values_by_env, strict=True):
                 collector.set_env_attr(name, old_value, indices=[env_index])
-        raise
+    return problem

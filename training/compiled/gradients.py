@@ -151,15 +151,15 @@ def _objectives(inputs: StepInputs, minibatch: TensorDictBase, metrics: Values) 
 def _outputs(
     inputs: StepInputs, minibatch: TensorDictBase, metrics: Values, gradients: dict[int, Tensor]
 ) -> StepOutputs:
-    clip_divisor = _clip_divisor(list(gradients.values()), inputs.max_grad_norm)
+    divisor = clip_divisor(list(gradients.values()), inputs.max_grad_norm)
     if inputs.tensordict is None:
-        return StepOutputs(metrics, {}, [], gradients, clip_divisor)
+        return StepOutputs(metrics, {}, [], gradients, divisor)
 
     given = _all_entries(inputs.tensordict) | inputs.values
     entries = _all_entries(minibatch)
     written = {key: value.detach() for key, value in entries.items() if not _is_same(value, given.get(key))}
     removed = [key for key in given if key not in entries]
-    return StepOutputs(metrics, written, removed, gradients, clip_divisor)
+    return StepOutputs(metrics, written, removed, gradients, divisor)
 
 
 def _all_entries(tensordict: TensorDictBase) -> Values:
@@ -234,7 +234,7 @@ def _lay_out_like_parameters(gradients: dict[int, Tensor], parameters: Sequence[
             gradients[index] = dense.new_empty_strided(parameter.shape, parameter.stride()).copy_(dense)
 
 
-def _clip_divisor(gradients: Sequence[Tensor], max_grad_norm: float | None) -> Tensor | None:
+def clip_divisor(gradients: Sequence[Tensor], max_grad_norm: float | None) -> Tensor | None:
     if max_grad_norm is None or not gradients:
         return None
     norms = [torch.linalg.vector_norm(gradient.to_dense()) for gradient in gradients]

@@ -12,7 +12,17 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from ...common.keys import Values, nest
-from .gradients import RunLoss, StepInputs, StepOutputs, flat_values, gradients_by_backward, run_on_whole_minibatch
+from ..ranks.averaging import average_step
+from ..ranks.ranks import learning_ranks
+from .gradients import (
+    RunLoss,
+    StepInputs,
+    StepOutputs,
+    clip_divisor,
+    flat_values,
+    gradients_by_backward,
+    run_on_whole_minibatch,
+)
 from .optimizer_step import TracedOptimizerStep, step_optimizer
 from .traced_loss import TracedLoss
 
@@ -25,6 +35,8 @@ class LossStep:
     change to what can be reached from the loss: an attribute, a hook, a class, a tensor's storage. A number in a global
     or a closure is out of reach, and only a comparison with the loss itself finds it: at a trace's first runs, and
     every thousandth. A loss that cannot be traced runs eagerly, with one warning that says why.
+
+    One that an algorithm's constructor builds under `torchrun` averages the gradients of all ranks before it clips.
 
     Args:
         loss: A TorchRL loss, or any module that maps a TensorDict to a TensorDict of losses.
@@ -59,6 +71,7 @@ class LossStep:
         self.max_grad_norm = max_grad_norm
         self.traced = False
         self._run_loss = run_loss
+        self._ranks = learning_ranks()
         self._traced_loss: TracedLoss | None = None  # It is None if the loss is always to run eagerly.
         if compile:
             self._traced_loss = TracedLoss(cuda_graphs=compile == "graph")
@@ -114,14 +127,19 @@ class LossStep:
         if not self._networks_are_fixed:
             self._forget_checks()
         trainable = _trainable_parameters(self.optimizer)  # The user may freeze or add some between steps.
-        inputs = StepInputs(
-            self.loss, self._run_loss, trainable, self.max_grad_norm, values, shape, tensordict, diagnostics
-        )
+        is_alone = self._ranks.world_size == 1
+        max_grad_norm = self.max_grad_norm if is_alone else None  # It is the average that is to be clipped.
+        inputs = StepInputs(self.loss, self._run_loss, trainable, max_grad_norm, values, shape, tensordict, diagnostics)
         keep_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)  # A trace gives only dense gradients.
         outputs = None if keep_sparse else self._gradients_by_trace(inputs)
         self.traced = outputs is not None and self._traced_loss is not None
         if outputs is None:
             outputs = gradients_by_backward(inputs, keep_sparse)
+        if not is_alone:
+            averages = average_step(self._ranks, trainable, outputs.gradients, outputs.metrics)
+            outputs.gradients = averages.gradients
+            outputs.metrics = averages.metrics
+            outputs.clip_divisor = clip_divisor(list(averages.gradients.values()), self.max_grad_norm)
 
         parameters = [trainable[index] for index in outputs.gradients]
         gradients = list(outputs.gradients.values())

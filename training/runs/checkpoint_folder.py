@@ -149,6 +149,11 @@ class CheckpointFolder:
     def _write_best(self, checkpoint: Checkpoint) -> None:
         best = checkpoint.copy()
         best["algorithm"] = state_for_best_checkpoint(checkpoint["algorithm"])
+        if "other_ranks" in checkpoint:
+            best["other_ranks"] = [
+                {**state, "algorithm": state_for_best_checkpoint(state["algorithm"])}
+                for state in checkpoint["other_ranks"]
+            ]
         write_checkpoint(self._best_path, best)
 
     def _remove_old(self, keep: int) -> None:

@@ -52,16 +52,22 @@ class PolicyCheckpoint(TypedDict):
     policy: dict[str, Tensor]
 
 
-class Checkpoint(PolicyCheckpoint, LogState):
-    """The contents of a run's checkpoint: all that it needs to go on exactly. `Trainer` puts it together."""
+class RankState(TypedDict):
+    """The part of a checkpoint of which each rank has its own."""
 
     collector: dict[str, Any]  # The collector's `state_dict`, without the policy.
     algorithm: Any
+    callbacks: dict[str, Any]  # The states of the user's callbacks.
+    streams: dict[str, Any]  # The global random generators, which the algorithm draws from.
+
+
+class Checkpoint(PolicyCheckpoint, LogState, RankState):
+    """The contents of a run's checkpoint: all that it needs to go on exactly. `Trainer` puts it together."""
+
     env_attrs: dict[str, Any]  # What has been set on the first env, for evaluating without a collector.
     best: BestScore
     tuning: dict[str, Any]
-    callbacks: dict[str, Any]  # The states of the user's callbacks.
-    streams: dict[str, Any]  # The global random generators, which the algorithm draws from.
+    other_ranks: NotRequired[list[RankState]]  # From rank 1 on. The first release did not store it.
 
 
 class DamagedError(ValueError):

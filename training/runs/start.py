@@ -7,6 +7,7 @@
 | is resumed | the factory's, built for the run's stored specs | that policy | the run's own |
 
 With `init_from`, the other run's weights are loaded here. A resumed run's are loaded later, by `Trainer`.
+Only rank 0 reads the files.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from ...collectors import MultiSyncCollector
 from ...common.runs import RunDescription
 from ...common.secrets import comparable
 from ...specs import EnvSpecs
+from ..ranks.ranks import Ranks
 from .folder import Folder, RunFolder
 from .policy_source import (
     PolicyFactory,
@@ -27,7 +29,7 @@ from .policy_source import (
     source_of_collector,
     source_of_run,
 )
-from .warm_start import pass_on_statistics, warm_start
+from .warm_start import pass_on_statistics, read_other_run, warm_start
 
 
 class Start(NamedTuple):
@@ -39,13 +41,15 @@ class Start(NamedTuple):
     inherited_state: Any = None  # If so, the `state_dict` of that run's algorithm.
 
 
-def choose_start(collector: MultiSyncCollector, run: RunFolder, resume: bool, init_from: Folder | None) -> Start:
+def choose_start(
+    collector: MultiSyncCollector, run: RunFolder, resume: bool, init_from: Folder | None, ranks: Ranks
+) -> Start:
     """A resumed run that has written no checkpoint yet takes the weights of `init_from` again."""
-    has_own_weights = resume and bool(run.checkpoints.numbered())
+    has_own_weights = resume and ranks.from_rank_0(lambda: bool(run.checkpoints.numbered()))
     if init_from is not None and not has_own_weights:
-        return _start_from_other_run(collector, init_from)
+        return _start_from_other_run(collector, init_from, ranks)
     if resume:
-        return _start_resumed(collector, run.description(), init_from)
+        return _start_resumed(collector, ranks.from_rank_0(run.description), init_from)
     return _start_afresh(collector)
 
 
@@ -55,8 +59,9 @@ def _start_afresh(collector: MultiSyncCollector) -> Start:
     return Start(source)
 
 
-def _start_from_other_run(collector: MultiSyncCollector, init_from: Folder) -> Start:
-    source, algorithm_state = warm_start(collector, init_from)
+def _start_from_other_run(collector: MultiSyncCollector, init_from: Folder, ranks: Ranks) -> Start:
+    other_run = ranks.from_rank_0(lambda: read_other_run(init_from))
+    source, algorithm_state = warm_start(collector, other_run, init_from)
     return Start(source, str(init_from), is_warm_start=True, inherited_state=algorithm_state)
 
 

@@ -49,11 +49,24 @@ class WarmStart(NamedTuple):
     algorithm_state: Any  # The `state_dict` of the other run's algorithm, or None.
 
 
-def warm_start(collector: MultiSyncCollector, init_from: Folder) -> WarmStart:
-    """Give the collector the policy of another run, or of one of its checkpoints."""
-    other_run, path = locate(init_from, "best")
-    description = other_run.description()
+class OtherRun(NamedTuple):
+    """What is read of the run that `init_from` names."""
+
+    description: RunDescription
+    checkpoint: Checkpoint
+
+
+def read_other_run(init_from: Folder) -> OtherRun:
+    run, path = locate(init_from, "best")
+    description = run.description()
     checkpoint = read_checkpoint(path)
+    checkpoint.pop("other_ranks", None)
+    return OtherRun(description, checkpoint)
+
+
+def warm_start(collector: MultiSyncCollector, other_run: OtherRun, init_from: Folder) -> WarmStart:
+    """Give the collector the policy of another run, or of one of its checkpoints."""
+    description, checkpoint = other_run
     other_source = source_of_run(description)
 
     try:
@@ -132,7 +145,7 @@ def _warn_of_lost_statistics(collector: MultiSyncCollector, description: RunDesc
             problems.append(f"this env's {wrapper.name} starts from blank statistics. {advice}")
         elif wrapper.name in other_wrappers:
             problems.append(f"its env had {wrapper.name}, and this one has none. {advice}")
-    [vec_norms] = collector.get_env_attr(STATISTICS, indices=[0])
+    vec_norms = collector.getattr_env(STATISTICS)
     if vec_norms and not statistics_of(collector.policy):
         problems.append("this env has a VecNormV2, and its env had none.")
     for problem in problems:
@@ -141,7 +154,7 @@ def _warn_of_lost_statistics(collector: MultiSyncCollector, description: RunDesc
 
 def _has_attribute(collector: MultiSyncCollector, name: str) -> bool:
     try:
-        collector.get_env_attr(name, indices=[0])
+        collector.getattr_env(name)
     except AttributeError:
         return False
     return True
@@ -152,7 +165,7 @@ def pass_on_statistics(collector: MultiSyncCollector) -> None:
     statistics = statistics_of(collector.policy)
     if not statistics or collector.stats()["frames"]:
         return
-    [reading] = collector.get_env_attr(STATISTICS, indices=[0])
+    reading = collector.getattr_env(STATISTICS)
     if not fits_reading(statistics, reading):
         raise SpecMismatchError("the policy was trained under VecNormV2, and this env does not have the same")
     collector.set_env_attr(STATISTICS, statistics)

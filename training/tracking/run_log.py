@@ -85,10 +85,13 @@ class RunLog:
         """The number of episodes so far, and the trackers' values."""
         return {"episodes": self._tables["episodes"].num_appended, **self._trackers.values()}
 
-    def add_episodes(self, frames: int, episodes: Sequence[Episode]) -> None:
-        """Record the episodes that finished in the batch that ends at these frames."""
+    def rows_of(self, episodes: Sequence[Episode]) -> list[EpisodeRow]:
+        """Return all that is recorded of these episodes. This writes nothing, so any rank may call it."""
         info_keys = [*self._episode_keys, *self._trackers.keys]
-        rows = [episode_row(episode, info_keys) for episode in episodes]
+        return [episode_row(episode, info_keys) for episode in episodes]
+
+    def add_episodes(self, frames: int, rows: Sequence[EpisodeRow]) -> None:
+        """Record the episodes that finished in the batch that ends at these frames."""
         self._tables["episodes"].append([_with_frames(frames, row) for row in rows])
         self._trackers.add(rows)
         if not self._episode_keys:

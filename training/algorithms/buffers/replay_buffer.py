@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from ....common.migrations.replay_buffer import Version1Transitions, is_version_
 from ....specs import EnvSpecs
 from ..minibatches import split_by_size
 from .n_step import join_steps, stored_outcomes
-from .transition_storage import FORMAT, VERSION, TransitionStorage
+from .transition_storage import FORMAT, VERSION, TransitionStorage, share_of_storages
 
 if TYPE_CHECKING:
     from ....collectors import MultiSyncCollector
@@ -146,6 +146,18 @@ def without_transitions(state: Any) -> Any:
     if isinstance(state, Mapping) and state.get("format") == FORMAT:
         return {"frames": state["frames"]}
     return state
+
+
+def share_of_states(states: Sequence[Any], index: int, num_shares: int) -> Any:
+    """Return a `state_dict` with an equal share of these ones' transitions. Any priorities are left out."""
+    first = states[0]
+    if not isinstance(first, Mapping) or "frames" not in first:
+        return first  # It is not one of our buffers'.
+    num_frames = sum(state["frames"] for state in states) // num_shares
+    if first.get("format") != FORMAT:
+        return {**first, "frames": num_frames}
+    checked = [check_format(state, "this replay buffer", FORMAT, VERSION) for state in states]
+    return {"frames": num_frames, **share_of_storages(checked, index, num_shares).state_dict()}
 
 
 def _tensor_specs(composite: Composite) -> dict[Key, TensorSpec]:

@@ -93,9 +93,7 @@ class TransitionStorage:
             begins_env = np.arange(num_rows) % (num_rows // num_envs) == 0
             self.extend(latest, num_envs=1, is_first=(is_first | begins_env)[-self.capacity :])
             return
-        if not self._columns:
-            for key, array in transitions.items():
-                self._columns[key] = Column(array.shape[1:], array.dtype, self.capacity)
+        self._ensure_columns(transitions)
 
         rows = (self.cursor + np.arange(num_rows)) % self.capacity
         num_steps = num_rows // num_envs
@@ -114,6 +112,11 @@ class TransitionStorage:
         self._last_rows = rows[last_steps]
         self.cursor = (self.cursor + num_rows) % self.capacity
         self.count = min(self.count + num_rows, self.capacity)
+
+    def _ensure_columns(self, transitions: Transitions) -> None:
+        if not self._columns:
+            for key, array in transitions.items():
+                self._columns[key] = Column(array.shape[1:], array.dtype, self.capacity)
 
     def _observations(self, transitions: Transitions, steps: slice) -> list[Array]:
         return [transitions[key][steps] for key in self._observation_keys]
@@ -160,6 +163,23 @@ class TransitionStorage:
         rows = oldest_first[-self.capacity :]
         for start in range(0, len(rows), _REFILL_ROWS):
             self.extend(source.read(rows[start : start + _REFILL_ROWS]), num_envs=1)
+
+    def append_from(self, source: TransitionStorage, rows: Array) -> None:
+        """Copy some rows of another storage, the oldest first, with the links among them. They must fit."""
+        new_rows = self.count + np.arange(len(rows))
+        new_row_of = np.full(source.capacity, -1)
+        new_row_of[rows] = new_rows
+        following = source.following(rows)
+        links = np.where(following >= 0, new_row_of[np.maximum(following, 0)], -1)
+        for start in range(0, len(rows), _REFILL_ROWS):
+            part = slice(start, start + _REFILL_ROWS)
+            transitions = source.read(rows[part])
+            goes_on = links[part] >= 0
+            self._ensure_columns(transitions)
+            self._write(new_rows[part], transitions, is_final=~goes_on)
+            self._links[new_rows[part][goes_on]] = links[part][goes_on]
+        self.count += len(rows)
+        self.cursor = self.count % self.capacity
 
     def state_dict(self) -> dict[str, Any]:
         columns = {}
@@ -211,6 +231,23 @@ class TransitionStorage:
         self.capacity = capacity
         self.count = len(kept_rows)
         self.cursor = self.count % capacity
+
+
+def share_of_storages(states: Sequence[Mapping[str, Any]], index: int, num_shares: int) -> TransitionStorage:
+    """Cut each saved storage into equal runs of rows, and return a storage with each one's run of this index."""
+    keys = states[0]["columns"].keys()
+    observation_keys = [key for key in keys if ("next", *key) in keys]
+    rows_by_source = {}
+    for state in states:
+        capacity, _, _ = state["ring"]
+        source = TransitionStorage(observation_keys, capacity)
+        source.load_state_dict(state)
+        rows_by_source[source] = np.array_split(source.oldest_first(), num_shares)[index]
+
+    share = TransitionStorage(observation_keys, capacity=max(1, sum(map(len, rows_by_source.values()))))
+    for source, rows in rows_by_source.items():
+        share.append_from(source, rows)
+    return share
 
 
 def _links_to(places: Array) -> Array:
