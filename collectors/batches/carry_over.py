@@ -15,7 +15,7 @@ from ...common.keys import Values
 from ...specs.leaves import Array
 from .joining import join_times
 from .layout import IS_INIT, NEEDS_RESET, TERMINATED, TRUNCATED
-from .segment import NO_STEP, EpisodeEnd, Segment, truncate_at
+from .segment import NO_STEP, Segment, truncate_at
 
 # An env that gets further ahead than this drops its extra steps. Its lead wanders, so a bound of n costs an interrupted
 # episode about every n squared steps. Carried steps were taken with older weights, so the bound should be small.
@@ -35,7 +35,7 @@ class CarryOver:
     def __init__(self, num_envs: int, start_index: int) -> None:
         self._start_index = start_index
         self._counts = np.zeros(num_envs, np.int64)
-        self._carried = Segment({}, [])  # Each env's steps come first in its row, and padding follows.
+        self._carried = Segment({})  # Each env's steps come first in its row, and padding follows.
 
     def rows_with_steps(self) -> list[int]:
         return list(np.flatnonzero(self._counts).tolist())
@@ -47,60 +47,63 @@ class CarryOver:
 
     def take(self, new: Segment, num_steps: int) -> RealSteps:
         """Return each env's first `num_steps` real steps, out of the carried and the new ones, and keep the rest."""
-        values, is_real, episode_ends = self._after_carried(new)
+        joined, is_real = self._after_carried(new)
         # For each env, the positions of its real steps come first in `order`.
         order = np.argsort(~is_real, axis=1, kind="stable")
-        batch = _gather_steps(values, order[:, :num_steps])
+        batch_values = _gather_steps(joined.values, order[:, :num_steps])
 
         self._counts = is_real.sum(1) - num_steps
         dropped_rows = np.flatnonzero(self._counts > MAX_CARRIED_STEPS).tolist()
         self._counts[dropped_rows] = 0
-        carried_values = _gather_steps(values, order[:, num_steps : num_steps + self._counts.max()])
+        carried_values = _gather_steps(joined.values, order[:, num_steps : num_steps + self._counts.max()])
 
-        batch_ends, carried_ends = self._split_episodes(episode_ends, batch, dropped_rows)
-        self._carried = Segment(carried_values, carried_ends)
-        truncate_at(batch, dropped_rows, num_steps - 1)
-        return RealSteps(Segment(batch, batch_ends), dropped_rows)
+        batch, self._carried = self._split_episodes(joined, batch_values, carried_values, dropped_rows)
+        if dropped_rows:
+            truncate_at(batch.values, dropped_rows, num_steps - 1)
+        return RealSteps(batch, dropped_rows)
 
-    def _after_carried(self, new: Segment) -> tuple[Values, Array, list[EpisodeEnd]]:
-        """Return the carried and new values together, which of their steps are real, and all episodes.
+    def _after_carried(self, new: Segment) -> tuple[Segment, Array]:
+        """Return the carried and new steps together, and which of them are real.
 
-        An episode's `step` then counts only its env's real steps.
+        An episode's end step then counts only its env's real steps.
         """
         values = dict(new.values)
         is_real = ~values.pop(NEEDS_RESET)
         real_so_far = self._counts[:, None] + is_real.cumsum(1)
-        for end in new.episode_ends:
-            end.step = real_so_far.item(end.episode.env_index - self._start_index, end.step) - 1
-        episode_ends = self._carried.episode_ends + new.episode_ends
+        rows = [episode.env_index - self._start_index for episode in new.episodes]
+        end_steps = (real_so_far[rows, list(new.end_steps)] - 1).tolist()
 
+        carried = self._carried
         longest = int(self._counts.max())
         if longest:
             is_real = np.concatenate([np.arange(longest) < self._counts[:, None], is_real], 1)
-            values = join_times([self._carried.values, values])
-        return values, is_real, episode_ends
+            values = join_times([carried.values, values])
+        return Segment(values, [*carried.episodes, *new.episodes], [*carried.end_steps, *end_steps]), is_real
 
     def _split_episodes(
-        self, episode_ends: list[EpisodeEnd], batch: Values, dropped_rows: list[int]
-    ) -> tuple[list[EpisodeEnd], list[EpisodeEnd]]:
-        """Return those that count for this batch, and those that are carried over."""
+        self, joined: Segment, batch: Values, carried: Values, dropped_rows: list[int]
+    ) -> tuple[Segment, Segment]:
+        """Return the batch's values with the episodes that count for it, and the carried values with the others."""
         num_steps = batch[IS_INIT].shape[1]
         in_mid_episode = ~(batch[TERMINATED][:, -1, 0] | batch[TRUNCATED][:, -1, 0])
-        batch_ends = []
-        carried_ends = []
-        for end in episode_ends:
-            if end.step < num_steps:
-                batch_ends.append(end)
-                continue
-            row = end.episode.env_index - self._start_index
-            if row not in dropped_rows:
-                carried_ends.append(EpisodeEnd(end.step - num_steps, end.episode))
+        batch_episodes = []
+        batch_steps = []
+        carried_episodes = []
+        carried_steps = []
+        for episode, step in zip(joined.episodes, joined.end_steps, strict=True):
+            row = episode.env_index - self._start_index
+            if step < num_steps:
+                batch_episodes.append(episode)
+                batch_steps.append(step)
+            elif row not in dropped_rows:
+                carried_episodes.append(episode)
+                carried_steps.append(step - num_steps)
             else:
                 # It ended among the dropped steps, but counts all the same. Only the first such can have rows here.
-                step = num_steps - 1 if in_mid_episode[row] else NO_STEP
-                batch_ends.append(EpisodeEnd(step, end.episode))
+                batch_episodes.append(episode)
+                batch_steps.append(num_steps - 1 if in_mid_episode[row] else NO_STEP)
                 in_mid_episode[row] = False
-        return batch_ends, carried_ends
+        return Segment(batch, batch_episodes, batch_steps), Segment(carried, carried_episodes, carried_steps)
 
 
 def _gather_steps(values: Values, steps: Array) -> Values:

@@ -10,7 +10,7 @@ from ...common.keys import Key, Values
 from ...specs.leaves import Array
 from .joining import stack_steps
 from .layout import NEEDS_RESET, Arrays, Layout
-from .segment import EpisodeEnd, FinishedEpisode, Segment, truncate_at
+from .segment import NO_TRAJECTORY, Episode, FinishedEpisode, Segment, truncate_at
 
 
 class RolloutBuffer:
@@ -53,7 +53,8 @@ class RolloutBuffer:
         self._groups = layout.groups
         self._max_steps = max_steps
         self._other_values: list[Values] = []
-        self._episode_ends: list[EpisodeEnd] = []
+        self._episodes: list[Episode] = []
+        self._end_steps: list[int] = []
         self.num_steps = 0  # Those that have ended.
 
     def begin_step(self) -> None:
@@ -76,8 +77,9 @@ class RolloutBuffer:
         for target, source in self._copied_after:
             target[step] = source
         self._other_values.append(other_values)
-        for episode in finished:
-            self._episode_ends.append(EpisodeEnd(step, episode))
+        for env_index, return_, length, info, seed in finished:
+            self._episodes.append(Episode(return_, length, env_index, NO_TRAJECTORY, info, seed))
+            self._end_steps.append(step)
         self.num_steps += 1
 
     def reset_steps(self) -> Array:
@@ -89,4 +91,4 @@ class RolloutBuffer:
         arrays = self._arrays
         if self.num_steps < self._max_steps:
             arrays = {key: array[:, : self.num_steps] for key, array in arrays.items()}
-        return Segment(arrays | stack_steps(self._other_values), self._episode_ends)
+        return Segment(arrays | stack_steps(self._other_values), self._episodes, self._end_steps)

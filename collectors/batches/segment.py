@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ...specs.leaves import Array
 from .layout import DONE, IS_INIT, NEXT_IS_INIT, ROOT_FLAGS, TERMINATED, TRAJ_IDS, TRUNCATED
 
 NO_STEP = -1  # For an episode of which no batch has a row.
+NO_TRAJECTORY = -1  # Its `traj_id`.
 
 
 @dataclass(slots=True)
@@ -50,61 +52,64 @@ class FinishedEpisode(NamedTuple):
     seed: int | None
 
 
-@dataclass(slots=True)
-class EpisodeEnd:
-    """A finished episode, and the step of a batch at which it ended. `complete_segment` sets `traj_id`.
+class Segment(NamedTuple):
+    """Some envs' part of a batch.
 
-    It belongs to one segment at a time, and is changed in place, since a batch may hold thousands.
+    Attributes:
+        values: Each is an array or a tensor of shape `[envs, steps, ...]`.
+        episodes: Those that ended in it. `complete_segment` sets their `traj_id`, in place.
+        end_steps: The step at which each of them ended. Pairs would double the garbage collector's work.
     """
 
-    step: int
-    episode: FinishedEpisode
-    traj_id: int = -1
-
-
-class Segment(NamedTuple):
-    """Some envs' part of a batch. Each value is an array or a tensor of shape `[envs, steps, ...]`."""
-
     values: Values
-    episode_ends: list[EpisodeEnd]
+    episodes: Sequence[Episode] = ()
+    end_steps: Sequence[int] = ()
 
     @property
     def num_steps(self) -> int:
         return int(self.values[IS_INIT].shape[1])
 
-    def episodes(self, specs: EnvSpecs) -> list[Episode]:
+    def episodes_in_order(self, specs: EnvSpecs) -> list[Episode]:
         """In the order in which they ended, and by env within a step. Those with no row in any batch come last."""
-        if not self.episode_ends:
+        if not self.episodes:
             return []
-        ends = sorted(self.episode_ends, key=lambda end: (end.step == NO_STEP, end.step, end.episode.env_index))
+        steps = np.array(self.end_steps)
+        env_indices = [episode.env_index for episode in self.episodes]
+        order = np.lexsort((env_indices, steps, steps == NO_STEP))
+        episodes = [self.episodes[position] for position in order.tolist()]
+
         leaves = leaves_of(specs)
-        episodes = []
-        for end in ends:
-            env_index, return_, length, info, seed = end.episode
-            episode = Episode(return_, length, env_index, end.traj_id, info, seed)
-            if leaves.groups:
-                episode.group_returns = {group: float(total) for group, total in leaves.group_returns(return_).items()}
-            episodes.append(episode)
+        if leaves.groups:
+            for episode in episodes:
+                totals = leaves.group_returns(episode.return_)
+                episode.group_returns = {group: float(total) for group, total in totals.items()}
         return episodes
 
     def episode_tuples(self) -> list[tuple[int, tuple[Any, ...]]]:
-        """The episodes as they are stored and sent: each one's step, and then its fields in `Episode`'s order."""
-        tuples: list[tuple[int, tuple[Any, ...]]] = []
-        for end in self.episode_ends:
-            env_index, return_, length, info, seed = end.episode
-            tuples.append((end.step, (return_, length, env_index, end.traj_id, info, seed)))
-        return tuples
+        """The episodes as they are stored: each one's step, and then its fields in `Episode`'s order."""
+        return list(zip(self.end_steps, map(_stored_fields, self.episodes), strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Plain tuples pickle several times more quickly than named ones, and a batch may hold thousands of episodes.
-        return segment_from_tuples, (self.values, self.episode_tuples())
+        # A batch may hold thousands of episodes, and a tuple for each field pickles many times more quickly than they.
+        columns = list(zip(*map(_stored_fields, self.episodes), strict=True))
+        return _unpickle_segment, (self.values, columns, self.end_steps)
+
+
+_stored_fields = operator.attrgetter("return_", "length", "env_index", "traj_id", "info", "seed")
+
+
+def _unpickle_segment(values: Values, columns: list[Any], end_steps: Sequence[int]) -> Segment:
+    episodes = list(map(Episode, *columns)) if columns else []
+    return Segment(values, episodes, end_steps)
 
 
 def segment_from_tuples(values: Values, episode_tuples: Iterable[tuple[int, Sequence[Any]]]) -> Segment:
-    ends = []
+    episodes = []
+    end_steps = []
     for step, (return_, length, env_index, traj_id, info, seed, *_) in episode_tuples:
-        ends.append(EpisodeEnd(step, FinishedEpisode(env_index, return_, length, info, seed), traj_id))
-    return Segment(values, ends)
+        episodes.append(Episode(return_, length, env_index, traj_id, info, seed))
+        end_steps.append(step)
+    return Segment(values, episodes, end_steps)
 
 
 def complete_segment(
@@ -135,10 +140,10 @@ def complete_segment(
     for key in (*ROOT_FLAGS, NEXT_IS_INIT):
         values[key] = np.zeros(is_init.shape, bool)
 
-    for end in segment.episode_ends:
-        if end.step != NO_STEP:
-            end.traj_id = traj_ids.item(end.episode.env_index - start_index, end.step)
-    return Segment(values, segment.episode_ends), counts[:, -1].copy()
+    for episode, step in zip(segment.episodes, segment.end_steps, strict=True):
+        if step != NO_STEP:
+            episode.traj_id = traj_ids.item(episode.env_index - start_index, step)
+    return Segment(values, segment.episodes, segment.end_steps), counts[:, -1].copy()
 
 
 def truncate_at(values: Values, rows: Any, step: int, groups: Iterable[str] = ()) -> None:

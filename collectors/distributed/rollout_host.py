@@ -17,7 +17,6 @@ from ...common.keys import Key
 from ...specs.errors import EnvError
 from ..batches.layout import Arrays, Layout, numeric_fields
 from ..batches.packing import move_into, pack_observations
-from ..batches.segment import Segment
 from ..batches.tensordicts import as_arrays
 from ..env_groups.attributes import EnvCommand
 from ..env_groups.phases import Phase
@@ -148,7 +147,7 @@ class RolloutHost:
             values = others
         elif self._setup.has_usual_batches:
             values = pack_observations(values, self._envs.workers.layout)
-        result = result._replace(state=result.state.to_send(), segment=Segment(values, result.segment.episode_ends))
+        result = result._replace(state=result.state.to_send(), segment=result.segment._replace(values=values))
         return CollectReply(result, num_steps, keys_in_memory, changes)
 
     def _changes(self) -> EnvChanges | None:

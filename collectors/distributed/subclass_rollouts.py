@@ -9,7 +9,7 @@ import torch
 
 from ...common.keys import Values
 from ..batches.layout import TRAJ_IDS
-from ..batches.segment import NO_STEP, Episode, EpisodeEnd, FinishedEpisode, Segment
+from ..batches.segment import NO_STEP, Episode, Segment
 from ..batches.tensordicts import from_tensordict
 from ..env_groups.saved_envs import ExtraState
 from ..parallel.shared_envs import SharedEnvs
@@ -50,9 +50,10 @@ class SubclassRollouts(Rollouts):
         values = from_tensordict(self._rollout.collect(job.num_steps))
 
         start_index = self._envs.workers.all_envs.start_index
-        ends = [_find_end(episode, values, episode.env_index - start_index) for episode in self._rollout.episodes]
+        episodes = self._rollout.episodes
+        end_steps = [_end_step(episode, values, episode.env_index - start_index) for episode in episodes]
         state = producer.state._replace(frames=job.state.frames)
-        return RolloutResult(state, Segment(values, ends), producer.how_policy_ran)
+        return RolloutResult(state, Segment(values, episodes, end_steps), producer.how_policy_ran)
 
     def _build_rollout(self, job: RolloutJob) -> Rollout:
         options = {"seed": job.state.seed, "device": self._device, "exploration_type": job.options.exploration}
@@ -78,12 +79,9 @@ class SubclassRollouts(Rollouts):
         self._loaded_extra_states = [extra for extra in states if extra.start_index == start_index]
 
 
-def _find_end(episode: Episode, values: Values, row: int) -> EpisodeEnd:
+def _end_step(episode: Episode, values: Values, row: int) -> int:
     """An `Episode` does not say at which step it ended, but the batch shows where its trajectory does."""
-    step = NO_STEP
-    if TRAJ_IDS in values:
-        steps = np.flatnonzero(values[TRAJ_IDS][row].numpy(force=True) == episode.traj_id)
-        if len(steps):
-            step = int(steps[-1])
-    finished = FinishedEpisode(episode.env_index, episode.return_, episode.length, episode.info, episode.seed)
-    return EpisodeEnd(step, finished, episode.traj_id)
+    if TRAJ_IDS not in values:
+        return NO_STEP
+    steps = np.flatnonzero(values[TRAJ_IDS][row].numpy(force=True) == episode.traj_id)
+    return int(steps[-1]) if len(steps) else NO_STEP

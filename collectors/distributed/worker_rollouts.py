@@ -9,7 +9,7 @@ from ...common.keys import Key, Values
 from ..batches.joining import join_envs, join_times
 from ..batches.layout import numeric_fields
 from ..batches.packing import move_into
-from ..batches.segment import NO_STEP, EpisodeEnd, Segment
+from ..batches.segment import NO_STEP, Episode, Segment
 from ..batches.shared_batches import SharedBatch, SharedBatches
 from ..inference.forward import acting_network_of
 from ..inference.policy_copies import CopySettings, PolicySender, snapshot_policy
@@ -125,7 +125,8 @@ class WorkerRollouts(Rollouts):
         assert self._batches is not None
         keys_in_memory: dict[Key, None] = {}  # A dict keeps them in order.
         other_values = []
-        episode_ends = []
+        episodes: list[Episode] = []
+        end_steps: list[int] = []
         for worker_index, replies in enumerate(running.replies):
             parts = []
             first_step = 0
@@ -133,7 +134,9 @@ class WorkerRollouts(Rollouts):
                 others, moved_keys = self._move_to_batch(reply, running.batch, worker_index, first_step)
                 keys_in_memory |= dict.fromkeys(moved_keys)
                 parts.append(others)
-                episode_ends += _later_by(first_step, reply.result.segment.episode_ends)
+                segment = reply.result.segment
+                episodes += segment.episodes
+                end_steps += [step if step == NO_STEP else first_step + step for step in segment.end_steps]
                 first_step += reply.num_steps
             other_values.append(join_times(parts))
 
@@ -141,7 +144,7 @@ class WorkerRollouts(Rollouts):
         values = self._batches.hand_over(running.batch.region, in_memory) | join_envs(other_values)
         last_results = [replies[-1].result for replies in running.replies]
         state = RolloutState.join([result.state for result in last_results])
-        return RolloutResult(state, Segment(values, episode_ends), last_results[0].how_policy_ran)
+        return RolloutResult(state, Segment(values, episodes, end_steps), last_results[0].how_policy_ran)
 
     def _move_to_batch(
         self, reply: CollectReply, batch: SharedBatch, worker_index: int, first_step: int
@@ -159,9 +162,3 @@ class WorkerRollouts(Rollouts):
         self._sender = PolicySender(None)
         self._batches = None
         self._running = None
-
-
-def _later_by(num_steps: int, ends: list[EpisodeEnd]) -> list[EpisodeEnd]:
-    if num_steps == 0:
-        return ends
-    return [end if end.step == NO_STEP else EpisodeEnd(end.step + num_steps, end.episode, end.traj_id) for end in ends]

@@ -44,5 +44,6 @@ class Halves:
     def finish(self) -> tuple[Segment, Values]:
         first, first_state = self._first.finish()
         second, second_state = self._second.finish()
-        segment = Segment(join_envs([first.values, second.values]), first.episode_ends + second.episode_ends)
+        values = join_envs([first.values, second.values])
+        segment = Segment(values, [*first.episodes, *second.episodes], [*first.end_steps, *second.end_steps])
         return segment, join_envs([first_state, second_state])

@@ -143,7 +143,7 @@ class BatchProducer:
     def next_batch(self, num_steps: int, choose_actions: Callable[[Any], Any] | None = None) -> Batch:
         segment = self._next_segment(num_steps, choose_actions)
         layout = self.workers.layout
-        episodes = segment.episodes(layout.specs)
+        episodes = segment.episodes_in_order(layout.specs)
         values = segment.values
         if self.workers.all_envs.info_keys:
             values = self._info_keys.keep_shapes(values)
