@@ -16,7 +16,8 @@ from typing import Any
 import cloudpickle
 
 # A process with a core to itself polls for this long before it blocks, which makes a round trip several times quicker.
-SPIN_SECONDS = 0.001
+# It has to outlast a small policy's turn. A process that has blocked is often woken on a core that another needs.
+SPIN_SECONDS = 0.002
 
 _NONE = b"."
 _PICKLE = b"p"
