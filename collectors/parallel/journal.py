@@ -128,6 +128,7 @@ class Journal:
         self._max_steps = MAX_STEPS
         self._histories = [_EnvHistory() for _ in range(num_envs)]
         self._actions: deque[_Actions] = deque()  # They go back to the start of the oldest episode.
+        self._latest_actions: list[Arrays] = []  # Those of each step since the last of `_actions`.
         # These two are for a copy in another process.
         self._copied_until: int | None = None
         self._changed_rows = set(range(num_envs))
@@ -144,13 +145,21 @@ class Journal:
 
     def add_step(self, actions: Arrays) -> None:
         """Call this before `add_report`, since the episodes that a step has begun come after its actions."""
-        self._actions.append(_Actions(self._clock, {key: value[None].copy() for key, value in actions.items()}))
+        self._latest_actions.append({key: value.copy() for key, value in actions.items()})
         self._clock += 1
         if self._clock % _TRIM_EVERY == 0 or self._max_steps < _TRIM_EVERY:
             self._trim()
 
+    def _stack_latest_actions(self) -> None:
+        steps = self._latest_actions
+        if steps:
+            arrays = {key: np.array([step[key] for step in steps]) for key in steps[0]}
+            self._actions.append(_Actions(self._clock - len(steps), arrays))
+            self._latest_actions = []
+
     def _trim(self) -> None:
         """Drop the actions that neither an episode nor the copy still needs."""
+        self._stack_latest_actions()
         needed = [history.first_step for history in self._histories if not self._is_too_long(history)]
         if self._copied_until is not None:
             needed.append(self._copied_until)
@@ -228,6 +237,7 @@ class Journal:
 
     def _actions_since(self, step: int) -> _Actions:
         """The actions that are kept, from that step or from a little before it."""
+        self._stack_latest_actions()
         runs: deque[_Actions] = deque()
         for run in reversed(self._actions):
             runs.appendleft(run)
