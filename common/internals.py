@@ -13,7 +13,7 @@ import ctypes
 import functools
 import random
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
@@ -187,7 +187,7 @@ def torchrl_acting_as_in_a_capture() -> AbstractContextManager[None]:
 def has_hidden_options(module: TensorDictModuleBase) -> bool:
     """Whether a TensorDict module selects its outputs, passes keywords, or samples from a generator of its own."""
     attributes = vars(module)
-    return any(attributes.get(name) for name in ("_select_before_return", "_kwargs", "_generator"))
+    return any(map(attributes.get, ("_select_before_return", "_kwargs", "_generator")))
 
 
 def env_inside_torchrl_wrapper(wrapper: EnvBase) -> Any:
@@ -196,6 +196,24 @@ def env_inside_torchrl_wrapper(wrapper: EnvBase) -> Any:
 
 
 # torch: modules
+
+
+def modules_in(root: nn.Module, closed_class: type | None = None) -> list[nn.Module]:
+    """Return what `root.modules()` does, in another order and in a fifth of the time.
+
+    What is inside a module of exactly the `closed_class` is left out.
+    """
+    modules = [root]
+    seen = {id(root), id(None)}  # A submodule may be None.
+    for module in modules:
+        if type(module) is closed_class:
+            continue
+        children: Iterable[Any] = module._modules.values()
+        for child in children:
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
 
 
 def is_hooked(module: nn.Module, before_only: bool = False) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchrl.envs import TensorDictPrimer
 from torchrl.modules import QValueModule
 
-from ..common.internals import convert_tensors, is_hooked
+from ..common.internals import convert_tensors, is_hooked, modules_in
 from ..common.keys import Key
 from ..specs import EnvSpecs
 from . import networks
@@ -63,9 +63,10 @@ class NetworkPolicy(TensorDictModuleBase, BuiltInPolicy):
         return state_primer(self._state_shapes)
 
     def acting_network(self) -> ActingNetwork | None:
-        if self._overrides_forward() or any(map(is_hooked, self.modules())):
+        if self._overrides_forward() or any(map(is_hooked, modules_in(self))):
             return None
-        if not _is_all_built_in(self.network):
+        # The module inside a `UserEncoder` does not count, since every way to act calls it.
+        if not all(map(_is_built_in, modules_in(self.network, closed_class=UserEncoder))):
             return None
         return self.network
 
@@ -76,13 +77,6 @@ class NetworkPolicy(TensorDictModuleBase, BuiltInPolicy):
 
     def _overrides_forward(self) -> bool:
         return type(self).forward is not NetworkPolicy.forward
-
-
-def _is_all_built_in(module: nn.Module) -> bool:
-    """The module inside a `UserEncoder` does not count, since every way to act calls it."""
-    if type(module) is UserEncoder:
-        return True
-    return _is_built_in(module) and all(map(_is_all_built_in, module.children()))
 
 
 def _is_built_in(module: nn.Module) -> bool:

@@ -30,6 +30,15 @@ def test_a_snapshot_brings_back_pythons_generator_with_or_without_its_memory(by_
     assert random.getstate() == expected
 
 
+def test_each_module_is_found_once_unless_it_is_inside_a_closed_one():
+    shared = torch.nn.Linear(1, 1)
+    inner = torch.nn.ModuleList([torch.nn.ReLU()])
+    root = torch.nn.Sequential(shared, inner, shared)
+    root.register_module("absent", None)
+    assert sorted(map(id, internals.modules_in(root))) == sorted(map(id, root.modules()))
+    assert internals.modules_in(root, closed_class=torch.nn.ModuleList) == [root, shared, inner]
+
+
 def test_exit_handlers_run_in_a_process_that_has_not_imported_torch():
     code = """
 import atexit, os, sys
