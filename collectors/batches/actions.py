@@ -88,6 +88,10 @@ class ActionWriter:
         self._target = target
         self._checker = ActionChecker(leaf, len(target), start_index, "the policy's")
         self._low, self._high = env_bounds(leaf)
+        if leaf.kind == "box":
+            # NumPy's arithmetic is slower when it has to broadcast.
+            self._low = np.full(target.shape, self._low)
+            self._high = np.full(target.shape, self._high)
 
     def write(self, values: Array) -> None:
         leaf = self._leaf

@@ -14,6 +14,12 @@ def all_true(flags: Array) -> bool:
     return 0 not in flags.tobytes()
 
 
+def any_true(flags: Array) -> bool:
+    if flags.size > _MAX_COPIED_SIZE:
+        return bool(flags.any())
+    return 1 in flags.tobytes()
+
+
 def true_rows(flags: Array) -> list[int]:
     (rows,) = flags.nonzero()
     listed: list[int] = rows.tolist()

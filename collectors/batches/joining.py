@@ -30,10 +30,12 @@ def stack_steps(steps: Sequence[Values]) -> Values:
 
 
 def _only_step(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value[:, None]
     # A view of a tensor from inference mode would still be one, and autograd refuses those.
-    if not isinstance(value, np.ndarray) and value.is_inference():
+    if value.is_inference():
         value = value.clone()
-    return value[:, None]
+    return value.unsqueeze(1)
 
 
 def _by_key(parts: Sequence[Values]) -> dict[Key, list[Any]]:

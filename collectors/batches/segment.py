@@ -13,6 +13,7 @@ from ...common.keys import Values
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
 from ...specs.leaves import Array
+from .flags import any_true
 from .layout import DONE, IS_INIT, NEXT_IS_INIT, ROOT_FLAGS, TERMINATED, TRAJ_IDS, TRUNCATED
 
 NO_STEP = -1  # For an episode of which no batch has a row.
@@ -125,14 +126,16 @@ def complete_segment(
         The whole segment, and the counts after it.
     """
     is_init = segment.values[IS_INIT]
-    begun = is_init[..., 0]
-    # A sum over one step would change nothing, and it is slow beside all else that such a batch takes.
-    if begun.shape[1] > 1:
-        begun = begun.cumsum(1)
-    counts = trajectory_counts[:, None] + begun
+    num_envs, num_steps, _ = is_init.shape
     # An id is (count - 1) * total_envs + env index.
     first_offset = start_index - total_envs
-    traj_ids = counts * total_envs + np.arange(first_offset, first_offset + len(counts))[:, None]
+    latest_ids = trajectory_counts * total_envs + np.arange(first_offset, first_offset + num_envs)
+    traj_ids = latest_ids.repeat(num_steps).reshape(num_envs, num_steps)
+    # In most short batches no trajectory begins, and these sums are slow beside all else that such a batch takes.
+    if any_true(is_init):
+        begun = is_init[..., 0].cumsum(1)
+        traj_ids += begun * total_envs
+        trajectory_counts = trajectory_counts + begun[:, -1]
 
     values = dict(segment.values)
     values[TRAJ_IDS] = traj_ids
@@ -143,7 +146,7 @@ def complete_segment(
     for episode, step in zip(segment.episodes, segment.end_steps, strict=True):
         if step != NO_STEP:
             episode.traj_id = traj_ids.item(episode.env_index - start_index, step)
-    return Segment(values, segment.episodes, segment.end_steps), counts[:, -1].copy()
+    return Segment(values, segment.episodes, segment.end_steps), trajectory_counts
 
 
 def truncate_at(values: Values, rows: Any, step: int, groups: Iterable[str] = ()) -> None:

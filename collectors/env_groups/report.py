@@ -101,7 +101,9 @@ class Reporter:
         self._started.append(start)
 
     def add_finished(self, *episodes: FinishedEpisode) -> None:
-        self._finished += episodes
+        # Whole infos are for `VectorEnv.step`, which returns no episodes.
+        if not self.wants_infos:
+            self._finished += episodes
 
     def add_info(self, row: int, info: Mapping[str, Any]) -> None:
         if self.wants_infos:

@@ -127,6 +127,8 @@ class SerialEnvGroup:
 
         final_steps = self._step_envs(rows, split_actions(writer.layout, actions), writer, mode)
         writer.end_step()
+        if not final_steps and not waiting_rows:
+            return
         for row, terminated, truncated, info in final_steps:
             episode = writer.end_episode(row, terminated, truncated, info, self._envs[row].episode_seed)
             self._reporter.add_finished(episode)

@@ -19,6 +19,7 @@ from ..batches.segment import FinishedEpisode
 from ..processes.heartbeat import Heartbeat
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_MAX_DOT_SIZE = 4096  # For a much larger array, NumPy would start threads.
 
 
 class StepWriter:
@@ -160,6 +161,8 @@ class StepWriter:
 
     def _check_finite(self, arrays: Sequence[tuple[Leaf, Array]]) -> None:
         for leaf, array in arrays:
+            if _is_clearly_finite(array):
+                continue
             # A float64 value must also fit the batch's float32.
             finite = np.isfinite(array) if array.dtype == leaf.dtype else np.abs(array) <= _LARGEST_FLOAT32
             if all_true(finite):
@@ -173,6 +176,8 @@ class StepWriter:
             raise error
 
     def _check_rewards(self) -> None:
+        if _is_clearly_finite(self.rewards):
+            return
         finite = np.abs(self.rewards) <= _LARGEST_FLOAT32
         if not all_true(finite):
             self._heartbeat.item = int(np.argwhere(~finite)[0, 0])
@@ -190,6 +195,11 @@ def return_so_far(layout: Layout, arrays: Arrays, row: int) -> float | Array:
 def _return_in(returns: Array, row: int, columns: list[int]) -> float | Array:
     return_: float | Array = returns.item(row, columns[0]) if len(columns) == 1 else returns[row, columns]
     return return_
+
+
+def _is_clearly_finite(array: Array) -> bool:
+    """One call shows it for nearly every small array: any NaN or huge value would be in the sum of the squares."""
+    return array.size <= _MAX_DOT_SIZE and float(np.vdot(array, array)) <= _LARGEST_FLOAT32
 
 
 def _split_rewards(layout: Layout, arrays: Arrays) -> tuple[list[tuple[Array, Array]], list[int]]:

@@ -162,7 +162,7 @@ class TensorDictForward(Forward):
         with tensordict.nn.set_interaction_type(interaction_type), torchrl.modules.set_recurrent_mode(False):
             if self._copy_settings is None:
                 # Inference mode is quicker, but a tensor that the policy made there and kept could not be trained.
-                with torch.no_grad():
+                with torch.set_grad_enabled(False):
                     yield self._call
             else:
                 with self._copy_settings.applied(), torch.inference_mode():

@@ -89,7 +89,8 @@ class SharedEnvs:
             unshared[key] = self.arrays[key]
         for worker_index in worker_indices:
             self._unshared_actions[worker_index] = unshared
-            self._step_arrays.begin_step(self.workers.shards[worker_index])
+            if self._step_arrays.backup:
+                self._step_arrays.back_up(self.workers.shards[worker_index])
             step: Request[Any] = STEP
             if unshared:
                 step = request(StepHost.step, take_rows(unshared, self.workers.rows_of(worker_index)))
@@ -118,7 +119,7 @@ class SharedEnvs:
                 if not lost_envs:
                     self.submit([worker_index], self._unshared_actions[worker_index])
                     worker_indices.append(worker_index)
-        if not result.lost_envs:
+        if workers.options.max_restarts and not result.lost_envs:
             workers.end_retries()
         return result
 

@@ -93,9 +93,8 @@ class StepArrays:
             self.arrays[WITH_INFOS][:] = with_infos
             self._mode = (autoreset_mode, with_infos)
 
-    def begin_step(self, shard: EnvShard) -> None:
-        if not self._keep_backup:
-            return
+    def back_up(self, shard: EnvShard) -> None:
+        """Call this before a step, if there is a `backup`."""
         rows = self._rows_of(shard)
         for key, backup in self.backup.items():
             backup[rows] = self.arrays[key][rows]

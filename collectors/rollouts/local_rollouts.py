@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from ...common.cuda_graphs import GraphedPolicy
 from ...common.keys import Values
 from ...common.seeds import SeedPurpose, seed_sequence
+from ...policies.interface import PolicyFn
 from ..batches.carry_over import CarryOver
 from ..batches.layout import Arrays, take_rows
 from ..batches.rollout_buffer import RolloutBuffer
@@ -68,14 +68,22 @@ class LocalRollouts(Rollouts):
         actor = job.policy if job.choose_actions is None else job.choose_actions
         graphs = self._graphs if job.options.cuda_graph else None
         forward = select_forward(actor, workers.layout, job.options.exploration, job.copy_settings, graphs)
-        with workers.scope, contextlib.ExitStack() as acting:
-            loops = [self._open_loop(env_slice, job, forward, acting) for env_slice in self._slices_for(job)]
-            loop: Loop = Halves(*loops) if job.options.in_halves else loops[0]
-            self._batch = _Batch(job, forward, loop)
-            if self._has_reset_steps:
-                self._run_until_enough_real_steps(loop, job)
+        slices = self._slices_for(job)
+        with workers.scope, forward.acting() as policy_fn:
+            loop = self._open_loop(slices[0], job, forward, policy_fn)
+            if job.options.in_halves:
+                with forward.acting() as second_policy_fn:
+                    second_loop = self._open_loop(slices[1], job, forward, second_policy_fn)
+                    self._run(Halves(loop, second_loop), job, forward)
             else:
-                loop.run(job.num_steps)
+                self._run(loop, job, forward)
+
+    def _run(self, loop: Loop, job: RolloutJob, forward: Forward) -> None:
+        self._batch = _Batch(job, forward, loop)
+        if self._has_reset_steps:
+            self._run_until_enough_real_steps(loop, job)
+        else:
+            loop.run(job.num_steps)
 
     def _slices_for(self, job: RolloutJob) -> list[EnvSlice]:
         if not self._slices:
@@ -84,14 +92,12 @@ class LocalRollouts(Rollouts):
             self._slices = [EnvSlice(self._envs, part, self._device) for part in parts]
         return self._slices
 
-    def _open_loop(
-        self, env_slice: EnvSlice, job: RolloutJob, forward: Forward, acting: contextlib.ExitStack
-    ) -> StepLoop:
+    def _open_loop(self, env_slice: EnvSlice, job: RolloutJob, forward: Forward, policy_fn: PolicyFn) -> StepLoop:
         staging = env_slice.staging
         staging.start_batch()
         recurrent = job.state.recurrent_of(env_slice.rows, self._device)
         random_actions = self._open_random_actions(env_slice, job)
-        inference = Inference(forward, acting.enter_context(forward.acting()), staging, recurrent, random_actions)
+        inference = Inference(forward, policy_fn, staging, recurrent, random_actions)
 
         out: Arrays = {}
         max_steps = job.num_steps
