@@ -101,9 +101,7 @@ class Reporter:
         self._started.append(start)
 
     def add_finished(self, *episodes: FinishedEpisode) -> None:
-        # Whole infos are for `VectorEnv.step`, which returns no episodes.
-        if not self.wants_infos:
-            self._finished += episodes
+        self._finished += episodes
 
     def add_info(self, row: int, info: Mapping[str, Any]) -> None:
         if self.wants_infos:
