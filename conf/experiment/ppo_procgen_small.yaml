@@ -13,5 +13,12 @@ algo:
   gamma: 0.99
   lmbda: 0.9
   schedules: {lr: linear}
-eval: {episodes: 0, final_episodes: 200}
+eval:
+  episodes: 0
+  final_episodes: 200
+  env:  # all two billion levels, among which a training level hardly ever comes up
+    id: ${env.id}
+    kwargs: {game: "${env.kwargs.game}", num_levels: 0}
+    wrappers: ${env.wrappers}
+    batched: true
 replays: {count: 0}

@@ -1,5 +1,5 @@
 # @package _global_
-# IPPO: four agents share one policy, and each is to reach its own goal without touching another.
+# IPPO: three agents share one policy, and each is to reach its own goal without touching another.
 defaults:
   - override /env: vmas
 
