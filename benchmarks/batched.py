@@ -3,7 +3,8 @@
     python benchmarks/batched.py [--members 4096] [--steps 32] [--rounds 9]
 
 All three run on one thread, and sample from the same network, on the same pendulums. The hand-written loop stores what
-PPO needs and no more: it checks nothing, and keeps no episodes. The contestants take turns, and each figure is a median.
+PPO needs and no more: it checks nothing, and keeps no episodes. They take turns.
+Each figure is a median, in frames for a second of CPU time.
 """
 
 import argparse
@@ -97,7 +98,9 @@ class TorchRLPendulums(EnvBase):
         reward, truncated = self.pendulums.advance(data["action"])
         truncated = truncated[:, None]
         flags = {"done": truncated, "truncated": truncated.clone(), "terminated": torch.zeros_like(truncated)}
-        return TensorDict({"observation": self.pendulums.observe(), "reward": reward[:, None], **flags}, self.batch_size)
+        return TensorDict(
+            {"observation": self.pendulums.observe(), "reward": reward[:, None], **flags}, self.batch_size
+        )
 
 
 def by_hand(step, observation, policy, steps):
@@ -174,9 +177,9 @@ def main():
     seconds = {name: [] for name in batches}
     for _ in range(1 + args.rounds):
         for name, source in batches.items():
-            start = time.perf_counter()
+            start = time.process_time()
             next(source)
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(time.process_time() - start)
     for name, (_, *times) in seconds.items():
         print(f"{name:34} {args.members * args.steps / statistics.median(times):12,.0f} frames/s")
 

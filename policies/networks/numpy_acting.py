@@ -31,6 +31,8 @@ _Activation = Callable[[Array, Array], object]
 
 # For a layer with more weights than this, NumPy would start threads of its own.
 _MAX_LAYER_WEIGHTS = 128 * 128
+# From this many rows, the arithmetic outweighs the cost of a call, and torch's is the quicker.
+_MANY_ROWS = 2048
 
 
 def _relu(values: Array, out: Array) -> None:
@@ -118,6 +120,8 @@ class NumpyMLP:
         self._layers: list[_Layer] = []  # They are made by the first call, which shows the number of rows.
 
     def forward(self, values: Array) -> Array:
+        if len(values) >= _MANY_ROWS and values.ndim == 2:
+            return self._forward_many(values)
         if not self._layers:
             self._copy_layers(num_rows=len(values))
         for layer in self._layers:
@@ -126,6 +130,19 @@ class NumpyMLP:
             if layer.activate is not None:
                 layer.activate(values, values)
         return values
+
+    @torch.no_grad()
+    def _forward_many(self, values: Array) -> Array:
+        """In torch, and in place. There `tanh(x)` is several times quicker as `2 * sigmoid(2 * x) - 1`."""
+        features = torch.from_numpy(values)
+        *hidden_layers, output_layer = self._mlp.layers
+        for layer in hidden_layers:
+            if self._mlp.activation == "tanh":
+                features = torch.addmm(layer.bias, features, layer.weight.T, beta=2, alpha=2)
+                features.sigmoid_().mul_(2).sub_(1)
+            else:
+                features = torch.addmm(layer.bias, features, layer.weight.T).relu_()
+        return torch.addmm(output_layer.bias, features, output_layer.weight.T).numpy()
 
     def forward_tensor(self, features: Tensor) -> Tensor:
         return torch.from_numpy(self.forward(features.numpy()))

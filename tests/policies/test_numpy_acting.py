@@ -9,6 +9,8 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from toy_envs import Masked, box
 
 from rollspec.policies import actor_critic
+from rollspec.policies.networks.layers import MLP
+from rollspec.policies.networks.numpy_acting import NumpyMLP
 from rollspec.specs import EnvSpecs
 
 
@@ -87,3 +89,10 @@ def test_a_layer_that_the_user_swaps_in_is_called(layer):
         batch = take(collector)
         actor = collector.policy.actor
     torch.testing.assert_close(batch["action_log_prob"], actor.get_dist(batch.copy()).log_prob(batch["action"]))
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_thousands_of_rows_get_the_networks_own_outputs(activation):
+    mlp = MLP(3, [64, 64], 2, activation)
+    features = 10 * torch.randn(4096, 3)
+    torch.testing.assert_close(NumpyMLP(mlp).forward_tensor(features), mlp(features).detach())
