@@ -16,9 +16,24 @@ SECRET_NAME = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 
-# A typed value needs a plainer name than that: an env's `key` or `secret` is more likely a part of its game.
+# These names say something about a key or a token, as `KEY_LAYOUT` and `TOKEN_LIMIT` do, or name a key of a dict.
+_SETTING_NAME = re.compile(
+    r"""
+    ^ (key|token|pass|auth) _ [a-z_]+ $
+    | _ (layout|limit|length|size|count|name|type|mode|method|format) $
+    | (^|_) (obs|observation|action|reward|info|metric|score|sort) _key $
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_SETTING_VALUE = re.compile(r"[a-z_]{1,15}|\d{1,9}")  # A word or a number.
+
+# These are a language model's tokens, and a game's.
+_WORDS_BEFORE_PLAIN_TOKEN = "bos eos pad unk sep cls mask start stop end first last next action answer goal player"
+_TOKEN = "".join(f"(?<!{word}_)" for word in _WORDS_BEFORE_PLAIN_TOKEN.split()) + "token"
+
+# A typed value needs a plainer name than a variable: an env's `key` or `secret` is more likely a part of its game.
 _PASSWORD_NAME = r"passw(?:or)?d|passphrase|pwd"
-_TOKEN_NAME = r"token|authorization|(?:api|access|secret|private|license)[-_]?key|(?:api|app|client)[-_]?secret"
+_TOKEN_NAME = rf"{_TOKEN}|authorization|(?:api|access|secret|private|license)[-_]?key|(?:api|app|client)[-_]?secret"
 _PASSWORD_KEY = re.compile(rf"(?:{_PASSWORD_NAME})$", re.IGNORECASE)
 _TOKEN_KEY = re.compile(rf"(?:{_TOKEN_NAME})$", re.IGNORECASE)
 _TOKEN_VALUE = re.compile(r"[^<\[].{7,}")  # A tokenizer's `eos_token` is short, or in brackets.
@@ -49,6 +64,8 @@ _URI_WITH_USER = re.compile("://[^/]+@")  # The user's name may itself be a toke
 def is_secret_variable(name: str, value: str) -> bool:
     """Whether an environment variable looks secret, by its name or its value."""
     if len(value) < MIN_SECRET_LENGTH:
+        return False
+    if _SETTING_NAME.search(name) and _SETTING_VALUE.fullmatch(value):
         return False
     return bool(SECRET_NAME.search(name) or find_typed_secrets(value) or _URI_WITH_USER.search(value))
 

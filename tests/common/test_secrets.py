@@ -70,3 +70,26 @@ def test_a_variable_that_was_left_out_of_one_file_is_left_out_of_the_next(monkey
     monkeypatch.setenv("PLAINLY_NAMED", "s3cr3t")
     stored = {TEMPLATE: "${PLAINLY_NAMED}"}
     assert conceal(reveal(stored)) == stored
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "is_secret"),
+    [
+        ("KEY_LAYOUT", "qwerty", False),
+        ("TOKEN_LIMIT", "100000", False),
+        ("METRIC_KEY", "return", False),
+        ("SIM_AUTH_MODE", "disabled", False),
+        ("SIM_KEY", "qwerty", True),
+        ("API_KEY_PROD", "qwerty", True),
+        ("TOKEN_SIM", "s3cr3t", True),
+    ],
+)
+def test_a_variable_that_holds_a_plain_setting_is_no_secret(variable, value, is_secret, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    assert mask(f"a {value}") == (f"a ${{{variable}}}" if is_secret else f"a {value}")
+
+
+def test_a_language_models_tokens_and_a_games_are_no_secrets():
+    data = {"stop_token": "Observation:", "player_token": "red_circle", "overrides": ["+env.kwargs.pad_token=PADDING!"]}
+    assert conceal(data) is data
+    assert "red_circle" not in str(conceal({"sim_token": "red_circle"}))
