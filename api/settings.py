@@ -18,6 +18,7 @@ from ..cli.jobs.python_objects import import_path_of, placeholder_for
 from ..specs import EnvRecipe, SpecRegistry
 
 _TARGET = "_target_"
+_GIVEN_TO_ENVS = ("env.", "eval.env.", "eval.env_attrs.", "collector.reset_options.")
 _SECTIONS_WITH_TARGETS = ("collector", "policy", "logger")
 
 
@@ -147,7 +148,7 @@ class Settings:
         if type(value) is dict and all(isinstance(name, str) for name in value):
             return {name: self._as_plain(f"{key}.{name}", item) for name, item in value.items()}
         # An env can tell a tuple from a list, so it gets the very one.
-        if type(value) is list or (type(value) is tuple and not key.startswith(("env.", "eval.env."))):
+        if type(value) is list or (type(value) is tuple and not key.startswith(_GIVEN_TO_ENVS)):
             return [self._as_plain(f"{key}.{index}", item) for index, item in enumerate(value)]
         self.objects[key] = value
         return placeholder_for(value, key)

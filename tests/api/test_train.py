@@ -179,3 +179,12 @@ def test_a_mistake_is_named_before_anything_is_written(options, message):
 def test_a_buffer_is_chosen_by_name_or_by_class(overrides):
     train("CartPole-v1", "dqn", overrides={"policy.hidden_sizes": [], **overrides})
     assert torch.load(f"run/checkpoints/{64:012}.pt")["algorithm"]["replay"]["priorities"]["alpha"] == 0.5
+
+
+def test_a_tuple_that_is_meant_for_the_env_stays_one():
+    seen = []
+    watcher = type("Watcher", (), {"before_training": lambda self, progress: seen.append(progress.collector)})()
+    train(overrides={"collector.reset_options": {"start": (1, 2)}, "eval.env_attrs.drift": (0, 1)}, callbacks=[watcher])
+    assert seen[0].reset_options == {"start": (1, 2)}
+    evaluation = json.loads(Path("run/run.json").read_text())["evaluation"]
+    assert evaluation["env_attrs"] == {"drift": {"rollspec.tuple": [0, 1]}}
