@@ -156,7 +156,7 @@ class Settings:
     def apply_to(self, config: DictConfig) -> None:
         """Write the values into a config that has been composed from the choices."""
         if self._algorithm_class is not None:
-            _drop_options_not_taken(config.algo, self._algorithm_class)
+            _drop_unwanted_options(config.algo, self._algorithm_class)
         for key, section in self._replacements.items():
             OmegaConf.update(config, key, section, merge=False, force_add=True)
         for key, value in self._values.items():
@@ -200,12 +200,22 @@ def _preset_of(algorithm: Callable[..., Any]) -> str | None:
     return None
 
 
-def _drop_options_not_taken(preset: DictConfig, algorithm: Callable[..., Any]) -> None:
-    """A subclass may take fewer options than its base does. They are the preset's, and not the user's."""
+def _drop_unwanted_options(preset: DictConfig, algorithm: Callable[..., Any]) -> None:
+    """A subclass may take fewer options than its preset has, and may have defaults of its own for others."""
     parameters = inspect.signature(algorithm).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
+    takes_any_option = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    own_defaults = _options_with_users_default(algorithm)
     OmegaConf.set_struct(preset, False)
     for name in list(preset):
-        if name != _TARGET and name not in parameters:
+        is_taken = takes_any_option or name in parameters or name == _TARGET
+        if not is_taken or name in own_defaults:
             del preset[name]
+
+
+def _options_with_users_default(algorithm: Callable[..., Any]) -> list[str]:
+    names = []
+    for base in getattr(algorithm, "__mro__", ()):
+        if "__init__" in vars(base) and not base.__module__.startswith("rollspec."):
+            parameters = inspect.signature(base.__init__).parameters.values()
+            names += [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
+    return names

@@ -188,3 +188,16 @@ def test_a_tuple_that_is_meant_for_the_env_stays_one():
     assert seen[0].reset_options == {"start": (1, 2)}
     evaluation = json.loads(Path("run/run.json").read_text())["evaluation"]
     assert evaluation["env_attrs"] == {"drift": {"rollspec.tuple": [0, 1]}}
+
+
+class Cautious(PPO):
+    def __init__(self, policy, specs, lr=5e-5, **options):
+        super().__init__(policy, specs, lr=lr, **options)
+
+
+@pytest.mark.parametrize(("overrides", "lr"), [({}, 5e-5), ({"algo.lr": 0.1}, 0.1)])
+def test_a_subclasss_own_default_goes_before_the_presets(overrides, lr):
+    seen = []
+    watcher = type("Watcher", (), {"before_training": lambda self, progress: seen.append(progress.algorithm)})()
+    train(algo=partial(Cautious, epochs=1, compile=False), overrides=overrides, callbacks=[watcher])
+    assert seen[0].settings["lr"] == lr and config_of()["algo"]["gamma"] == 0.98
