@@ -17,6 +17,7 @@ from ...common.callables import callables_as_targets
 from ...common.runs import check_unused, is_run, read_run, run_of
 from ...common.secrets import reveal
 from .interpolations import escape_interpolations
+from .python_objects import is_placeholder
 from .train_config import AUTO, TargetConfig, TrainConfig, without_repeats
 
 # A resumed run keeps its choice in each config group, its seed and its folder, and is not a sweep.
@@ -105,8 +106,9 @@ def _identity_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that make a run the one that it is."""
     env = config.get("env")
     algo = config.get("algo")
+    env_name_key = "import_path" if is_placeholder(env) else "id"
     return {
-        "env": env.get("id") if isinstance(env, dict) else env,
+        "env": env.get(env_name_key) if isinstance(env, dict) else env,
         "algo": algo.get("_target_") if isinstance(algo, dict) else algo,
         "seed": config.get("seed"),
     }

@@ -201,3 +201,13 @@ def test_a_subclasss_own_default_goes_before_the_presets(overrides, lr):
     watcher = type("Watcher", (), {"before_training": lambda self, progress: seen.append(progress.algorithm)})()
     train(algo=partial(Cautious, epochs=1, compile=False), overrides=overrides, callbacks=[watcher])
     assert seen[0].settings["lr"] == lr and config_of()["algo"]["gamma"] == 0.98
+
+
+@pytest.mark.filterwarnings("ignore:another process cannot import")
+def test_a_folder_is_not_resumed_on_another_class_of_the_same_script(monkeypatch):
+    room, maze = (type(name, (toy_envs.Walk,), {"__module__": "__main__"}) for name in ("Room", "Maze"))
+    for env in (room, maze):
+        monkeypatch.setattr(f"__main__.{env.__name__}", env, raising=False)
+    train(room, resume="auto")
+    with pytest.raises(ValueError, match=r"whose env is __main__\.Room, not __main__\.Maze"):
+        train(maze, resume="auto")
