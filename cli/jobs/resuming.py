@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from hydra.core.config_store import ConfigStore
 
 from ...common.callables import callables_as_targets
 from ...common.runs import check_unused, is_run, read_run, run_of
-from ...common.secrets import reveal
+from ...common.secrets import comparable, reveal
 from .interpolations import escape_interpolations
 from .python_objects import is_placeholder
 from .train_config import AUTO, TargetConfig, TrainConfig, without_repeats
@@ -99,7 +100,26 @@ def match_run_in_folder(config: TrainConfig, folder: Path) -> TrainConfig:
             raise ValueError(
                 f"{folder} holds a run whose {name} is {stored_identity[name]}, not {value}. Choose another folder."
             )
+    if (folder / "summary.json").exists() and config["total_frames"] == stored_config["total_frames"]:
+        _warn_of_changes_too_late(config, stored_config, folder)
     return config
+
+
+def _warn_of_changes_too_late(config: Mapping[str, Any], stored_config: Mapping[str, Any], folder: Path) -> None:
+    """A finished run returns its summary at once, which could be taken for the result of the new settings."""
+    changed = []
+    for section in ("env", "algo", "collector"):
+        given = comparable(config[section])
+        stored = comparable(stored_config[section])
+        if isinstance(given, dict) and isinstance(stored, dict):
+            # The config of an earlier release has fewer keys.
+            changed += [f"{section}.{key}" for key in stored if given.get(key) != stored[key]]
+    if changed:
+        warnings.warn(
+            f"{folder} holds a finished run, so nothing is trained with the new {', '.join(changed)}. "
+            "Choose another folder, or raise total_frames.",
+            stacklevel=1,
+        )
 
 
 def _identity_of(config: Mapping[str, Any]) -> dict[str, Any]:

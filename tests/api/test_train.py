@@ -211,3 +211,11 @@ def test_a_folder_is_not_resumed_on_another_class_of_the_same_script(monkeypatch
     train(room, resume="auto")
     with pytest.raises(ValueError, match=r"whose env is __main__\.Room, not __main__\.Maze"):
         train(maze, resume="auto")
+
+
+def test_a_setting_that_changes_once_the_run_has_finished_is_named(recwarn):
+    train(resume="auto")
+    train(resume="auto")
+    assert not [warning for warning in recwarn if "finished" in str(warning.message)]
+    with pytest.warns(UserWarning, match=r"nothing is trained with the new algo\.lr\. Choose another folder"):
+        train(resume="auto", overrides={"algo.lr": 0.5})
