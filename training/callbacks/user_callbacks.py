@@ -129,7 +129,13 @@ def _warn_of_unused_methods(callback: Any, evaluates: bool) -> None:
 def _is_unknown_hook(callback: Any, method: str) -> bool:
     if method in _HOOKS or not _LOOKS_LIKE_A_HOOK.match(method):
         return False
-    return callable(inspect.getattr_static(callback, method, None))
+    return callable(inspect.getattr_static(callback, method, None)) and not _calls_it_itself(callback, method)
+
+
+def _calls_it_itself(callback: Any, method: str) -> bool:
+    """Whether a method of its class has that name in its code, as in `self.on_solved()`."""
+    functions = inspect.getmembers_static(type(callback), inspect.isfunction)
+    return any(method in function.__code__.co_names for name, function in functions if name != method)
 
 
 def _check_can_be_saved(callback: Any) -> None:

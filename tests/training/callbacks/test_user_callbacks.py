@@ -93,6 +93,21 @@ def test_an_inherited_hook_is_no_cause_for_a_warning():
     UserCallbacks([with_methods("after_update", base=Callback)], evaluates=False)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_method_that_the_callback_calls_itself_is_no_cause_for_a_warning():
+    class Notifier:
+        def __init__(self, on_solved):
+            self.on_solved = on_solved
+
+        def after_update(self, progress, metrics):
+            self._on_best()
+
+        def _on_best(self):
+            self.on_solved()
+
+    UserCallbacks([Notifier(print)], evaluates=False)
+
+
 class TakesTooFew:
     def after_checkpoint(self, progress):
         pass
