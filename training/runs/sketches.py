@@ -5,12 +5,17 @@ Nothing can be built from a sketch. So unlike a recipe, there is one for a lambd
 
 from __future__ import annotations
 
+import argparse
 import contextlib
+import datetime
 import enum
 import functools
 import hashlib
 import inspect
+import numbers
 import os
+import re
+import sysconfig
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -24,6 +29,8 @@ _TARGET = "_target_"  # As in a config, this names the class or the function, an
 _MAX_DEPTH = 8  # It also ends a value that refers to itself.
 _SECRET_DIGITS = 4  # Enough to tell two secrets apart, and too few to confirm a guess at one.
 _MAX_ITEMS = 64  # A longer collection is data, and only a digest of it is kept.
+_KNOWN_BY_TEXT = (numbers.Number, range, slice, datetime.timedelta, np.dtype, torch.dtype)
+_KEPT_ARGUMENT = re.compile(r"self\.(?P<attribute>\w+)(?::[^=\n]+)? = (?P<parameter>\w+)\s")
 
 
 def sketch(value: Any, depth: int = 0) -> Any:
@@ -46,8 +53,14 @@ def _sketch(value: Any, depth: int) -> Any:
         return _digest(text.encode(errors="replace")) if "://" in text else text  # A whole URL may be a secret.
     if depth >= _MAX_DEPTH or value is os.environ:
         return _name_of(type(value))
+    if isinstance(value, _KNOWN_BY_TEXT):
+        return str(value)
     if isinstance(value, Mapping | list | tuple | set | frozenset):
         return _sketch_collection(value, depth + 1)
+    if isinstance(value, bytes):
+        return _digest(value)
+    if isinstance(value, torch.Tensor) and not value.requires_grad:  # A weight follows from the seed.
+        value = value.double().numpy(force=True)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return _digest(value.tobytes())
     return _sketch_object(value, depth + 1)
@@ -98,18 +111,46 @@ def is_users_function(function: object) -> bool:
     """Whether its name says too little, since it is a closure or may have been edited since the last run."""
     if not isinstance(function, types.FunctionType):
         return False
-    is_installed = "site-packages" in function.__code__.co_filename or _name_of(function).startswith("rollspec.")
-    return not is_installed or "<locals>" in function.__qualname__
+    return not _is_installed(function) or "<locals>" in function.__qualname__
+
+
+def _is_installed(function: types.FunctionType) -> bool:
+    file = function.__code__.co_filename
+    is_pythons_own = file.startswith((sysconfig.get_path("stdlib"), "<frozen "))
+    is_in_package = "site-packages" in file or "dist-packages" in file
+    return is_pythons_own or is_in_package or _name_of(function).startswith("rollspec.")
 
 
 def _constructor_arguments(instance: object) -> dict[str, Any]:
-    """The attributes that are named as its constructor's parameters are. The others are taken for its state."""
+    """The attributes that keep what its constructor was given. The others are taken for its state."""
+    if isinstance(instance, argparse.Namespace | types.SimpleNamespace):
+        return vars(instance)
     try:
         parameters = inspect.signature(type(instance)).parameters
     except (TypeError, ValueError):
         return {}
-    attributes = {name.lstrip("_"): value for name, value in getattr(instance, "__dict__", {}).items()}
-    return {name: attributes[name] for name in parameters if name in attributes}
+    attributes = _attributes_of(instance)
+    by_parameter = {name.lstrip("_"): value for name, value in attributes.items()}
+    for attribute, parameter in _KEPT_ARGUMENT.findall(_source_of(type(instance).__init__)):
+        if attribute in attributes:
+            by_parameter.setdefault(parameter, attributes[attribute])
+    return {name: by_parameter[name] for name in parameters if name in by_parameter}
+
+
+def _attributes_of(instance: object) -> dict[str, Any]:
+    slots = inspect.getmembers_static(type(instance), inspect.ismemberdescriptor)
+    in_slots = {name: getattr(instance, name, None) for name, _ in slots if not name.startswith("__")}
+    return {**in_slots, **getattr(instance, "__dict__", {})}
+
+
+def _source_of(function: Any) -> str:
+    """Empty unless it is the user's own, and its source can be found."""
+    if not is_users_function(function):
+        return ""
+    try:
+        return inspect.getsource(function)
+    except OSError:
+        return ""
 
 
 def _values_read_by(function: types.FunctionType) -> dict[str, Any]:
@@ -140,7 +181,7 @@ def _values_read_by(function: types.FunctionType) -> dict[str, Any]:
 
 def _attributes_named(value: Any, names: Collection[str]) -> dict[str, Any]:
     is_config = isinstance(value, Mapping) and not isinstance(value, dict)  # Hydra's keys are read as attributes.
-    attributes = value if is_config else getattr(value, "__dict__", {})
+    attributes = value if is_config else _attributes_of(value)
     return {name: attributes[name] for name in sorted(names) if name in attributes}
 
 

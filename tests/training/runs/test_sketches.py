@@ -1,10 +1,17 @@
 """What a run stores of the functions and objects that it was given."""
 
+import copy
+import dataclasses
 import json
 import os
+import time
+from argparse import Namespace
+from fractions import Fraction
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 from rollspec.training.runs.sketches import sketch
@@ -53,3 +60,36 @@ def test_any_value_gives_json():
     circle.append(circle)
     values = [circle, Unreadable(), {(1, 2): {3j, b"x"}}, torch.ones(2), np.ones(2), iter([]), "".join, [0] * 1000]
     assert len(json.dumps(sketch(values))) < 1000
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rate: float
+
+
+class Curriculum:
+    def __init__(self, pace):
+        self.rate = pace
+        self.start_time = time.perf_counter_ns()
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda number: Namespace(lr=number),
+        lambda number: SimpleNamespace(lr=number),
+        lambda number: torch.tensor([number, 0]),
+        lambda number: [torch.float16, torch.bfloat16][number - 1],
+        Slotted,
+        Curriculum,
+        Fraction,
+        range,
+        bytes,
+    ],
+)
+def test_a_setting_tells_objects_apart_wherever_it_is_kept(holding):
+    assert sketch(holding(1)) == sketch(holding(1)) != sketch(holding(2))
+
+
+def test_a_function_of_pythons_own_is_known_by_its_name_and_not_by_its_caches():
+    assert sketch(copy.deepcopy) == {"_target_": "copy.deepcopy"}
