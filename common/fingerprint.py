@@ -45,6 +45,7 @@ _CLOSED_TYPES = (
     classmethod,
     enum.Enum,
     logging.Logger,
+    random.SystemRandom,  # It has no state.
     torch.Generator,  # A trace draws from it, as it reads from a tensor.
 )
 
@@ -108,8 +109,7 @@ class Fingerprint:
         ]
 
     def _read_memories(self) -> list[bytes]:
-        memories = self.outline.memories
-        return [pickle.dumps(item) if isinstance(item, _PICKLED_TYPES) else bytes(item) for item in memories]
+        return [_memory_of(item) for item in self.outline.memories]
 
 
 class Outline:
@@ -207,13 +207,15 @@ class Outline:
         return []
 
     def _parts_of(self, item: Any) -> list[object]:
+        if type(item) in weakref.ProxyTypes:
+            return [id(item), getattr(item, "__dict__", None)]
         if isinstance(item, _CLOSED_TYPES):
             return [id(item)]
         if isinstance(item, Tensor):
             return self._tensor_parts(item)
         if isinstance(item, _MEMORY_TYPES):
             self.memories.append(item)
-            return []
+            return list(item.flat) if _is_array_of_objects(item) else []
         if isinstance(item, type):
             return [id(item), *self._class_parts(item)]
         if isinstance(item, weakref.ref):
@@ -238,6 +240,16 @@ class Outline:
         # Python adds some of these when it first needs them.
         own_records = [name for name, value in entries.items() if name.startswith("__") and not callable(value)]
         return [*self._dict_parts(entries, ignored={*own_records, "_abc_impl"}), *kind.__bases__]
+
+
+def _memory_of(item: Any) -> bytes:
+    if _is_array_of_objects(item):
+        return bytes(item.tobytes())  # These are the objects' addresses. The objects need not be picklable.
+    return pickle.dumps(item) if isinstance(item, _PICKLED_TYPES) else bytes(item)
+
+
+def _is_array_of_objects(item: object) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype == object
 
 
 def _is_tensordict(kind: type) -> bool:

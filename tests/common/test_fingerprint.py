@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import pickle
 import random
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -89,3 +91,12 @@ def test_numbers_in_tensors_equal_values_and_mere_use_are_no_change():
     holder.tensors.keys(True, True)
     pickle.dumps(holder.options)
     assert Fingerprint(holder) == before
+
+
+@pytest.mark.parametrize("holding", [weakref.proxy, lambda item: np.array([item, lambda: 0, random.SystemRandom()])])
+def test_a_change_shows_behind_a_proxy_and_in_an_array_that_cannot_be_pickled(holding):
+    options = type("Options", (types.SimpleNamespace,), {})(rate=1.0)
+    before = Fingerprint(holding(options))
+    assert before.is_untouched()
+    options.rate = 2.0
+    assert not before.is_untouched() and Fingerprint(before.root) != before
