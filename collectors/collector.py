@@ -403,9 +403,10 @@ class MultiSyncCollector(BaseCollector):
         list, which has the state of each rank of another `world_size`.
         """
         if isinstance(state_dict, list | tuple):
-            state = state_with_new_episodes([read_state(each) for each in state_dict], self._workers.all_envs)
+            states = [read_state(each, self._envs) for each in state_dict]
+            state = state_with_new_episodes(states, self._workers.all_envs)
         else:
-            state = read_state(cast(Mapping[str, Any], state_dict))
+            state = read_state(cast(Mapping[str, Any], state_dict), self._envs)
         with self._lock:
             check_state_fits(self._envs, state)  # What follows may replace the workers or the policy.
             if state.get("inference") == "workers" and self.inference != "workers":

@@ -441,7 +441,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
         An env that does not arrive where it was begins a new episode, with a warning. `infos["restored"]` says which.
         """
-        state = reveal(check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION))
+        stored = check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION)
+        state = reveal(stored, given=self._workers.attrs)
         with self._lock:
             self._wait_until_idle()
             mode = self.autoreset_mode

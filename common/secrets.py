@@ -78,13 +78,19 @@ def conceal(data: Any, typed: bool = True) -> Any:
     return _map_strings(data, _Secrets(data, _typed_so_far() if typed else None).concealed, on_template=dict)
 
 
-def reveal(data: Any) -> Any:
+def reveal(data: Any, given: Any = None) -> Any:
     """The reverse of `conceal`.
+
+    Args:
+        data: What was stored.
+        given: What the program has typed again. A string of it serves for an unset variable, if it fits a template that
+            the data has under the same key.
 
     Raises:
         MissingSecretError: A template names a variable that is not set.
     """
-    return _map_strings(data, lambda text: text, on_template=lambda marked: _filled_in(marked[TEMPLATE]))
+    retyped = _retyped_secrets(data, given) if given else {}
+    return _map_strings(data, lambda text: text, on_template=lambda marked: _filled_in(marked[TEMPLATE], retyped))
 
 
 def mask(data: Any, placeholder: str = "${{{}}}", typed: bool = True) -> Any:
@@ -121,7 +127,7 @@ class _Secrets:
         self._finds_typed = typed is not None
         self._typed = {} if typed is None else typed
         # Such a value is a secret also where it has no key beside it, as among the saved arguments of a call.
-        self._entry_values = list(dict.fromkeys(_secret_entries(data))) if self._finds_typed else []
+        self._entry_values = _secret_entries(data) if self._finds_typed else []
 
     @functools.cached_property
     def _variables(self) -> dict[str, str]:
@@ -190,16 +196,56 @@ def _places_of(secret: str, text: str) -> list[tuple[int, int]]:
     return [match.span() for match in re.finditer(re.escape(secret), text)]
 
 
-def _secret_entries(data: Any) -> Iterator[str]:
-    """Yield each string that is the value of a key such as `password`."""
+def _secret_entries(data: Any) -> list[str]:
+    """Return each string that is the value of a key such as `password`."""
+    return list(dict.fromkeys(item for key, item in _entries_in(data) if is_secret_entry(key, item)))
+
+
+def _entries_in(data: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield the keys and values of every dict in nested data."""
     if isinstance(data, dict):
         for key, item in data.items():
-            if is_secret_entry(key, item):
-                yield item
-            yield from _secret_entries(item)
+            yield key, item
+            yield from _entries_in(item)
     elif isinstance(data, list | tuple):
         for item in data:
-            yield from _secret_entries(item)
+            yield from _entries_in(item)
+
+
+def _retyped_secrets(stored: Any, given: Any) -> dict[str, str]:
+    """Return them by variable. One that several of the given strings could fill is left out."""
+    templates = {(key, item[TEMPLATE]) for key, item in _entries_in(stored) if _is_template(item)}
+    texts = {(key, item) for key, item in _entries_in(given) if isinstance(item, str)}
+    candidates: dict[str, set[str]] = {}
+    for (key, template), (given_key, text) in itertools.product(templates, texts):
+        if key == given_key:
+            for variable, secret in _secrets_that_fill(template, text).items():
+                candidates.setdefault(variable, set()).add(secret)
+    return {variable: secrets.pop() for variable, secrets in candidates.items() if len(secrets) == 1}
+
+
+def _is_template(value: object) -> bool:
+    return isinstance(value, dict) and TEMPLATE in value
+
+
+def _secrets_that_fill(template: str, text: str) -> dict[str, str]:
+    """Return the typed secrets with which the template becomes this text, by variable. Empty if none would do."""
+    pattern = ""
+    variables = []
+    position = 0
+    for placeholder in _PLACEHOLDER.finditer(template):
+        pattern += re.escape(template[position : placeholder.start()])
+        position = placeholder.end()
+        if placeholder["variable"] is None:
+            pattern += re.escape("$")
+        else:
+            pattern += "(.+)"
+            variables.append(placeholder["variable"])
+    match = re.fullmatch(pattern + re.escape(template[position:]), text)
+    if match is None:
+        return {}
+    filled = zip(variables, match.groups(), strict=True)
+    return {variable: secret for variable, secret in filled if _TYPED_VARIABLE.fullmatch(variable)}
 
 
 def _map_strings(data: Any, on_text: Callable[[str], Any], on_template: Callable[[Mapping[str, str]], Any]) -> Any:
@@ -235,12 +281,14 @@ def _are_specs(key: object, value: object) -> bool:
     return "observation_space" in value or "torchrl" in value
 
 
-def _filled_in(template: str) -> str:
+def _filled_in(template: str, retyped: Mapping[str, str]) -> str:
     def fill_in(match: re.Match[str]) -> str:
         variable = match["variable"]
         if variable is None:
             return "$"
         if variable not in os.environ:
+            if variable in retyped:
+                return retyped[variable]
             raise MissingSecretError(
                 f"{template!r} holds a secret that was not stored. Set the environment variable {variable}."
             )

@@ -262,7 +262,8 @@ class Trainer:
         def divide() -> Sequence[RankResume | None]:
             if resume_point is None or resume_point.checkpoint is None:
                 return [None] * self._ranks.world_size
-            return resumes_by_rank(reveal(resume_point.checkpoint), self._ranks.world_size)
+            checkpoint = reveal(resume_point.checkpoint, given=self._collector.env_attrs)
+            return resumes_by_rank(checkpoint, self._ranks.world_size)
 
         parts = self._ranks.on_rank_0(divide)
         return self._ranks.scatter([] if parts is None else parts)

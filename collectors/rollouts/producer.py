@@ -25,6 +25,7 @@ from ..env_groups.shard import Seeding
 from ..inference.policy_copies import CopySettings
 from ..inference.preparing import prepare_policy
 from ..inference.recurrent_state import initial_state
+from ..parallel.interfaces import ParallelEnvs
 from ..parallel.saving import check_state_fits, load_envs, save_envs
 from .info_keys import InfoKeyWatcher
 from .rollouts import Rollouts
@@ -47,10 +48,13 @@ class Batch(NamedTuple):
     episodes: list[Episode]
 
 
-def read_state(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a saved state in the terms of the current version. Raises `ValueError` if it is not a collector's."""
+def read_state(state_dict: Mapping[str, Any], envs: ParallelEnvs) -> dict[str, Any]:
+    """Return a saved state in the terms of the current version. Raises `ValueError` if it is not a collector's.
+
+    The envs' attributes may give back secrets that the state was saved without.
+    """
     saved = upgrade_collector_state(check_format(dict(state_dict), "this state", STATE_FORMAT, STATE_VERSION))
-    return dict(reveal(saved))
+    return dict(reveal(saved, given=envs.workers.attrs))
 
 
 class BatchProducer:
@@ -263,7 +267,7 @@ class BatchProducer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> list[ExtraState]:
         """Return the extra states that it holds."""
-        saved = read_state(state_dict)
+        saved = read_state(state_dict, self.rollouts.envs)
         self.wait_for_job()
         check_state_fits(self.rollouts.envs, saved)
         if saved["policy"] and self._policy is None:

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,9 @@ from support import ROOT, At, make, rows, run, take
 
 from rollspec.cli import main
 from rollspec.collectors import Replay, VectorEnv, record_replays
+from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
-from rollspec.training import load_policy
+from rollspec.training import PPO, load_policy, train
 
 URI = "sim://me:s3cr3t-typed@host"
 TOKEN = "s3cr3t-variable"
@@ -95,6 +97,17 @@ def test_a_run_from_python_keeps_what_was_set_or_tuned_out_of_its_files_and_resu
         run(batches=3, resume=True, callbacks=[Reader()], **options)
     assert set(sessions) == {tuned}
     assert_no_secret_in("run/checkpoints/*.pt", "run/tuning.csv")
+
+
+def test_a_program_that_sets_its_password_again_resumes_with_no_variable():
+    options = {"evaluation": {"episodes": 0, "final_episodes": 0}, "replays": {"count": 0}, "progress": False}
+    for frames in (8, 16):
+        with make(RECIPE, policy_factory=actor_critic, num_workers=0, num_envs=2, steps=4, total_frames=frames) as envs:
+            envs.set_env_attr("session", "sim://me:s3cr3t-set@other")
+            summary = train(envs, partial(PPO, epochs=1, compile=False), "run", resume=frames > 8, **options)
+            envs.load_state_dict(envs.state_dict())
+    assert summary["frames"] == 16
+    assert_no_secret_in("run/checkpoints/*.pt")
 
 
 @pytest.mark.slow

@@ -93,3 +93,12 @@ def test_a_language_models_tokens_and_a_games_are_no_secrets():
     data = {"stop_token": "Observation:", "player_token": "red_circle", "overrides": ["+env.kwargs.pad_token=PADDING!"]}
     assert conceal(data) is data
     assert "red_circle" not in str(conceal({"sim_token": "red_circle"}))
+
+
+def test_a_secret_that_is_typed_again_in_the_same_place_needs_no_variable():
+    given = {"uri": "db://me:a@b@host/$x", "password": "pw"}
+    data = {"attrs": given, "calls": [("set", given["uri"])]}
+    assert reveal(conceal(data), given=[given]) == data
+    for other in [{"uri": "db://me:pw@elsewhere"}, {"url": given["uri"]}, [given, {"uri": "db://me:pw@host/$x"}]]:
+        with pytest.raises(ValueError, match="Set the environment variable"):
+            reveal(conceal({"uri": given["uri"]}), given=other)
