@@ -93,6 +93,12 @@ def reveal(data: Any, given: Any = None) -> Any:
     return _map_strings(data, lambda text: text, on_template=lambda marked: _filled_in(marked[TEMPLATE], retyped))
 
 
+def reveal_own(data: Any) -> Any:
+    """As `reveal`, for what was concealed in this `same_variables_throughout`, whose typed secrets are still known."""
+    typed = typed_variables()
+    return _map_strings(data, lambda text: text, on_template=lambda marked: _filled_in(marked[TEMPLATE], typed))
+
+
 def mask(data: Any, placeholder: str = "${{{}}}", typed: bool = True) -> Any:
     """As `conceal`, but every string stays a string, and every template becomes one. This cannot be reversed.
 
@@ -281,14 +287,14 @@ def _are_specs(key: object, value: object) -> bool:
     return "observation_space" in value or "torchrl" in value
 
 
-def _filled_in(template: str, retyped: Mapping[str, str]) -> str:
+def _filled_in(template: str, typed: Mapping[str, str]) -> str:
     def fill_in(match: re.Match[str]) -> str:
         variable = match["variable"]
         if variable is None:
             return "$"
         if variable not in os.environ:
-            if variable in retyped:
-                return retyped[variable]
+            if variable in typed:
+                return typed[variable]
             raise MissingSecretError(
                 f"{template!r} holds a secret that was not stored. Set the environment variable {variable}."
             )

@@ -14,7 +14,7 @@ from ..common.arguments import whole_number
 from ..common.global_rng import RngScope, get_global_rng_state, seed_global_rngs, set_global_rng_state
 from ..common.launch import current_launch
 from ..common.runs import check_unused
-from ..common.secrets import reveal, same_variables_throughout
+from ..common.secrets import reveal, reveal_own, same_variables_throughout
 from ..common.seeds import SeedPurpose, derive_seed
 from ..common.serializable import from_serializable, jsonable, to_serializable
 from .algorithms.adapter import AnyAlgorithm, adapt
@@ -398,7 +398,8 @@ class Trainer:
         }
         if self._ranks.rank > 0:
             state["algorithm"] = without_shared_parts(state["algorithm"])
-            state["collector"] = reveal(collector_state)  # Rank 0 conceals it again, under its names for the secrets.
+            # Rank 0 conceals it again, under its names for the secrets.
+            state["collector"] = reveal_own(collector_state)
         return state
 
     def _write_file(self, policy_weights: dict[str, Any], rank_states: Sequence[RankState]) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rollspec.common.secrets import TEMPLATE, comparable, conceal, mask, reveal, same_variables_throughout
+from rollspec.common.secrets import TEMPLATE, comparable, conceal, mask, reveal, reveal_own, same_variables_throughout
 from rollspec.common.serializable import from_serializable, to_typed_json
 
 
@@ -102,3 +102,9 @@ def test_a_secret_that_is_typed_again_in_the_same_place_needs_no_variable():
     for other in [{"uri": "db://me:pw@elsewhere"}, {"url": given["uri"]}, [given, {"uri": "db://me:pw@host/$x"}]]:
         with pytest.raises(ValueError, match="Set the environment variable"):
             reveal(conceal({"uri": given["uri"]}), given=other)
+
+
+def test_what_a_block_has_concealed_comes_back_in_it_with_no_variable():
+    uris = ["db://me:one@here", "db://me:two@there"]
+    with same_variables_throughout():
+        assert reveal_own([conceal(uri) for uri in uris]) == uris
