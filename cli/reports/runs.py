@@ -91,13 +91,20 @@ def _read_scores(path: Path, summary: Mapping[str, Any] | None) -> dict[ScoreNam
 def _env_title(description: Mapping[str, Any]) -> str:
     """Name the run's envs and their wrappers, such as `Pong-v5 + AtariPreprocessing`."""
     if not description["envs"]:
-        return "env"
+        return _env_class_name(description)
     ids = []
     for recipe in description["envs"]:
         ids.append(recipe["id"])
         ids += [wrapper["id"] for wrapper in recipe["wrappers"]]
     distinct_names = dict.fromkeys(without_module(path) for path in ids)
     return " + ".join(distinct_names)
+
+
+def _env_class_name(description: Mapping[str, Any]) -> str:
+    """A class of a script or a notebook has no recipe. A function's name, such as `make`, would say nothing."""
+    env = description.get("sketches", {}).get("env")
+    name = without_module(str(env.get("_target_", ""))) if isinstance(env, dict) else ""
+    return name if name[:1].isupper() else "env"
 
 
 def without_module(import_path: str) -> str:

@@ -238,6 +238,16 @@ def test_what_no_recipe_can_hold_still_tells_runs_apart(report, options, words):
     assert (first["seeds"], second["label"]) == (2, f"Idle {words}")
 
 
+def test_two_classes_of_a_script_are_two_envs(report):
+    for name in ("Room", "Maze"):
+        (folder,) = sweep(name, [1.0])
+        description = json.loads((folder / "run.json").read_text())
+        description |= {"envs": None, "sketches": {"env": {"_target_": f"__main__.{name}"}}}
+        (folder / "run.json").write_text(json.dumps(description))
+    with pytest.warns(UserWarning, match="no rival on every env"):
+        assert [group["env"] for group in report()["groups"]] == ["Maze", "Room"]
+
+
 def test_a_live_edit_makes_another_experiment(report):
     for seed, text in enumerate(["", "lr: 0.5"]):
         trained("a", seed, callbacks=[At(4, partial(Path(f"runs/a/{seed}/tuning.yaml").write_text, text))])
