@@ -117,7 +117,7 @@ class Evaluator:
         if self._collector.specs.observation_space is not None:
             return False  # The policy was built for a gymnasium env.
         try:
-            [batch_size] = self._collector.get_env_attr("batch_size", indices=[0])
+            batch_size = self._collector.getattr_env("batch_size")
         except AttributeError:
             return False
         # Another env that suits a policy of TorchRL's keys is TorchRL's too, and a simulator takes one of any size.
