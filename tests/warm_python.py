@@ -133,7 +133,7 @@ def _fork_and_watch(connection, streams):
 def main():
     requests = socket.socket(fileno=int(sys.argv[1]))
     gc.disable()
-    for name in ("support", "hydra", "worker_preload"):
+    for name in ("support", "hydra", "torch._dynamo", "worker_preload"):
         importlib.import_module(name)
     gc.freeze()
     gc.enable()

@@ -81,6 +81,36 @@ def test_a_signal_saves_after_the_batch(number, kind):
     assert signal.getsignal(number) == handler
 
 
+def test_sigusr1_to_every_process_of_a_job_saves_and_ends_no_worker():
+    source = """
+    import signal, psutil, support
+    class Warn:
+        def before_training(self, progress):
+            self.processes = psutil.Process().children(recursive=True)
+        def after_update(self, progress, metrics):
+            if progress.frames == 32:
+                for process in self.processes:
+                    process.send_signal(signal.SIGUSR1)
+            if progress.frames == 96:
+                signal.raise_signal(signal.SIGUSR1)
+    with support.make("toy_envs:Walk", policy_factory=support.actor_critic, steps=8, num_envs=4, num_workers=1,
+                      total_frames=192, inference="central") as collector:
+        support.train(collector, support.PPO, "run", callbacks=[Warn()], checkpoint_every=192, replays={"count": 0})
+    """
+    python(script(source), warm=True, code=128 + signal.SIGUSR1)
+    assert Path("run/checkpoints/000000000096.pt").exists()
+
+
+def test_a_program_keeps_its_own_handler_of_sigusr1():
+    received = []
+    previous = signal.signal(signal.SIGUSR1, lambda number, _: received.append(number))
+    try:
+        summary = run(batches=2, callbacks=[At(32, partial(signal.raise_signal, signal.SIGUSR1))])
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert summary["frames"] == 64 and received == [signal.SIGUSR1]
+
+
 @pytest.mark.parametrize("fault", ["full disk", "kill"])
 def test_a_fault_in_mid_write_leaves_the_previous_checkpoint(fault):
     source = f"""

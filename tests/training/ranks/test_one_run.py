@@ -131,6 +131,7 @@ def stored_transitions(keep):
     return set(map(tuple, torch.cat(columns, 1).tolist()))
 
 
+@pytest.mark.slow
 def test_another_number_of_ranks_resumes_with_new_episodes_and_all_transitions():
     def stop_at(frames):
         return On(0, frames, lambda progress: progress.stop())
@@ -163,6 +164,7 @@ def test_another_number_of_ranks_resumes_with_new_episodes_and_all_transitions()
     assert resumed.progress.algorithm.num_updates == 19 - 3
 
 
+@pytest.mark.slow
 def test_the_command_makes_one_folder_from_the_clock_with_a_drawn_seed_and_resumes_and_fine_tunes_from_it():
     arguments = [f"{key}={value}" for key, value in (SMALL | {"algo.epochs": 1}).items()]
 
@@ -181,6 +183,7 @@ def test_the_command_makes_one_folder_from_the_clock_with_a_drawn_seed_and_resum
     assert [rollspec.load(f"sweep/{job}").summary["seed"] for job in (0, 1)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_live_tuning_and_a_stop_hold_for_all_and_a_long_wait_for_rank_0_is_no_hang():
     def tune(progress):
         (progress.folder / "tuning.yaml").write_text("lr: 0.125\nenv.drift: 2.0\n")
@@ -267,10 +270,12 @@ def test_what_cannot_be_one_run_is_refused_by_name():
     on_ranks(each)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_or_hangs_ends_the_others_and_a_restart_finishes_as_if_unbroken():
     cluster = Cluster()
-    killed = cluster.run(lambda rank: train("run", "ppo", On(1, 96, send(signal.SIGKILL))), world_size=2)
-    assert killed[0].code == 1 and "rank 0 has lost the other ranks" in killed[0].stderr
+    first, _, *others = cluster.run(lambda rank: train("four", "ppo", On(1, 96, send(signal.SIGKILL))), world_size=4)
+    assert all(each.code == 1 and "has lost the other ranks" in each.stderr for each in (first, *others))
+    assert len(read_checkpoint(Path("four/checkpoints/000000000064.pt"))["other_ranks"]) == 3
 
     frozen, other = cluster.start(lambda rank: train("run", "ppo", On(0, 160, send(signal.SIGSTOP)), rank_timeout=3))
     try:
