@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +17,7 @@ from torchrl.objectives import LossModule
 
 from ...common.keys import Values, as_key
 from ...common.weights import load_weights, weights_of
+from ..compiled.denormals import flushing_denormals
 from ..compiled.gradients import RunLoss, run_on_whole_minibatch
 from ..compiled.loss_step import LossStep
 from ..ranks.ranks import learning_ranks
@@ -145,7 +145,7 @@ class Algorithm(ABC):
         settings |= apply_settings(self.optimizer, settings)
         self._loss_outputs = []
         fixed_networks = self.step.fixed_networks() if _runs_no_user_code(self) else contextlib.nullcontext()
-        with _flushing_denormals(), fixed_networks:
+        with flushing_denormals(), fixed_networks:
             other_metrics = self.learn(batch, settings, done)
         loss_metrics = _average(self._loss_outputs)
         _check_finite(loss_metrics)
@@ -248,20 +248,6 @@ def _runs_no_user_code(algorithm: Algorithm) -> bool:
 def _is_worth_tracing(parameters: Sequence[Tensor]) -> bool:
     num_parameters = sum(parameter.numel() for parameter in parameters)
     return parameters[0].is_cpu and num_parameters < _MAX_TRACED_PARAMETERS
-
-
-@contextlib.contextmanager
-def _flushing_denormals() -> Iterator[None]:
-    """Treat the tiniest floats as zero, since a processor is many times slower on them.
-
-    Adam's moments decay into that range for any unit that gets no gradient.
-    """
-    was_flushing = sys.float_info.min / 2 == 0
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(was_flushing)
 
 
 def _average(loss_outputs: Sequence[Values]) -> dict[str, float]:

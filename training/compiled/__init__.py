@@ -10,6 +10,8 @@ Read the files in this order:
 - `traced_loss.py` keeps a loss's traces, each for as long as its `common/fingerprint.py` holds, and checks them.
 - `tracer.py` traces any function of tensors, into the types of `operations.py`.
 - `passes.py` shortens a trace, and `interpreter.py` runs it.
+- `lanes.py` divides a trace between two threads, and `two_threads.py` runs it so while that is quicker.
 - `optimizer_step.py` applies the gradients.
 - `tensor_state.py` undoes and compares the runs that are made only as checks.
+- `denormals.py` keeps the tiniest floats from slowing the processor.
 """

@@ -8,17 +8,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ...common.cuda_graphs import CudaGraphRunner, TensorFunction
-from .operations import Trace, TraceValue, as_result_list, replace_each
-
-# It takes the tensors of `Trace.inputs`, and returns those of `Trace.returned`, perhaps with others after them.
-TraceRunner: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+from .lanes import plan_pieces
+from .operations import Trace, TraceRunner, TraceValue, as_result_list, replace_each
+from .two_threads import CompiledPiece, QuickerRunner, TwoThreadRunner, may_use_second_thread
 
 
 def make_runner(trace: Trace, graph_name: str | None) -> TraceRunner:
@@ -30,6 +28,35 @@ def make_runner(trace: Trace, graph_name: str | None) -> TraceRunner:
         with contextlib.suppress(Exception):
             return _in_torchscript(trace)
     return _in_python(trace)
+
+
+def _in_torchscript(trace: Trace) -> TraceRunner:
+    """TorchScript's interpreter takes a third of Python's time for each operation. Nothing else uses TorchScript."""
+    run_scripts = _script_of(trace, [value.tensor for value in trace.inputs])
+    with contextlib.suppress(Exception):  # A second thread, too, only makes a run quicker.
+        on_two_threads = _on_two_threads(trace)
+        if on_two_threads is not None:
+            run_scripts = QuickerRunner(run_scripts, on_two_threads)
+
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        # TorchScript's optimiser may rewrite operations, and so change how they round.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            return run_scripts(inputs)
+
+    return run
+
+
+def _on_two_threads(trace: Trace) -> TraceRunner | None:
+    is_on_cpu = all(value.tensor.is_cpu for value in trace.inputs + trace.externals)
+    pieces = plan_pieces(trace) if is_on_cpu and may_use_second_thread() else None
+    if pieces is None:
+        return None
+    compiled = []
+    for piece in pieces:
+        piece_trace = piece.as_trace(trace)
+        examples = [value.tensor.detach().clone() for value in piece_trace.inputs]  # The piece may write to them.
+        compiled.append(CompiledPiece(piece.lane, piece.waits_for, piece_trace, _script_of(piece_trace, examples)))
+    return TwoThreadRunner(trace, compiled)
 
 
 def _in_python(trace: Trace) -> TraceRunner:
@@ -44,11 +71,9 @@ def _in_python(trace: Trace) -> TraceRunner:
     return run
 
 
-def _in_torchscript(trace: Trace) -> TraceRunner:
-    """TorchScript's interpreter takes a third of Python's time for each operation. Nothing else uses TorchScript."""
-    examples = [value.tensor for value in trace.inputs]
+def _script_of(trace: Trace, examples: Sequence[Tensor]) -> TraceRunner:
     externals = _external_tensors(trace)
-    # It would drop an operation whose result is unused, even a random draw or a batch norm. So those are returned too.
+    # TorchScript would drop an operation whose result is unused, even a random draw or a batch norm. So it is returned.
     read_values = {value for operation in trace.operations for value in operation.reads} | set(trace.returned)
     effects = [operation for operation in trace.operations if operation.is_random or operation.writes]
     unread = [value for operation in effects for value in operation.tensor_results if value not in read_values]
@@ -57,16 +82,11 @@ def _in_torchscript(trace: Trace) -> TraceRunner:
     def interpret(*tensors: Tensor) -> tuple[Tensor, ...]:
         return interpreter(tensors)
 
-    no_autocast = torch.autocast(examples[0].device.type, enabled=False)  # The trace already has autocast's casts.
+    device_type = examples[0].device.type if examples else "cpu"
+    no_autocast = torch.autocast(device_type, enabled=False)  # The trace already has autocast's casts.
     with torch.no_grad(), no_autocast, warnings.catch_warnings(action="ignore"):
         script: TensorFunction = torch.jit.trace(interpret, (*examples, *externals), check_trace=False)
-
-    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        # TorchScript's optimiser may rewrite operations, and so change how they round.
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            return script(*inputs, *externals)
-
-    return run
+    return lambda inputs: script(*inputs, *externals)
 
 
 def _suits_torchscript(trace: Trace) -> bool:

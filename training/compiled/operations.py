@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch import Tensor
 from ...common.internals import Operator, tree_leaves
 
 T = TypeVar("T")
+
+# It takes the tensors of `Trace.inputs`, and returns those of `Trace.returned`, perhaps with others after them.
+TraceRunner: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 @dataclass(eq=False)
@@ -29,9 +32,9 @@ class TraceValue:
     is_constant: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Operation:
-    """One call of an operator.
+    """One call of an operator. Operations are compared by identity.
 
     Attributes:
         operator: What is called.
@@ -107,7 +110,9 @@ class Trace:
 
 
 def values_in(arguments: Any) -> list[TraceValue]:
-    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, TraceValue)]
+    values: list[TraceValue] = []
+    replace_each(TraceValue, values.append, arguments)
+    return values
 
 
 def replace_each(kind: type[T], replace: Callable[[T], object], arguments: Any) -> Any:

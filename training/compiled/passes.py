@@ -204,6 +204,7 @@ def _write_in_place(trace: Trace) -> None:
                 # The in-place form overwrites its first argument, so this one is moved there.
                 operation.args.insert(0, operation.args.pop(position))
                 operation.operator = _IN_PLACE_FORMS[operation.operator]
+                operation.writes = [argument]
                 break
 
 
