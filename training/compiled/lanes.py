@@ -57,8 +57,12 @@ class Piece:
     """
 
     lane: Lane
-    waits_for: int
+    waits_for: int = 0
     operations: list[Operation] = field(default_factory=list)
+
+    @property
+    def has_product(self) -> bool:
+        return any(operation.operator in _MATRIX_PRODUCTS for operation in self.operations)
 
     def as_trace(self, whole: Trace) -> Trace:
         """Return a trace that takes all that this piece reads, and returns all that is read outside it."""
@@ -192,16 +196,18 @@ def _cut_into_pieces(operations: Sequence[Operation], dependencies: Dependencies
     piece_numbers: dict[Operation, int] = {}
     for operation in operations:
         lane = lanes[operation]
-        if operation in awaited or lane not in open_pieces:
-            waits_for = piece_numbers[awaited[operation]] if operation in awaited else 0
-            open_pieces[lane] = Piece(lane, waits_for)
+        # A piece that has had no matrix product yet may as well do its waiting first.
+        if lane not in open_pieces or (operation in awaited and open_pieces[lane].has_product):
+            open_pieces[lane] = Piece(lane)
             pieces.append(open_pieces[lane])
             piece_counts[lane] += 1
+        if operation in awaited:
+            open_pieces[lane].waits_for = piece_numbers[awaited[operation]]
         open_pieces[lane].operations.append(operation)
         piece_numbers[operation] = piece_counts[lane]
         if operation in ends_a_piece:
             del open_pieces[lane]
-    return pieces
+    return sorted(pieces, key=lambda piece: operations.index(piece.operations[-1]))
 
 
 def _find_waits(
