@@ -1,16 +1,16 @@
-"""Advantages and value targets for PPO, by TorchRL's `GAE`: of one agent, or of each agent in a group."""
+"""Advantages and value targets for PPO, by generalised advantage estimation: of one agent, or of each agent in a group."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.objectives.value import GAE
 
 from ...common.keys import Key, Values
 from ...specs import EnvSpecs
@@ -21,6 +21,30 @@ from .reward_scaler import RewardScaler
 _MAX_CRITIC_BYTES = 16 * 2**20  # Of observations that the critic is given at once.
 # From this size of a batch's observations on, finding which next values are known is quicker than computing them all.
 _MIN_REUSE_BYTES = 4 * 2**20
+
+
+class Steps(NamedTuple):
+    """What advantages follow from. Each tensor has the shape `[rows, steps, components]`."""
+
+    value: Tensor
+    next_value: Tensor
+    reward: Tensor
+    done: Tensor
+    terminated: Tensor
+
+
+def generalized_advantages(steps: Steps, gamma: float, lmbda: float) -> Tensor:
+    """Return what TorchRL's `GAE` does, to the bit. That indexes three tensors at each step, which is much slower."""
+    discount = torch.tensor(gamma, device=steps.value.device)
+    errors = steps.reward + discount * ~steps.terminated * steps.next_value - steps.value
+    decays = torch.tensor(lmbda, device=discount.device) * discount * ~steps.done
+
+    advantages = []
+    advantage = torch.zeros_like(errors[:, 0])
+    for error, decay in zip(reversed(errors.unbind(1)), reversed(decays.unbind(1)), strict=True):
+        advantage = error + advantage * decay
+        advantages.append(advantage)
+    return torch.stack(advantages[::-1], dim=1).to(steps.next_value.dtype)
 
 
 class AdvantageEstimator:
@@ -53,19 +77,17 @@ class AdvantageEstimator:
             reward_shape = reward_shape[1:]  # The first dimension is the agents'.
         device = next(critic.parameters()).device
         self._reward_weights = _checked_weights(reward_weights, reward_shape.numel()).to(device)
-        self._gae = GAE(gamma=1.0, lmbda=1.0, value_network=None, vectorized=False, device=device)
 
     @torch.no_grad()
     def add_to(self, batch: TensorDictBase, gamma: float, lmbda: float) -> None:
         """Write `advantage`, `value_target` and `state_value` into a `[num_envs, steps]` batch."""
         value = self._values(batch)
-        self._gae.gamma.fill_(gamma)
-        self._gae.lmbda.fill_(lmbda)
-        estimates = self._gae(self._gae_inputs(batch, value, gamma))
+        steps = self._steps_of(batch, value, gamma)
+        advantages = generalized_advantages(steps, gamma, lmbda)
 
-        advantage = (estimates["advantage"] * self._reward_weights).sum(-1, keepdim=True)
+        advantage = (advantages * self._reward_weights).sum(-1, keepdim=True)
         batch.set((*self._prefix, "advantage"), self._rows_to_agents(advantage, len(batch)))
-        batch.set((*self._prefix, "value_target"), self._rows_to_agents(estimates["value_target"], len(batch)))
+        batch.set((*self._prefix, "value_target"), self._rows_to_agents(advantages + steps.value, len(batch)))
         batch.set((*self._prefix, "state_value"), value)
 
     def explained_variance(self, batch: TensorDictBase) -> float:
@@ -98,7 +120,7 @@ class AdvantageEstimator:
             return None
         return data.get((*self._prefix, "mask"), None)
 
-    def _gae_inputs(self, batch: TensorDictBase, value: Tensor, gamma: float) -> TensorDict:
+    def _steps_of(self, batch: TensorDictBase, value: Tensor, gamma: float) -> Steps:
         def as_rows(tensor: Tensor) -> Tensor:
             return self._agents_to_rows(tensor, value.shape)
 
@@ -115,11 +137,7 @@ class AdvantageEstimator:
             reward = self._reward_scaler.scale(reward, self._reward_weights, as_rows(batch["is_init"]), gamma)
 
         next_value = as_rows(self._next_values(batch, value))
-        inputs = {
-            "state_value": as_rows(value),
-            "next": {"state_value": next_value, "reward": reward, "done": done, "terminated": terminated},
-        }
-        return TensorDict(inputs, reward.shape[:2], names=[None, "time"])
+        return Steps(as_rows(value), next_value, reward, done, terminated)
 
     def _agents_to_rows(self, tensor: Tensor, value_shape: torch.Size) -> Tensor:
         """To `[num_envs * num_agents, steps, components]`, since to GAE each agent of each env is an env."""

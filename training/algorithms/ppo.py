@@ -1,4 +1,4 @@
-"""Proximal policy optimisation, on TorchRL's `GAE` and `ClipPPOLoss`."""
+"""Proximal policy optimisation, on TorchRL's `ClipPPOLoss`."""
 
 from __future__ import annotations
 
