@@ -1,10 +1,13 @@
-"""What surrounds the optimiser's step: evaluations, overlap, and a large network. python benchmarks/learner.py"""
+"""The learner: evaluations, a second core, overlap, and a large network. python benchmarks/learner.py"""
 
 import contextlib
 import io
+import os
 import sys
 import tempfile
 import time
+from functools import partial
+from unittest import mock
 
 import psutil
 from arena import ratio, spread
@@ -44,6 +47,35 @@ def evaluation():
         f"{spent['final_metrics']:.1f} s at the end"
     )
     print(f"Evaluation and replays: {sum(spent.values()) / whole:.0%} of {whole:.0f} s ({parts})")
+
+
+def second_core():
+    """A batch's updates, with the networks and minibatches of `dqn_cartpole`, `sac_pendulum` and `ppo_halfcheetah`."""
+    import torch
+
+    from rollspec.collectors import MultiSyncCollector
+    from rollspec.policies import actor_critic, q_network, soft_actor_critic
+    from rollspec.training import DQN, PPO, SAC
+
+    torch.set_num_threads(1)
+    cases = [
+        ("CartPole-v1", q_network, 256, partial(DQN, learning_starts=0)),
+        ("Pendulum-v1", partial(soft_actor_critic, hidden_sizes=[128, 128]), 100, SAC),
+        ("HalfCheetah-v5", partial(actor_critic, normalize_observations=True), 2048, partial(PPO, minibatch_size=128)),
+    ]
+    for env, factory, frames, algorithm in cases:
+        options = {"policy_factory": factory, "num_envs": 4, "num_workers": 0, "frames_per_batch": frames, "seed": 0}
+        with MultiSyncCollector(env, **options) as collector:
+            batch = collector.next()
+            on_one, on_two = (algorithm(factory(collector.specs), collector.specs) for _ in range(2))
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):  # It is read when the loss is traced.
+            on_one.update(batch, 0)
+        on_two.update(batch, 0)
+        rounds = [(seconds(on_one.update, batch, 0), seconds(on_two.update, batch, 0)) for _ in range(7)]
+        one, two = zip(*rounds, strict=True)
+        print(
+            f"{type(on_two).__name__} on two cores: {spread(two, 2)} s, {ratio(one, two):.2f} times as fast as on one"
+        )
 
 
 def overlap():
@@ -103,6 +135,6 @@ def nature_cnn():
 
 
 if __name__ == "__main__":
-    for part in (evaluation, overlap, nature_cnn):
+    for part in (evaluation, second_core, overlap, nature_cnn):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()
