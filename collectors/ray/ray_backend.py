@@ -6,6 +6,7 @@ import contextlib
 import os
 import pickle
 import sys
+import time
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .checkpoint_copies import CheckpointCopies, CheckpointFiles, CheckpointSend
 from .cluster import connected, import_ray
 
 _CANCEL_SECONDS = 1.0
+_PING_SECONDS = 1.0
 
 
 class ActorResources(NamedTuple):
@@ -41,6 +43,9 @@ class Actor:
     def keep_checkpoint(self, files: CheckpointFiles) -> None:
         self._checkpoints.add(files)
 
+    def ping(self) -> None:
+        """Like any call, this fails once Ray has lost the actor."""
+
     def answer(self, pickled_request: bytes, *broadcast_args: Any) -> Any:
         """An error is returned and not raised, since Ray would change its type."""
         try:
@@ -60,6 +65,36 @@ class _Starting(NamedTuple):
     builder: HostBuilder
     dead_nodes_before: int
     request: Request[Any] | None = None
+
+
+def _value_or_error(reference: Any) -> Any:
+    ray = import_ray()
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayError as error:
+        return error
+
+
+class _Pings:
+    """Finds the actors that are lost while their replies are awaited.
+
+    A reply cannot always tell. If a node is lost while a large reply is on its way, Ray waits on for the rest of it.
+    """
+
+    def __init__(self, actors: dict[int, Any]) -> None:
+        self._ray = import_ray()
+        self._actors = actors
+        self._unanswered: dict[int, Any] = {}
+
+    def error_of(self, worker_index: int) -> Exception | None:
+        """Return Ray's error if the actor's last ping has failed. This does not wait: a busy actor answers later."""
+        if worker_index not in self._unanswered:
+            self._unanswered[worker_index] = self._actors[worker_index].ping.remote()
+        answered, _ = self._ray.wait([self._unanswered[worker_index]], timeout=0)
+        if not answered:
+            return None
+        error: Exception | None = _value_or_error(self._unanswered.pop(worker_index))
+        return error
 
 
 class RayBackend:
@@ -134,17 +169,22 @@ class RayBackend:
         """Return the first reply to come, or Ray's error in its place. Only an actor's start has a timeout here."""
         by_reference = {self._pending_replies[index]: index for index in worker_indices}
         starting = [index for index in worker_indices if index in self._starting]
-        ready, _ = self._ray.wait(list(by_reference), timeout=self._startup_timeout if starting else None)
-        if not ready:
-            cause = (
-                f"it was not ready after {self._startup_timeout:g} s. Does the cluster have free CPUs and GPUs? If it "
-                "is only slow, raise startup_timeout."
-            )
-            return starting[0], Lost(cause, None, died=False)
-        try:
-            return by_reference[ready[0]], self._ray.get(ready[0])
-        except self._ray.exceptions.RayError as error:
-            return by_reference[ready[0]], error
+        startup_deadline = time.monotonic() + self._startup_timeout
+        pings = _Pings(self._actors)
+        while True:
+            ready, _ = self._ray.wait(list(by_reference), timeout=_PING_SECONDS)
+            if ready:
+                return by_reference[ready[0]], _value_or_error(ready[0])
+            if starting and time.monotonic() > startup_deadline:
+                cause = (
+                    f"it was not ready after {self._startup_timeout:g} s. Does the cluster have free CPUs and GPUs? "
+                    "If it is only slow, raise startup_timeout."
+                )
+                return starting[0], Lost(cause, None, died=False)
+            for worker_index in worker_indices:
+                error = pings.error_of(worker_index)
+                if error is not None:
+                    return worker_index, error
 
     def _was_placed_on_a_dead_node(self, worker_index: int, error: Exception) -> bool:
         """Ray may place a replacement on a node that it has yet to find dead. That is no second failure."""

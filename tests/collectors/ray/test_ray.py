@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import shutil
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,9 @@ import toy_envs
 from support import SAMPLES, acts, assert_counts, assert_same, collect, counting_policy, python, rows, script, take
 
 from rollspec.collectors import EnvError, RayCollector
+from rollspec.collectors.processes.backend import Lost, Request
 from rollspec.collectors.ray.cluster import keeping_to_this_machine
+from rollspec.collectors.ray.ray_backend import ActorResources, RayBackend
 from rollspec.common.opponents import copy_of
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
@@ -167,6 +170,21 @@ class TestOnTwoNodes:
             shutil.rmtree("run")
             collector.total_frames += 36
             assert take(collector)["next", "done"].any()
+
+    def test_an_actor_that_is_lost_while_its_reply_is_on_the_way_is_not_waited_for(self, cluster):
+        backend = RayBackend(cluster.address, 1, ActorResources(1, 0), 60, None)
+        try:
+            backend.start(0, lambda context: os)
+            backend.submit(0, Request("getpid"))
+            [(_, pid)] = backend.results([0])
+            # Loopback cannot stop half-way through a reply, so another task's late result stands for that.
+            late = backend._pending_replies[0] = ray.remote(lambda: time.sleep(60)).remote()
+            threading.Timer(2.5, psutil.Process(pid).kill).start()
+            [(_, reply)] = backend.results([0])
+            assert isinstance(reply, Lost) and reply.died
+            ray.cancel(late, force=True)
+        finally:
+            backend.close(0)
 
     def test_a_removed_node_is_a_restart_and_past_the_limit_an_error(self, cluster):
         with on_ray(
