@@ -44,7 +44,7 @@ class Counter(gym.Env):
         return os.getpid()
 
 
-def verify(batch, last):
+def verify(batch, last, num_envs=ENVS):
     """`last` holds the rows before this batch. Return the number of interrupted episodes, and the new `last`."""
     keys = [
         "observation",
@@ -65,7 +65,7 @@ def verify(batch, last):
     seen, following, ids, terminated, _ = rows
     begins = seen[:, 1:, 1] == 0
     assert (seen[:, 1:] == following[:, :-1])[~begins].all(), "a step is missing"
-    assert (np.diff(ids) == begins * ENVS).all(), "a trajectory id is wrong"
+    assert (np.diff(ids) == begins * num_envs).all(), "a trajectory id is wrong"
     return int((begins & ~terminated[:, :-1, 0]).sum()), [column[:, -1:] for column in rows]
 
 
