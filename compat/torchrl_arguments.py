@@ -3,7 +3,8 @@
 Each class takes the signature and the defaults of its namesake in the installed TorchRL. An argument is supported if
 it is a field of the class's dataclass here. Any other would have no effect, so it is refused unless it is at its
 default, or at a value in the dataclass's `ALREADY_TRUE`, which asks for what happens here anyway. Some fields only say
-how TorchRL is to do its work, and can change no result. `docs/torchrl.md` lists those, and all that is refused.
+how TorchRL is to do its work, and can change no result. `docs/reference/compatibility.md` lists those, and all that is
+refused.
 """
 
 from __future__ import annotations

@@ -24,6 +24,7 @@ from rollspec.training import PPO, train
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "tests" / "samples"
+COMPATIBILITY_PAGE = ROOT / "docs" / "reference" / "compatibility.md"
 
 
 def make(env, policy=None, *, steps=12, num_envs=3, seed=0, **options):
@@ -153,9 +154,9 @@ def public_names(instance):
     return {name for name in dir(instance) if not name.startswith("_")}
 
 
-def assert_stands_in_for(ours, theirs, page):
+def assert_stands_in_for(ours, theirs):
     """Each public member of theirs is ours too, with the same parameters, or is refused by name and is on the page."""
-    listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / page).read_text()))
+    listed = set(re.findall(r"`(\w+)", COMPATIBILITY_PAGE.read_text()))
     missing = public_names(theirs) - public_names(ours)
     assert not missing, missing
     for name in public_names(theirs):

@@ -1,5 +1,7 @@
-"""The examples, and every Python block and `rollspec` command of the README and the docs, run."""
+"""The examples, and every Python block and `rollspec` command of the README and the manual, run."""
 
+import ast
+import importlib
 import re
 import runpy
 import shlex
@@ -10,13 +12,30 @@ from pathlib import Path
 import pytest
 from support import ROOT, SAMPLES, acts, rows
 
+import rollspec
+import rollspec.training
 from rollspec.cli import main
 from rollspec.collectors import collect_dataset
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SHORT = ["total_frames=256", "collector.frames_per_batch=256", "collector.num_workers=0", "checkpoint.every=256"]
-SHORT += ["eval.episodes=0", "eval.final_episodes=1", "eval.max_steps=20", "replays.count=0"]
+DOCS = ROOT / "docs"
+MANUAL = sorted(DOCS.rglob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+# The pages show runs of a real length. Here each is cut to one batch, and one short episode for each evaluation.
+FRAMES = 128
+EVALUATION = {"episodes": 1, "final_episodes": 1, "max_steps": 20, "num_envs": 1}
+SHORT = {
+    "total_frames": FRAMES,
+    "collector.frames_per_batch": FRAMES,
+    "collector.num_workers": 0,
+    "checkpoint.every": FRAMES,
+    "replays.count": 0,
+    **{f"eval.{key}": value for key, value in EVALUATION.items()},
+}
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut off at max_steps")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page):
@@ -26,18 +45,36 @@ def blocks(page):
 
 def command(line):
     words = shlex.split(line, comments=True)
-    if words[:1] == ["rollspec"]:
-        short = SHORT if words[1] == "train" else []
-        short = ["total_frames=512"] if any(word.startswith("resume=") for word in words) else short
-        try:
-            main([*words[1:], *short])
-        except SystemExit as stop:
-            assert not stop.code, line
+    if words[:1] != ["rollspec"]:
+        return
+    if any(word.startswith("resume=") for word in words):
+        words.append(f"total_frames={2 * FRAMES}")
+    elif words[1] == "train":
+        words += [f"{key}={value}" for key, value in SHORT.items()]
+    try:
+        main(words[1:])
+    except SystemExit as stop:
+        assert not stop.code, line
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.fixture
+def short_trainings(monkeypatch):
+    train, train_collector = rollspec.train, rollspec.training.train
+
+    def short_train(*args, total_frames=None, overrides=None, **options):
+        return train(*args, overrides={**(overrides or {}), **SHORT}, **options)
+
+    def short_train_collector(collector, *args, **options):
+        short = {"checkpoint_every": collector.total_frames, "evaluation": EVALUATION, "replays": {"count": 0}}
+        return train_collector(collector, *args, **(options | short))
+
+    monkeypatch.setattr(rollspec, "train", short_train)
+    monkeypatch.setattr(rollspec.training, "train", short_train_collector)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name_of)
 @pytest.mark.slow
-def test_a_pages_examples_run(page, monkeypatch):
+def test_a_pages_examples_run(page, monkeypatch, short_trainings):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setattr(sys, "path", [*sys.path, str(Path.cwd())])  # As a script's own folder is.
     shutil.copytree(SAMPLES / "run-v1", "RUN")
@@ -47,6 +84,7 @@ def test_a_pages_examples_run(page, monkeypatch):
         if named := re.match(r"# (\S+\.(yaml|py))\n", text):
             Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(named[1]).write_text(text)
+            importlib.invalidate_caches()
         elif language == "python":
             exec(compile(text, page.name, "exec"), names)
         elif language == "sh":
@@ -54,10 +92,35 @@ def test_a_pages_examples_run(page, monkeypatch):
                 command(line)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#:]+)[^):]*\)", page.read_text()):
-        assert (page.parent / target).exists(), target
+def test_links_lead_somewhere_and_the_manuals_stay_inside_it():
+    """`make docs` checks the manual's anchors too, but it reads neither the other pages nor links that leave it."""
+    for page in PAGES:
+        for link, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", page.read_text()):
+            target = (page.parent / link).resolve()
+            assert target.exists(), (page, link)
+            if page in MANUAL:
+                assert target.is_relative_to(DOCS.resolve()), (page, link)
+            elif anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor.replace("-", " ") in headings, (page, link, anchor)
+
+
+def test_every_page_is_in_the_contents_and_in_the_sites_navigation():
+    contents = (DOCS / "index.md").read_text()
+    site = (ROOT / "zensical.toml").read_text()
+    for page in set(MANUAL) - {DOCS / "index.md"}:
+        assert f"({page.relative_to(DOCS)})" in contents, page
+        assert f'"{page.relative_to(DOCS)}"' in site, page
+
+
+def test_the_guide_to_errors_quotes_real_messages():
+    first_cells = re.findall(r"^\| (`.*?`) \|", (DOCS / "guides" / "errors.md").read_text(), re.MULTILINE)
+    quotes = re.findall(r"`(.*?)`", "".join(first_cells))
+    folders = ["cli", "collectors", "common", "policies", "specs", "training"]
+    trees = [ast.parse(path.read_text()) for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    constants = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if type(node) is ast.Constant)
+    assert quotes
+    assert [quote for quote in quotes if quote not in constants] == []
 
 
 def example(name, monkeypatch, *arguments):

@@ -110,9 +110,9 @@ def test_these_import_no_torch():
 @pytest.mark.parametrize("folder", ["", *sorted(MAY_IMPORT.keys() - {"api", "conf", "common"})])
 def test_every_public_name_exists_and_is_in_the_reference(folder):
     package = importlib.import_module(f"rollspec.{folder}".rstrip("."))
-    reference = (ROOT / "docs" / "reference.md").read_text()
+    reference = (ROOT / "docs" / "api" / f"{folder or 'rollspec'}.md").read_text().splitlines()
     for name in package.__all__:
-        assert getattr(package, name).__doc__ and f"`{name}" in reference
+        assert getattr(package, name).__doc__ and f"::: {package.__name__}.{name}" in reference
 
 
 @pytest.mark.parametrize("enabled", [True, False])

@@ -15,7 +15,7 @@ import toy_envs
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
-from support import ROOT, SAMPLES, assert_stands_in_for, python, script
+from support import COMPATIBILITY_PAGE, SAMPLES, assert_stands_in_for, python, script
 from toy_spaces import LISTED
 
 from rollspec.collectors import EnvError, VectorEnv
@@ -217,7 +217,7 @@ def test_an_env_that_has_just_ended_resets_when_its_neighbour_raises():
 def test_it_has_or_refuses_each_public_name_of_gymnasiums(kind):
     theirs = kind([toy_envs.Counter])
     with VectorEnv([toy_envs.Counter], num_workers=0) as ours:
-        assert_stands_in_for(ours, theirs, "parts.md")
+        assert_stands_in_for(ours, theirs)
     theirs.close()
 
 
@@ -226,7 +226,7 @@ def test_it_takes_each_argument_of_gymnasiums_and_the_docs_list_it(kind):
     defaults = {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
     with VectorEnv(**defaults | {"env_fns": [toy_envs.Counter] * 2}, num_workers=0) as envs:
         assert envs.env_fns == [toy_envs.Counter] * 2
-    page = (ROOT / "docs" / "parts.md").read_text()
+    page = COMPATIBILITY_PAGE.read_text()
     assert all(f"`{name}" in page for name in defaults)
 
 

@@ -12,7 +12,7 @@ import torch
 import torchrl.collectors
 import torchrl.envs as rl
 import toy_envs
-from support import ROOT, acts, assert_same, assert_stands_in_for, public_names
+from support import COMPATIBILITY_PAGE, acts, assert_same, assert_stands_in_for, public_names
 from tensordict import TensorDict
 from torchrl.data import Composite, LazyTensorStorage, ReplayBuffer, Unbounded
 from torchrl.weight_update import SharedMemWeightSyncScheme
@@ -78,7 +78,7 @@ def assert_plain_attributes_are_equal(ours, theirs):
 def test_a_collector_has_or_refuses_each_public_name_of_torchrls(name, env, frames):
     with both(name, env, linear(), frames_per_batch=frames, total_frames=100, device="cpu") as (ours, theirs):
         assert ours.next().shape == theirs.next().shape
-        assert_stands_in_for(ours, theirs, "torchrl.md")
+        assert_stands_in_for(ours, theirs)
         assert_plain_attributes_are_equal(ours, theirs)
         assert ours.stats().keys() == theirs.stats().keys()
 
@@ -89,7 +89,7 @@ def test_parallel_env_has_or_refuses_each_public_name_of_torchrls():
     try:
         for env in (ours, theirs):
             env.reset()
-        assert_stands_in_for(ours, theirs, "torchrl.md")
+        assert_stands_in_for(ours, theirs)
         assert_plain_attributes_are_equal(ours, theirs)
         assert (
             list(ours.unwrapped.max_speed) == ours.unwrapped.max_speed() == list(theirs.unwrapped.max_speed) == [8, 8]
@@ -113,7 +113,7 @@ def test_parallel_env_has_or_refuses_each_public_name_of_torchrls():
 )
 def test_the_docs_list_each_argument_that_is_refused(supported, original):
     names = set(inspect.signature(original.__init__).parameters) - {"self", "kwargs", "num_collectors", "sync"}
-    page = (ROOT / "docs" / "torchrl.md").read_text()
+    page = COMPATIBILITY_PAGE.read_text()
     for name in names - {field.name for field in dataclasses.fields(supported)}:
         assert f"`{name}`" in page
 
