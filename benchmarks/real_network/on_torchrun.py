@@ -1,4 +1,4 @@
-"""One rank on each host, started as docs/clusters.md says. Host A sorts first, and so it always has rank 0."""
+"""One rank on each host, started as docs/guides/clusters.md says. Host A sorts first, and so has rank 0."""
 
 import sys
 import time
