@@ -16,7 +16,7 @@ GRADIENT_SIZE = 1_687_719  # PPO's on Pong, with the Nature CNN.
 def time_exchanges():
     gradient = torch.ones(GRADIENT_SIZE)
     with joined_ranks() as ranks:
-        for megabits, rounds in [(10_000, 30), (1000, 20), (100, 5)]:
+        for megabits, rounds in [(1000, 20), (100, 5)]:
             Host.this().limit(megabits)
             ranks.sum(gradient)
             times = []
