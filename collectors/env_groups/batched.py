@@ -223,7 +223,7 @@ class BatchedEnvGroup:
         writer.end_step()
         waiting_rows = writer.rows_needing_reset()
         if waiting_rows:
-            writer.begin_episode(np.array(waiting_rows))  # They have spent the step on the env's own reset.
+            writer.begin_episodes(waiting_rows)  # They have spent the step on the env's own reset.
         if not finished_rows:
             return
         self._reporter.add_finished(*writer.end_episodes(finished, terminated, truncated, list(final_infos.values())))
@@ -234,7 +234,7 @@ class BatchedEnvGroup:
         elif we_reset_now:
             self.reset(dict.fromkeys(finished_rows))
         else:
-            writer.await_reset(finished)
+            writer.await_reset(finished_rows)
 
     def _step_env(self, writer: StepWriter, actions: Arrays) -> tuple[Any, Array, Array, Info]:
         """Write the rewards, and return the observations, the two flags and the infos."""

@@ -55,7 +55,7 @@ class _EpisodePlayer:
                 return f"replaying its episode gave another end, at step {step + 1}"
         self._apply_commands(saved["steps"])
         if has_ended:
-            self._writer.await_reset(self._row)
+            self._writer.await_reset([self._row])
         return self._compare_outcome()
 
     def _begin_episode(self) -> None:

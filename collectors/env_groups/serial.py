@@ -129,21 +129,19 @@ class SerialEnvGroup:
         writer.end_step()
         if not final_steps and not waiting_rows:
             return
+        finished_rows = []
         for row, terminated, truncated, info in final_steps:
             episode = writer.end_episode(row, terminated, truncated, info, self._envs[row].episode_seed)
             self._reporter.add_finished(episode)
+            finished_rows.append(row)
 
-        finished_rows = [step.row for step in final_steps]
         if mode is SAME_STEP:
             self.reset(dict.fromkeys(finished_rows))
-            return
-        for row in finished_rows:
-            writer.await_reset(row)
-        if mode is NEXT_STEP:
+        elif mode is NEXT_STEP:
+            writer.await_reset(finished_rows)
             self.reset(dict.fromkeys(waiting_rows))
         else:
-            for row in waiting_rows:
-                writer.await_reset(row)
+            writer.await_reset(finished_rows + waiting_rows)
 
     def _step_envs(
         self, rows: Sequence[int], actions: Sequence[Any], writer: StepWriter, mode: AutoresetMode
@@ -154,6 +152,7 @@ class SerialEnvGroup:
         write_observation = writer.write_next
         reward_scalars = writer.reward_scalars
         always_needs_info = writer.masks.has_mask or self._reporter.picker is not None
+        wants_infos = self._reporter.wants_infos
 
         final_steps = []
         heartbeat.begin(Phase.STEP)
@@ -171,7 +170,7 @@ class SerialEnvGroup:
                 final_info = snapshot(dict(info)) if info else {}
                 final_steps.append(_FinalStep(row, bool(terminated), bool(truncated), final_info))
                 self._use_info(row, observation, info, writer, mode, final=True)
-            elif info or always_needs_info:
+            elif always_needs_info or (info and (wants_infos or MASK_NAME in info)):
                 self._use_info(row, observation, info, writer, mode, final=False)
         return final_steps
 
@@ -197,7 +196,8 @@ class SerialEnvGroup:
             env = self._envs[row]
             observation, info = env.reset(seed, self._shard.options_for_reset(options))
             self._reporter.add_start(EpisodeStart(row, env.seed, env.num_resets, env.origin, options))
-            self._reporter.add_info(row, info)
+            if info:
+                self._reporter.add_info(row, info)
             if writer is None:
                 self._keep_first_reset(row, observation, info)
             else:

@@ -20,6 +20,7 @@ from ..processes.heartbeat import Heartbeat
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _MAX_DOT_SIZE = 4096  # For a much larger array, NumPy would start threads.
+_FEW_ROWS = 6  # These are quicker to write one by one than through an array of indices.
 
 
 class StepWriter:
@@ -99,7 +100,8 @@ class StepWriter:
     def end_step(self) -> None:
         """Check what has been written under `next`, add up the rewards, and show the new observations to the policy."""
         self._check_finite(self._next_floats)
-        self._check_rewards()
+        if not _is_clearly_finite(self.rewards):
+            self._check_rewards()
         for target, components in self._reward_copies:
             target[...] = components
         self._returns += self.rewards
@@ -125,6 +127,11 @@ class StepWriter:
         self, rows: Array, terminated: Array, truncated: Array, infos: Sequence[dict[str, Any]]
     ) -> list[FinishedEpisode]:
         """As `end_episode`, for many members of a vector env at once. The flags are those of all members."""
+        if len(rows) <= _FEW_ROWS:
+            return [
+                self.end_episode(row, terminated.item(row), truncated.item(row), info, None)
+                for row, info in zip(rows.tolist(), infos, strict=True)
+            ]
         self._terminated[...] = terminated
         self._truncated[...] = truncated
         returns = self._returns[rows][:, self._returned_columns]
@@ -134,14 +141,20 @@ class StepWriter:
         seeds = itertools.repeat(None)
         return list(map(FinishedEpisode, indices.tolist(), each_return, lengths.tolist(), infos, seeds))
 
-    def await_reset(self, row: int | Array) -> None:
-        self._needs_reset[row] = True
-        self.masks.allow_all(row)
+    def await_reset(self, rows: list[int]) -> None:
+        for index in _quickest_indices(rows):
+            self._needs_reset[index] = True
+            self.masks.allow_all(index)
 
     def write_reset(self, row: int, observation: Any, info: Mapping[str, Any]) -> None:
         self.write_current(row, observation)
-        self.masks.write_current(row, observation, info)
+        if self.masks.has_mask:
+            self.masks.write_current(row, observation, info)
         self.begin_episode(row)
+
+    def begin_episodes(self, rows: list[int]) -> None:
+        for index in _quickest_indices(rows):
+            self.begin_episode(index)
 
     def begin_episode(self, row: int | Array) -> None:
         """`row` may be an array of several."""
@@ -176,8 +189,6 @@ class StepWriter:
             raise error
 
     def _check_rewards(self) -> None:
-        if _is_clearly_finite(self.rewards):
-            return
         finite = np.abs(self.rewards) <= _LARGEST_FLOAT32
         if not all_true(finite):
             self._heartbeat.item = int(np.argwhere(~finite)[0, 0])
@@ -195,6 +206,11 @@ def return_so_far(layout: Layout, arrays: Arrays, row: int) -> float | Array:
 def _return_in(returns: Array, row: int, columns: list[int]) -> float | Array:
     return_: float | Array = returns.item(row, columns[0]) if len(columns) == 1 else returns[row, columns]
     return return_
+
+
+def _quickest_indices(rows: list[int]) -> Sequence[int | Array]:
+    """Indices that together cover the rows."""
+    return rows if len(rows) <= _FEW_ROWS else [np.array(rows)]
 
 
 def _is_clearly_finite(array: Array) -> bool:

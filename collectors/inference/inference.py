@@ -41,7 +41,8 @@ def _replace_rows(values: Values, rows: list[int], others: Values) -> Values:
 class Inference:
     """Acts for a fixed set of envs, for one batch, and owns their recurrent state meanwhile.
 
-    At each step, call `act`, let the envs step, and call `commit`. Until `commit`, a step can be decided again.
+    At each step, call `decide`, have the staging write the actions, let the envs step, and call `commit`. Until
+    `commit`, a step can be decided again.
 
     Args:
         forward: How the policy is called.
@@ -67,14 +68,8 @@ class Inference:
         self._state = recurrent_state
         self._state_sources: dict[Key, Key] | None = None  # The first step shows these.
 
-    def act(self) -> Decision:
-        """Choose actions for the observations that are in the arrays now, and write them there."""
-        decision = self.decide()
-        self._staging.write_actions(decision.values)
-        return decision
-
     def decide(self) -> Decision:
-        """As `act`, but the caller is to write the actions."""
+        """Choose actions for the observations that are in the arrays now."""
         inputs = self._staging.inputs()
         state = self._state
         if not state:

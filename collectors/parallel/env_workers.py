@@ -18,6 +18,7 @@ from ..env_groups.saved_envs import SavedEnv, SavedEnvs
 from ..env_groups.shard import EnvShard, Seeding
 from ..processes.backend import Failure, HostBuilder, Reply, Request, WorkerContext, request
 from ..processes.heartbeat import Heartbeat
+from ..processes.in_process_backend import InProcessBackend
 from ..processes.shared_memory import Arena
 from .cached_specs import CachedSpecs, check_same_specs
 from .env_pool import open_pool
@@ -279,6 +280,16 @@ class EnvWorkers:
             return self._pool.results(worker_indices)
         with self._scope:
             return self._pool.results(worker_indices)
+
+    def host_in_reach(self) -> Any:
+        """The only host, if calling it is all that `submit` and `results` would do. Otherwise None.
+
+        Whoever calls it must `close` these workers if it raises.
+        """
+        backend = self._pool.backend
+        if type(backend) is InProcessBackend and self.options.max_restarts == 0 and self._scope.is_entered:
+            return backend.hosts[0]
+        return None
 
     def gather(
         self, worker_indices: Collection[int], submit_again: Callable[[int, Failure], None]

@@ -38,7 +38,10 @@ class StepResult(NamedTuple):
     lost_envs: list[int]
 
     def finished_episodes(self) -> list[FinishedEpisode]:
-        return [episode for report in self.reports.values() for episode in report.finished]
+        episodes = []
+        for report in self.reports.values():
+            episodes += report.finished
+        return episodes
 
     def infos(self) -> list[InfoColumns]:
         return [report.infos for report in self.reports.values()]
@@ -124,8 +127,18 @@ class SharedEnvs:
         return result
 
     def step(self, worker_indices: Collection[int]) -> StepResult:
-        self.submit(worker_indices)
-        return self.finish(worker_indices)
+        """`submit` and `finish`. A worker that runs the policy has its envs beside it, and needs neither."""
+        host = self.workers.host_in_reach()
+        if host is None:
+            self.submit(worker_indices)
+            return self.finish(worker_indices)
+        try:
+            report = host.step()
+        except Exception:
+            self.workers.close(abort=True)
+            raise
+        self._step_arrays.end_step(self.workers.shards[0], {}, report)
+        return StepResult({} if report is None else {0: report}, [])
 
     def reset(
         self, seeds: Mapping[int, int | None], options: dict[str, Any] | None = None, seed_global_rngs: bool = False

@@ -108,7 +108,8 @@ class StepArrays:
             if unshared_actions:
                 actions = actions | take_rows(unshared_actions, self._rows_of(shard))
             journal.add_step(actions)
-        self.add_report(shard, report)
+        if report is not None or self._stepping:
+            self.add_report(shard, report)
 
     def _actions_of(self, shard: EnvShard) -> Arrays:
         if shard.start_index not in self._action_views:

@@ -54,8 +54,10 @@ class Heartbeat(ctypes.Structure):
     def begin_batch(self) -> None:
         self.steps = 0
 
-    def end_step(self) -> None:
-        """Count a step of a batch. Raises `KeyboardInterrupt` if the caller has cancelled the batch."""
+    def end_step(self, next_phase: int) -> None:
+        """Count a step of a batch, and begin a call. Raises `KeyboardInterrupt` if the caller has cancelled."""
+        self.item = 0
+        self.phase = next_phase
         self.steps += 1
         if self.cancel:
             raise KeyboardInterrupt

@@ -19,13 +19,13 @@ class InProcessBackend:
 
     def __init__(self, heartbeat: Heartbeat, arena_descriptor: int | None = None) -> None:
         self._context = WorkerContext(heartbeat, arena_descriptor)
-        self._hosts: dict[int, Any] = {}
+        self.hosts: dict[int, Any] = {}
         self._requests: dict[int, Request[Any]] = {}
 
     def start(self, worker_index: int, builder: HostBuilder) -> None:
-        if worker_index in self._hosts:
-            self._hosts[worker_index].close()
-        self._hosts[worker_index] = builder(self._context)
+        if worker_index in self.hosts:
+            self.hosts[worker_index].close()
+        self.hosts[worker_index] = builder(self._context)
 
     def submit(self, worker_index: int, request: Request[Any]) -> None:
         self._requests[worker_index] = request
@@ -37,7 +37,7 @@ class InProcessBackend:
     def reply_of(self, worker_index: int) -> Any:
         request = self._requests.pop(worker_index)
         try:
-            return request.run_on(self._hosts[worker_index])
+            return request.run_on(self.hosts[worker_index])
         except Exception as error:
             return Failure(error)
 
@@ -49,6 +49,6 @@ class InProcessBackend:
         return []
 
     def close(self, seconds: float) -> None:
-        while self._hosts:
-            _, host = self._hosts.popitem()
+        while self.hosts:
+            _, host = self.hosts.popitem()
             host.close()

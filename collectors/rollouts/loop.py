@@ -40,24 +40,33 @@ class StepLoop:
 
     def run(self, num_steps: int) -> None:
         for _ in range(num_steps):
-            decision = self.start_step()
-            self.finish_step(decision)
+            decision = self._act()
+            result = self._envs.step(self._slice.worker_indices)
+            self._store(decision, result)
 
     def start_step(self) -> Decision:
         """Choose the actions, and set the envs going."""
-        self._buffer.begin_step()
-        self._check_masks()
-        decision = self._inference.act()
+        decision = self._act()
         self._envs.submit(self._slice.worker_indices)
         return decision
 
     def finish_step(self, decision: Decision) -> None:
         """Wait for the envs, and store the step."""
-        result = self._envs.finish(self._slice.worker_indices)
+        self._store(decision, self._envs.finish(self._slice.worker_indices))
+
+    def _act(self) -> Decision:
+        """Choose the actions, and write them to the envs' arrays."""
+        self._buffer.begin_step()
+        if self._slice.masks:
+            self._check_masks()
+        decision = self._inference.decide()
+        self._slice.staging.write_actions(decision.values)
+        return decision
+
+    def _store(self, decision: Decision, result: StepResult) -> None:
         if result.lost_envs:
             decision, result = self._repeat_step(decision, result)
-        self._heartbeat.begin(Phase.POLICY)
-        self._heartbeat.end_step()
+        self._heartbeat.end_step(next_phase=Phase.POLICY)
         self._inference.commit(decision)
         self._buffer.end_step(self._other_values(decision, result), result.finished_episodes())
 
@@ -74,8 +83,7 @@ class StepLoop:
 
     def _check_masks(self) -> None:
         env_slice = self._slice
-        if env_slice.masks:
-            check_some_action_is_legal(env_slice.masks, env_slice.layout, env_slice.arrays, env_slice.start_index)
+        check_some_action_is_legal(env_slice.masks, env_slice.layout, env_slice.arrays, env_slice.start_index)
 
     def _repeat_step(self, decision: Decision, result: StepResult) -> tuple[Decision, StepResult]:
         """Take this step again for a replaced worker whose envs have begun new episodes. The others keep theirs."""
