@@ -55,7 +55,7 @@ def check_reset(result: object) -> tuple[Any, Mapping[str, Any]]:
     """Return the observation and the info from what `reset()` returned. Raises `BadDataError` for anything else."""
     if isinstance(result, tuple) and len(result) == 2:
         observation, info = result
-        if isinstance(info, Mapping):
+        if isinstance(info, (dict, Mapping)):  # A dict is the quicker to recognise.
             return observation, info
     raise BadDataError(f"it returned a {type(result).__name__}, but gymnasium's is (observation, info)")
 

@@ -138,10 +138,11 @@ class VectorActionWriter:
 
 def split_actions(layout: Layout, actions: Arrays) -> Sequence[Any]:
     """Return an action for each row. They are copies, since some envs keep or change what they are given."""
-    columns = [action_rows(leaf, actions[leaf.key].copy()) for leaf in layout.action]
-    is_nested = bool(layout.action[0].path)
+    first_leaf = layout.action[0]
+    is_nested = bool(first_leaf.path)
     if not is_nested:
-        return columns[0]
+        return action_rows(first_leaf, actions[first_leaf.key].copy())
+    columns = [action_rows(leaf, actions[leaf.key].copy()) for leaf in layout.action]
     return [join_leaves(layout.specs.action_space, layout.action, row) for row in zip(*columns, strict=True)]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class RolloutBuffer:
         self._groups = layout.groups
         self._max_steps = max_steps
         self._other_values: list[Values] = []
-        self._episodes: list[Episode] = []
+        self._finished: list[FinishedEpisode] = []
         self._end_steps: list[int] = []
         self.num_steps = 0  # Those that have ended.
 
@@ -71,15 +71,15 @@ class RolloutBuffer:
         for target, source in self._copied_before:
             target[step, rows] = source[rows]
 
-    def end_step(self, other_values: Values, finished: Iterable[FinishedEpisode]) -> None:
+    def end_step(self, other_values: Values, finished: Sequence[FinishedEpisode]) -> None:
         """Copy what the step gave. `other_values` are those that the envs' arrays lack, such as the policy's."""
         step = self.num_steps
         for target, source in self._copied_after:
             target[step] = source
         self._other_values.append(other_values)
-        for env_index, return_, length, info, seed in finished:
-            self._episodes.append(Episode(return_, length, env_index, NO_TRAJECTORY, info, seed))
-            self._end_steps.append(step)
+        if finished:
+            self._finished += finished
+            self._end_steps += [step] * len(finished)
         self.num_steps += 1
 
     def reset_steps(self) -> Array:
@@ -91,4 +91,8 @@ class RolloutBuffer:
         arrays = self._arrays
         if self.num_steps < self._max_steps:
             arrays = {key: array[:, : self.num_steps] for key, array in arrays.items()}
-        return Segment(arrays | stack_steps(self._other_values), self._episodes, self._end_steps)
+        episodes = [
+            Episode(return_, length, env_index, NO_TRAJECTORY, info, seed)
+            for env_index, return_, length, info, seed in self._finished
+        ]
+        return Segment(arrays | stack_steps(self._other_values), episodes, self._end_steps)

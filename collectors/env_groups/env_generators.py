@@ -22,7 +22,10 @@ class EnvGenerators:
                     self._attributes[f"{depth} {name}"] = (vars(layer), name)
 
     def get_state(self) -> dict[str, Any]:
-        return {key: _get_state(attributes[name]) for key, (attributes, name) in self._attributes.items()}
+        states = {}
+        for key, (attributes, name) in self._attributes.items():
+            states[key] = _get_state(attributes[name])
+        return states
 
     def set_state(self, states: dict[str, Any]) -> None:
         for key, state in states.items():

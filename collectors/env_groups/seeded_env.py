@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from ...common.seeds import SeedPurpose, derive_seed
@@ -19,6 +20,7 @@ class SeededEnv:
         seed: The last seed that it was given.
         num_resets: Those since then.
         origin: What the current episode began from: its seed, or else the state of the env's generators.
+        episode_seed: That seed, if there was one.
     """
 
     def __init__(self, source: EnvSource, built: BuiltEnv, seed: int) -> None:
@@ -28,11 +30,7 @@ class SeededEnv:
         self.seed = seed
         self.num_resets = 0
         self.origin: int | dict[str, Any] = seed
-        self._generators: EnvGenerators | None = None
-
-    @property
-    def episode_seed(self) -> int | None:
-        return self.origin if isinstance(self.origin, int) else None
+        self.episode_seed: int | None = seed
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Mapping[str, Any]]:
         """Begin the next episode."""
@@ -59,6 +57,7 @@ class SeededEnv:
         keywords: dict[str, Any] = {}
         if options is not None:
             keywords["options"] = options
+        self.episode_seed = seed
         if seed is None:
             self.origin = self.generators.get_state()
         else:
@@ -66,14 +65,12 @@ class SeededEnv:
             keywords["seed"] = seed
         return check_reset(self.adapter.reset(**keywords))
 
-    @property
+    @cached_property
     def generators(self) -> EnvGenerators:
-        if self._generators is None:
-            # A gymnasium env that has never been reset makes its generator when this is first read.
-            getattr(self.env, "np_random", None)
-            self._generators = EnvGenerators(self.env)
-        return self._generators
+        # A gymnasium env that has never been reset makes its generator when this is first read.
+        getattr(self.env, "np_random", None)
+        return EnvGenerators(self.env)
 
     def find_generators(self) -> None:
         """Call this after the first reset, which is where many envs make theirs."""
-        self._generators = EnvGenerators(self.env)
+        self.generators = EnvGenerators(self.env)

@@ -169,7 +169,8 @@ class SerialEnvGroup:
             if terminated or truncated:
                 final_info = snapshot(dict(info)) if info else {}
                 final_steps.append(_FinalStep(row, bool(terminated), bool(truncated), final_info))
-                self._use_info(row, observation, info, writer, mode, final=True)
+                if always_needs_info or wants_infos or info:
+                    self._use_info(row, observation, info, writer, mode, final=True)
             elif always_needs_info or (info and (wants_infos or MASK_NAME in info)):
                 self._use_info(row, observation, info, writer, mode, final=False)
         return final_steps

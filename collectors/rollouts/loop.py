@@ -68,18 +68,19 @@ class StepLoop:
             decision, result = self._repeat_step(decision, result)
         self._heartbeat.end_step(next_phase=Phase.POLICY)
         self._inference.commit(decision)
-        self._buffer.end_step(self._other_values(decision, result), result.finished_episodes())
 
-    def _other_values(self, decision: Decision, result: StepResult) -> Values:
-        """What the buffer cannot copy from the envs' arrays."""
+        # These are what the buffer cannot copy from the envs' arrays.
         values = decision.values
-        staging = self._slice.staging
-        if staging.staged_keys:
-            staged_inputs = {key: value for key, value in decision.inputs.items() if key in staging.staged_keys}
-            values = staged_inputs | staging.next_observations() | values
+        if self._slice.staging.staged_keys:
+            values = self._staged_observations(decision) | values
         if self._slice.picks_infos:
             values = values | result.picked_infos()
-        return values
+        self._buffer.end_step(values, result.finished_episodes())
+
+    def _staged_observations(self, decision: Decision) -> Values:
+        staging = self._slice.staging
+        inputs = {key: value for key, value in decision.inputs.items() if key in staging.staged_keys}
+        return inputs | staging.next_observations()
 
     def _check_masks(self) -> None:
         env_slice = self._slice
