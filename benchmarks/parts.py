@@ -27,9 +27,9 @@ def vector_envs(workload, cores):
         yield Entry("PufferLib", "pufferlib_steps", workload, workers, rest=0.55)
 
 
-def print_rows(contest, entries, rounds):
+def print_rows(contest, entries, args):
     rates = {}
-    for entry, result in zip(entries, race(entries, rounds, seconds=0.5, trials=2), strict=True):
+    for entry, result in zip(entries, race(entries, args.rounds, args.seconds, trials=2), strict=True):
         if isinstance(result, str):
             raise SystemExit(f"{entry} cannot run: {result}")
         if result:
@@ -43,11 +43,13 @@ def print_rows(contest, entries, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--seconds", type=float, default=0.5, help="the least length of a turn")
+    args = parser.parse_args()
     cores = usable_cores()
     print("| | | frames a second | times the best peer |\n|---|---|---|---|")
-    print_rows("1 step a batch, 8 HalfCheetah", list(by_step(cores)), rounds)
-    print_rows("`VectorEnv.step`, 64 CartPole", list(vector_envs("CartPole", cores)), rounds)
-    print_rows("`VectorEnv.step`, 32 HalfCheetah", list(vector_envs("HalfCheetah", cores)), rounds)
+    print_rows("1 step a batch, 8 HalfCheetah", list(by_step(cores)), args)
+    print_rows("`VectorEnv.step`, 64 CartPole", list(vector_envs("CartPole", cores)), args)
+    print_rows("`VectorEnv.step`, 32 HalfCheetah", list(vector_envs("HalfCheetah", cores)), args)
     entries = [Entry("", "rollspec", "CartPole", cores, {"max_restarts": count}) for count in (1, 0)]
-    print(f"With max_restarts, CartPole is collected at {ratio(*race(entries, rounds, 0.5)):.3f} times the speed.")
+    slowdown = ratio(*race(entries, args.rounds, args.seconds))
+    print(f"With max_restarts, CartPole is collected at {slowdown:.3f} times the speed.")
