@@ -1,4 +1,4 @@
-"""Advantages and value targets for PPO, by generalised advantage estimation: of one agent, or of each agent in a group."""
+"""Advantages and value targets for PPO, by GAE: of one agent, or of each agent in a group."""
 
 from __future__ import annotations
 
