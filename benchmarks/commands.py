@@ -1,4 +1,4 @@
-"""Whole commands, interleaved: a cached spec query, and trainings beside Stable-Baselines3 and SBX.
+"""Whole commands, interleaved: a cached spec query, a run of one batch, and trainings beside Stable-Baselines3 and SBX.
 
 python benchmarks/commands.py
 """
@@ -73,6 +73,12 @@ def spec_query():
     )
 
 
+def one_batch(rounds):
+    train = [ROLLSPEC, "train", "total_frames=256", *BARE]
+    ours, imports = timed([train, [sys.executable, "-c", "import torchrl.objectives"]], rounds)
+    print(f"A run of one batch: {spread(ours, 1)} s, {ratio(ours, imports):.2f} times the import of TorchRL's losses")
+
+
 def commands(name):
     frames, env, settings = TRAININGS[name]
     yield [ROLLSPEC, "train", f"experiment={name}", f"total_frames={frames}", *BARE]
@@ -87,6 +93,7 @@ if __name__ == "__main__":
     parser.add_argument("--presets", nargs="*", choices=TRAININGS, default=TRAININGS)
     args = parser.parse_args()
     spec_query()
+    one_batch(args.rounds)
     print("\n| preset | frames | rollspec, s | Stable-Baselines3, s | times | SBX, s | times |\n" + "|---" * 7 + "|")
     for name in args.presets:
         ours, *peers = timed(list(commands(name)), args.rounds)

@@ -8,10 +8,12 @@ A subcommand is imported only when it runs, and imports torch only once it needs
   shared flags are in `run_arguments.py`.
 - `env_argument.py` reads an env from an argument or a config, and `resolvers.py` gives a config that env's sizes.
 - `mistakes.py` says which errors need no traceback, and `sigterm.py` lets a command clean up when it is told to end.
+  `quick_exit.py` shortens the exit.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib
 import os
@@ -22,6 +24,7 @@ from typing import Any
 
 from ..common.secrets import mask
 from .mistakes import is_mistake
+from .quick_exit import skip_needless_collections
 from .resolvers import register_resolvers
 
 __all__ = ["main", "register_resolvers"]
@@ -45,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Run the command. Exits with 1 after a short message if it fails, and with 2 if it is misused."""
     if argv is None:
         argv = sys.argv[1:]
+        atexit.register(skip_needless_collections)
     command = argv[0] if argv else ""
     if command in _COMMANDS:
         _run_command(command, list(argv[1:]))

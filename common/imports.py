@@ -18,12 +18,22 @@ def import_large(name: str, package: str | None = None) -> ModuleType:
     The garbage collector would walk the growing heap again and again, and find little.
     """
     was_enabled = gc.isenabled()
+    num_modules = len(sys.modules)
     gc.disable()
     try:
         return import_module(name, package)
     finally:
+        if len(sys.modules) > num_modules:
+            _move_all_to_oldest_generation()
         if was_enabled:
             gc.enable()
+
+
+def _move_all_to_oldest_generation() -> None:
+    """Otherwise the next collection of each younger generation would walk all that has been imported."""
+    if gc.get_freeze_count() == 0:  # What the program has frozen stays so.
+        gc.freeze()
+        gc.unfreeze()
 
 
 def require(module: str, command: str) -> Any:
