@@ -33,7 +33,7 @@ MODES = {
 @pytest.fixture(scope="session", autouse=True)
 def shared_fork_servers():
     """Collectors that are open together share a fork server. Holding these spares each test the import of torch."""
-    from rollspec.collectors.parallel.worker_options import TORCH_PRELOAD, TORCHRL_PRELOAD
+    from rollspec.collectors.parallel.worker_options import STEP_PRELOAD, TORCH_PRELOAD, TORCHRL_PRELOAD
     from rollspec.collectors.processes.fork_server import ForkServer
 
     acquire = ForkServer.acquire
@@ -45,7 +45,7 @@ def shared_fork_servers():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ForkServer, "acquire", acquire_with_preload)
-        servers = [ForkServer.acquire(modules, {}) for modules in ((), TORCH_PRELOAD, TORCHRL_PRELOAD)]
+        servers = [ForkServer.acquire(modules, {}) for modules in (STEP_PRELOAD, TORCH_PRELOAD, TORCHRL_PRELOAD)]
         gc.freeze()  # Later collections then skip the imported modules.
         yield
         for server in servers:

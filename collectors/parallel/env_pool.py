@@ -14,7 +14,7 @@ from ..processes.in_process_backend import InProcessBackend
 from ..processes.pool import Pool
 from ..processes.process_backend import ProcessBackend
 from .local_worker import LocalWorkerBackend
-from .worker_options import TORCHRL_PRELOAD, WorkerOptions
+from .worker_options import STEP_PRELOAD, TORCHRL_PRELOAD, WorkerOptions
 
 
 def open_pool(all_envs: EnvShard, shards: list[EnvShard], options: WorkerOptions, heartbeat: Heartbeat) -> Pool:
@@ -31,6 +31,8 @@ def _open_backend(all_envs: EnvShard, num_shards: int, options: WorkerOptions, h
         return InProcessBackend(heartbeat)
     uses_torchrl = any(captured_by(source).uses_torchrl for source in all_envs.distinct_sources)
     preload = TORCHRL_PRELOAD if uses_torchrl else options.preload
+    if not preload:
+        preload = STEP_PRELOAD
     if not options.local_worker:
         return ProcessBackend(num_shards, options.timeouts, preload, all_envs.environ)
     processes = ProcessBackend(num_shards - 1, options.timeouts, preload, all_envs.environ)

@@ -17,6 +17,8 @@ from ..processes.heartbeat import Heartbeat, Timeouts
 # megabytes. The modules are named as text, since importing them here would bring torch.
 TORCH_PRELOAD = ("rollspec.collectors.placement",)
 TORCHRL_PRELOAD = (*TORCH_PRELOAD, "rollspec.collectors.inference.direct")
+# For workers that only step envs. Each evaluation and each episode replay forks new ones.
+STEP_PRELOAD = ("rollspec.collectors.env_groups.step_host",)
 
 
 class WorkerOptions(NamedTuple):
