@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -133,7 +134,9 @@ class Network(nn.Module, ActingNetwork):
     def check(self, outputs: Values) -> None:
         # The action itself may not show it, since `argmax` makes a valid action of NaN.
         name = self.head.argument_names[0]
-        if torch.as_tensor(outputs[(name,)]).isnan().any():
+        values = outputs[(name,)]
+        is_nan = np.isnan(values) if isinstance(values, np.ndarray) else values.isnan()
+        if is_nan.any():
             raise ValueError(f"the policy's {name}, and so its action, hold NaN. Has training diverged?")
 
     @torch.no_grad()
