@@ -1,16 +1,15 @@
 """The learner: evaluations, a second core, overlap, and a large network. python benchmarks/learner.py"""
 
 import contextlib
-import io
 import os
 import sys
-import tempfile
 import time
 from functools import partial
 from unittest import mock
 
 import psutil
 from arena import ratio, spread
+from commands import ROLLSPEC, timed
 
 
 def seconds(function, *args):
@@ -19,34 +18,11 @@ def seconds(function, *args):
     return time.perf_counter() - start
 
 
-def evaluation():
-    """It must come first, since the command's imports are part of its time."""
-    from rollspec.cli import main
-    from rollspec.training.callbacks.episode_replays import EpisodeReplayCallback
-    from rollspec.training.callbacks.evaluator import Evaluator
-
-    spent = {}
-
-    def timed(owner, name):
-        def call(*args):
-            start, result = time.perf_counter(), function(*args)
-            spent[name] = spent.get(name, 0) + time.perf_counter() - start
-            return result
-
-        function = getattr(owner, name)
-        setattr(owner, name, call)
-
-    timed(Evaluator, "checkpoint_metrics")
-    timed(Evaluator, "final_metrics")
-    timed(EpisodeReplayCallback, "after_checkpoint")
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        main(["train", f"hydra.run.dir={folder}", "progress=false"])
-    whole = time.time() - psutil.Process().create_time()
-    parts = (
-        f"{spent['checkpoint_metrics']:.1f} s at checkpoints, {spent['after_checkpoint']:.1f} s of replays, "
-        f"{spent['final_metrics']:.1f} s at the end"
-    )
-    print(f"Evaluation and replays: {sum(spent.values()) / whole:.0%} of {whole:.0f} s ({parts})")
+def evaluation(rounds=3):
+    """Whole commands with and without them, since work in the background also slows the training beside it."""
+    train = [ROLLSPEC, "train", "progress=false"]
+    whole, without = timed([train, [*train, "eval.episodes=0", "eval.final_episodes=0", "replays.count=0"]], rounds)
+    print(f"Evaluation and replays: {1 - ratio(without, whole):.0%} of {spread(whole, 1)} s")
 
 
 def second_core():

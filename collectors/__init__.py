@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .evaluation.evaluate import Evaluation, evaluate
     from .evaluation.record_replays import record_replays
     from .evaluation.replay import Replay
+    from .evaluation.replay_recorder import ReplayRecorder
     from .evaluation.simulator import BatchedSimulator
     from .parallel.worker_options import keeping_workers
     from .ray.ray_collector import RayCollector
@@ -34,6 +35,7 @@ __all__ = [
     "PolicyRunner",
     "RayCollector",
     "Replay",
+    "ReplayRecorder",
     "Rollout",
     "VectorEnv",
     "WorkerPool",
@@ -54,6 +56,7 @@ _MODULES = {
     "PolicyRunner": "runner",
     "RayCollector": "ray.ray_collector",
     "Replay": "evaluation.replay",
+    "ReplayRecorder": "evaluation.replay_recorder",
     "Rollout": "rollout",
     "VectorEnv": "vector_env",
     "WorkerPool": "worker_pool",

@@ -222,7 +222,7 @@ class Trainer:
     def train(self, inputs: RunInputs, show_progress: bool) -> dict[str, Any]:
         """Train until the run is over, and return the summary. A signal ends this with an exception."""
         summary: dict[str, Any] = {}
-        with contextlib.closing(self._log):
+        with contextlib.closing(self._log), self._callbacks.episode_replays.recording():
             self._start(inputs)
             with self._signals:
                 if inputs.start.is_warm_start:
@@ -234,6 +234,7 @@ class Trainer:
                     summary = self._ranks.from_rank_0(self._finish)
                 elif self._has_unsaved_updates:
                     self._save()
+                self._callbacks.episode_replays.finish()  # The signal's exception comes next.
         return summary
 
     def _start(self, inputs: RunInputs) -> None:
@@ -403,6 +404,7 @@ class Trainer:
         return state
 
     def _write_file(self, policy_weights: dict[str, Any], rank_states: Sequence[RankState]) -> Path:
+        self._callbacks.episode_replays.finish()
         own_state, *other_states = rank_states
         checkpoint: Checkpoint = {
             "frames": self._progress.frames,

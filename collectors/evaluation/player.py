@@ -9,7 +9,7 @@ import numpy as np
 
 from ...common.keys import Values
 from ...common.seeds import SeedPurpose, seed_sequence
-from ...policies.interface import PolicyFn
+from ...policies.interface import ActingNetwork, PolicyFn
 from ...specs import EnvSpecs
 from ...specs.env_specs import leaves_of
 from ..batches.masks import check_some_action_is_legal, find_masked_actions
@@ -68,7 +68,9 @@ class Player:
             self.keeper = TrajectoryKeeper(layout, envs.arrays, self.forward, on_trajectory)
 
     def start(self, policy_fn: PolicyFn) -> Inference:
-        recurrent = initial_state(self._policy, self._num_envs, self._staging.device)
+        recurrent: Values = {}
+        if not isinstance(self._policy, ActingNetwork):  # That declares no state, and looking would import TorchRL.
+            recurrent = initial_state(self._policy, self._num_envs, self._staging.device)
         random_actions = self._random_actions if self._policy is None else None
         return Inference(self.forward, policy_fn, self._staging, recurrent, random_actions)
 

@@ -7,10 +7,11 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...common.machine import can_fork
 from ...common.opponents import OPPONENTS, checkpoints_in
+from ...specs import EnvSource
 from ...specs.registry import EnvLike
 from ...specs.versions import versions_of
 from ..parallel.env_arguments import is_env_list
@@ -18,11 +19,22 @@ from ..parallel.worker_options import WorkerOptions
 from .episode_env import RECORDING, recording_first_member
 from .episode_plan import EpisodePlan, plan_episodes
 from .episodes import play_apart, play_episodes
+from .player import PlayedEpisodes
 from .replay import stored_settings, write_replay
 from .simulator import BatchedSimulator, EnvKeeper
 
 _EPISODES_AT_ONCE = 8
 _cached_versions_of = functools.cache(versions_of)
+
+
+class ReplayJob(NamedTuple):
+    """What is to be played, and where it is to be written. `settings` go into each file."""
+
+    plan: EpisodePlan
+    greedy: bool
+    folder: Path
+    prefix: str
+    settings: Mapping[str, Any]
 
 
 def record_replays(
@@ -46,6 +58,35 @@ def record_replays(
     Raises:
         TypeError: A value in `env_attrs` or `reset_options` cannot be stored.
     """
+    job = plan_replays(
+        env,
+        policy,
+        folder,
+        episodes=episodes,
+        seed=seed,
+        greedy=greedy,
+        max_steps=max_steps,
+        env_attrs=env_attrs,
+        reset_options=reset_options,
+        prefix=prefix,
+    )
+    return record_here(job, policy)
+
+
+def plan_replays(
+    env: Any,
+    policy: Any,
+    folder: str | os.PathLike[str],
+    *,
+    episodes: int = 5,
+    seed: int = 0,
+    greedy: bool = True,
+    max_steps: int | None = None,
+    env_attrs: Mapping[str, Any] | None = None,
+    reset_options: Mapping[str, Any] | None = None,
+    prefix: str = "",
+) -> ReplayJob:
+    """The arguments are those of `record_replays`."""
     plan = plan_episodes(
         env,
         policy,
@@ -56,39 +97,41 @@ def record_replays(
         env_attrs=env_attrs,
         reset_options=reset_options,
     )
-    settings = stored_settings(plan.attrs, reset_options)
-    if plan.keeper is not None:
-        return _record_on(plan.keeper, plan, policy, greedy, Path(folder), prefix, settings)
+    return ReplayJob(plan, greedy, Path(folder), prefix, stored_settings(plan.attrs, reset_options))
+
+
+def record_here(job: ReplayJob, policy: Any) -> list[Path]:
+    if job.plan.keeper is not None:
+        return _record_on(job.plan.keeper, job, policy)
     paths = []
-    for start in range(0, len(plan.episode_seeds), _EPISODES_AT_ONCE):
-        part = _one_env_for_each(plan, range(len(plan.episode_seeds))[start : start + _EPISODES_AT_ONCE])
-        played = play_episodes(part, policy, greedy)
-        versions = _cached_versions_of(frozenset(played.modules))
-        for source, episode in zip(part.all_envs.sources, played.episodes, strict=True):
-            recording = episode.info[RECORDING]
-            paths += write_replay(Path(folder), prefix, recording, source, settings, versions)
+    for part in parts_of(job.plan):
+        paths += write_replays(job, part.all_envs.sources, play_episodes(part, policy, job.greedy))
     return paths
 
 
-def _record_on(
-    keeper: EnvKeeper,
-    plan: EpisodePlan,
-    policy: Any,
-    greedy: bool,
-    folder: Path,
-    prefix: str,
-    settings: Mapping[str, Any],
-) -> list[Path]:
-    one_env = dataclasses.replace(plan.all_envs.part(0, 1), total_envs=1, borrowed=True)
-    plan = plan._replace(all_envs=one_env, workers=WorkerOptions(num_workers=0))
-    with keeper.using(plan.attrs) as held:
-        played = play_apart(plan, lambda *_: recording_first_member(held, plan.max_steps), policy, greedy)
-        settings = {**settings, "batch": {"num_envs": held.num_envs, "seed": held.seed}}
+def write_replays(job: ReplayJob, sources: Sequence[EnvSource], played: PlayedEpisodes) -> list[Path]:
+    """`sources` has the env of each episode."""
     versions = _cached_versions_of(frozenset(played.modules))
     paths = []
-    for episode in played.episodes:
-        paths += write_replay(folder, prefix, episode.info[RECORDING], keeper.source, settings, versions)
+    for source, episode in zip(sources, played.episodes, strict=True):
+        paths += write_replay(job.folder, job.prefix, episode.info[RECORDING], source, job.settings, versions)
     return paths
+
+
+def _record_on(keeper: EnvKeeper, job: ReplayJob, policy: Any) -> list[Path]:
+    one_env = dataclasses.replace(job.plan.all_envs.part(0, 1), total_envs=1, borrowed=True)
+    plan = job.plan._replace(all_envs=one_env, workers=WorkerOptions(num_workers=0))
+    with keeper.using(plan.attrs) as held:
+        played = play_apart(plan, lambda *_: recording_first_member(held, plan.max_steps), policy, job.greedy)
+        settings = {**job.settings, "batch": {"num_envs": held.num_envs, "seed": held.seed}}
+    return write_replays(job._replace(settings=settings), [keeper.source] * len(played.episodes), played)
+
+
+def parts_of(plan: EpisodePlan) -> list[EpisodePlan]:
+    """Divide the episodes into those that are played at once."""
+    numbers = range(len(plan.episode_seeds))
+    starts = numbers[::_EPISODES_AT_ONCE]
+    return [_one_env_for_each(plan, numbers[start : start + _EPISODES_AT_ONCE]) for start in starts]
 
 
 def _one_env_for_each(plan: EpisodePlan, episode_numbers: range) -> EpisodePlan:

@@ -89,6 +89,11 @@ class ProcessBackend:
     def submit(self, worker_index: int, request: Request[Any]) -> None:
         self._workers[worker_index].send(request)
 
+    def has_answered(self, worker_index: int) -> bool:
+        """Whether `results` would give this worker's reply, or its death, at once."""
+        self._share_sigterm_handling(time.monotonic())
+        return self._workers[worker_index].wait(0, spin=False)
+
     def results(self, worker_indices: Collection[int], seconds: float = math.inf) -> Iterator[tuple[int, Any]]:
         """As `Backend.results`, but it gives up on the remaining workers after `seconds`."""
         now = time.monotonic()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ...collectors import record_replays
+from ...collectors import ReplayRecorder, record_replays
 from ...common.arguments import whole_number
 from ...common.imports import python_command
 from ...common.opponents import OPPONENTS
@@ -38,7 +41,11 @@ class EpisodeReplayOptions:
 
 
 class EpisodeReplayCallback(BuiltInCallback):
-    """The episodes are played under the evaluator's conditions. Whatever fails is a warning."""
+    """The episodes are played under the evaluator's conditions. Whatever fails is a warning.
+
+    They may be played in the background, and the trainer calls `finish` before it writes the next checkpoint. So a kill
+    can cost only the latest checkpoint's episodes, which a resumed run plays again.
+    """
 
     def __init__(self, options: EpisodeReplayOptions, evaluator: Evaluator, run: RunFolder, log: RunLog) -> None:
         if evaluator.options.uses_training_episodes:
@@ -49,6 +56,8 @@ class EpisodeReplayCallback(BuiltInCallback):
         self._evaluator = evaluator
         self._run = run
         self._log = log
+        self._recorder = ReplayRecorder()
+        self._frames = 0  # Of the checkpoint whose episodes were begun last.
 
     def before_training(self, progress: Progress) -> None:
         """Make up for a process that was killed between its last checkpoint and that checkpoint's episodes."""
@@ -60,30 +69,63 @@ class EpisodeReplayCallback(BuiltInCallback):
     def after_checkpoint(self, progress: Progress, path: Path) -> None:
         if not self._options.count:
             return
-        try:
-            replay_paths = self._write_episodes(progress, path)
+        self._frames = progress.frames
+        with self._warning_of_failure():
+            replay_paths = self._record(progress, path)
             if self._options.video:
                 self._log.add_file(progress.frames, _render_gif(replay_paths[0]))
+
+    def before_batch(self, progress: Progress) -> None:
+        if not self._recorder.busy:
+            self.finish()
+
+    def after_training(self, progress: Progress, summary: dict[str, Any]) -> None:
+        self.finish()
+
+    def finish(self) -> None:
+        """Wait for any episodes that are being played in the background, and write them."""
+        with self._warning_of_failure():
+            self._recorder.finish()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Put this around the run. An error waits for the episodes too, but Ctrl-C does not."""
+        with contextlib.closing(self._recorder):
+            try:
+                yield
+            except (Exception, SystemExit):
+                self.finish()
+                raise
+
+    @contextlib.contextmanager
+    def _warning_of_failure(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             warnings.warn(
-                f"recording replays at {progress.frames} frames failed, and training goes on: {error}", stacklevel=1
+                f"recording replays at {self._frames} frames failed, and training goes on: {error}", stacklevel=1
             )
 
-    def _write_episodes(self, progress: Progress, checkpoint_path: Path) -> list[Path]:
+    def _record(self, progress: Progress, checkpoint_path: Path) -> list[Path]:
+        """Return the files that have been written by now."""
+        collector = progress.collector
+        # A collector that acts in its workers has shown that the policy can be sent to one. A video is due at once.
+        in_background = collector.inference == "workers" and not self._options.video
         paths = []
         for index, part in enumerate(self._evaluator.plan(self._options.count)):
-            paths += record_replays(
-                part.envs,
-                progress.collector.policy,
-                self._run.replays_path,
-                prefix=replay_prefix(progress.frames),
-                episodes=part.num_episodes,
-                seed=self._options.seed + index,
-                greedy=self._evaluator.options.greedy,
-                max_steps=self._evaluator.options.max_steps,
-                env_attrs=part.env_attrs | self._opponent_attrs(checkpoint_path),
-                reset_options=self._evaluator.reset_options,
-            )
+            options: dict[str, Any] = {
+                "prefix": replay_prefix(progress.frames),
+                "episodes": part.num_episodes,
+                "seed": self._options.seed + index,
+                "greedy": self._evaluator.options.greedy,
+                "max_steps": self._evaluator.options.max_steps,
+                "env_attrs": part.env_attrs | self._opponent_attrs(checkpoint_path),
+                "reset_options": self._evaluator.reset_options,
+            }
+            if in_background:
+                self._recorder.start(part.envs, collector.policy, self._run.replays_path, **options)
+            else:
+                paths += record_replays(part.envs, collector.policy, self._run.replays_path, **options)
         return paths
 
     def _opponent_attrs(self, checkpoint_path: Path) -> dict[str, list[str]]:
