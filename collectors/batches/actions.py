@@ -14,6 +14,8 @@ from .layout import Arrays, Layout
 from .nesting import join_leaves, pick_leaf
 from .observations import as_numbers
 
+_FEW_INDICES = 32
+
 
 class ActionChecker:
     """Checks one leaf of some envs' actions, in the batch's form. A box's value may be out of bounds.
@@ -30,6 +32,9 @@ class ActionChecker:
         self._shape = (num_envs, *leaf.shape)
         self._start_index = start_index
         self._whose = whose
+        # A few single indices are quicker to check in Python than in NumPy.
+        has_few_indices = leaf.kind == "index" and not leaf.shape and 0 < num_envs <= _FEW_INDICES
+        self._allowed_indices = range(int(leaf.high) + 1) if has_few_indices else None
 
     def check(self, values: Array) -> None:
         """Raises `ValueError`."""
@@ -60,6 +65,10 @@ class ActionChecker:
         if values.dtype.kind not in "iub":
             self._refuse(values, np.isnan(values), "an index should be an integer, never NaN")
             raise ValueError(f"{self._whose} {leaf.name} has dtype {values.dtype}, but an index should be an integer")
+        if self._allowed_indices is not None:
+            indices = values.tolist()
+            if min(indices) in self._allowed_indices and max(indices) in self._allowed_indices:
+                return
         # Read as unsigned, a negative index is too large as well.
         inside = values.astype(np.uint64) <= leaf.unsigned_high
         if not all_true(inside):

@@ -130,10 +130,20 @@ def observation_writer(leaves: Sequence[Leaf], targets: Sequence[Array]) -> Obse
     return write_nested
 
 
-def _leaf_writer(leaf: Leaf, target: Array) -> ObservationWriter:
+def vector_rows(leaves: Sequence[Leaf], targets: Sequence[Array]) -> list[Any] | None:
+    """If the whole observation is one vector, return a memoryview of each row, as `observation_writer` first tries."""
+    if len(leaves) == 1 and not leaves[0].path and _fits_memoryview(leaves[0], targets[0]):
+        return [row.data for row in targets[0]]
+    return None
+
+
+def _fits_memoryview(leaf: Leaf, target: Array) -> bool:
     is_vector = leaf.kind == "box" and len(leaf.shape) == 1
-    # A memoryview cannot hold float16.
-    if is_vector and leaf.env_dtype == target.dtype and leaf.env_dtype != np.float16:
+    return bool(is_vector and leaf.env_dtype == target.dtype and leaf.env_dtype != np.float16)
+
+
+def _leaf_writer(leaf: Leaf, target: Array) -> ObservationWriter:
+    if _fits_memoryview(leaf, target):
         return _vector_writer(leaf, target)
     if leaf.kind == "index" and not leaf.shape:
         return _index_writer(leaf, target)

@@ -50,6 +50,7 @@ class SerialEnvGroup:
     def __init__(self, shard: EnvShard, heartbeat: Heartbeat, reporter: Reporter, first_env: Any = None) -> None:
         self._shard = shard
         self._heartbeat = heartbeat
+        self._item_slot = heartbeat.item_slot()
         self._reporter = reporter
         self._first_env = first_env
         self._envs: list[SeededEnv] = []
@@ -148,16 +149,16 @@ class SerialEnvGroup:
     ) -> list[_FinalStep]:
         """This loop is most of what rollspec adds to a cheap env, so all that it needs is looked up beforehand."""
         envs = self._envs
-        heartbeat = self._heartbeat
-        write_observation = writer.write_next
+        item_slot = self._item_slot
+        next_vectors = writer.next_vectors
         reward_scalars = writer.reward_scalars
         always_needs_info = writer.masks.has_mask or self._reporter.picker is not None
         wants_infos = self._reporter.wants_infos
 
         final_steps = []
-        heartbeat.begin(Phase.STEP)
+        self._heartbeat.begin(Phase.STEP)
         for row in rows:
-            heartbeat.item = row
+            item_slot[0] = row
             result = envs[row].adapter.step(actions[row])
             try:
                 observation, reward, terminated, truncated, info = result
@@ -165,7 +166,13 @@ class SerialEnvGroup:
             except (TypeError, ValueError):
                 observation, reward, terminated, truncated, info = writer.write_any_reward(row, result)
             # It is written at once, since envs reuse their arrays, even between instances.
-            write_observation(row, observation)
+            if next_vectors is None:
+                writer.write_next(row, observation)
+            else:
+                try:
+                    next_vectors[row][:] = observation
+                except (TypeError, ValueError):
+                    writer.write_next(row, observation)
             if terminated or truncated:
                 final_info = snapshot(dict(info)) if info else {}
                 final_steps.append(_FinalStep(row, bool(terminated), bool(truncated), final_info))

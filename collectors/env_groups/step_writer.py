@@ -14,7 +14,7 @@ from ...specs.leaves import MASK, Array, Leaf
 from ..batches.flags import all_true, true_rows
 from ..batches.layout import IS_INIT, NEEDS_RESET, RETURNS, REWARDS, TERMINATED, TRUNCATED, Arrays, Layout
 from ..batches.masks import MaskWriter
-from ..batches.observations import as_numbers, not_finite_error, observation_writer
+from ..batches.observations import as_numbers, not_finite_error, observation_writer, vector_rows
 from ..batches.segment import FinishedEpisode
 from ..processes.heartbeat import Heartbeat
 
@@ -37,6 +37,7 @@ class StepWriter:
     Attributes:
         write_current, write_next: Check one env's observation, and write it to its row, at the root or under `next`.
         next_arrays: Each leaf with its array under `next`, for a group that writes all rows at once.
+        next_vectors: The `vector_rows` under `next`, if there are any. They save the call of `write_next`.
         rewards: `[envs, components]`, for the group to fill at each step.
         reward_scalars: The same as a memoryview, if there is one component. That is the quickest to write a number to.
     """
@@ -54,6 +55,7 @@ class StepWriter:
         self.write_current = observation_writer(leaves, [arrays[leaf.key] for leaf in leaves])
         self.next_arrays = [(leaf, arrays["next", *leaf.key]) for leaf in leaves]
         self.write_next = observation_writer(leaves, [array for _, array in self.next_arrays])
+        self.next_vectors = vector_rows(leaves, [array for _, array in self.next_arrays])
         observed_keys = [leaf.key for leaf in leaves]
         if self.masks.has_mask:
             observed_keys.append(MASK)
@@ -65,6 +67,8 @@ class StepWriter:
         self.rewards = arrays[REWARDS]
         self.reward_scalars: Any = self.rewards[:, 0].data if self.rewards.shape[1] == 1 else None
         self._returns = arrays[RETURNS]
+        # A row of this is a single number where it can be, which is several times quicker to set.
+        self._return_rows = self._returns[:, 0] if self._returns.shape[1] == 1 else self._returns
         self._reward_copies, self._returned_columns = _split_rewards(layout, arrays)
 
         self._terminated = arrays[TERMINATED][:, 0]
@@ -158,7 +162,7 @@ class StepWriter:
 
     def begin_episode(self, row: int | Array) -> None:
         """`row` may be an array of several."""
-        self._returns[row] = 0
+        self._return_rows[row] = 0
         self._episode_starts[row] = self._steps_taken
         self._is_init[row] = True
         self._needs_reset[row] = False

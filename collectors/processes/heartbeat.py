@@ -9,6 +9,7 @@ import ctypes
 from typing import NamedTuple
 
 FIRST_RUNNING_PHASE = 16  # Phases below this are part of starting up, and have the longer timeout.
+_FIELD_NAMES = ("pid", "phase", "item", "steps", "beats", "cancel", "ignore_sigterm")
 
 
 class Timeouts(NamedTuple):
@@ -41,15 +42,18 @@ class Heartbeat(ctypes.Structure):
         ignore_sigterm: The caller handles SIGTERM, and will still need the worker afterwards.
     """
 
-    _fields_ = [
-        (name, ctypes.c_int64) for name in ("pid", "phase", "item", "steps", "beats", "cancel", "ignore_sigterm")
-    ]
+    _fields_ = [(name, ctypes.c_int64) for name in _FIELD_NAMES]
 
     def begin(self, phase: int, item: int = 0) -> None:
         """Note that a call begins, which starts the timeout again."""
         self.item = item
         self.phase = phase
         self.beats += 1
+
+    def item_slot(self) -> memoryview:
+        """A view whose only element is `item`. That takes half as long to write."""
+        position = _FIELD_NAMES.index("item")
+        return memoryview(self).cast("B").cast("q")[position : position + 1]
 
     def begin_batch(self) -> None:
         self.steps = 0
