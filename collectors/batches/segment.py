@@ -75,7 +75,7 @@ class Segment(NamedTuple):
         if not self.episodes:
             return []
         steps = np.array(self.end_steps)
-        env_indices = [episode.env_index for episode in self.episodes]
+        env_indices = np.array([episode.env_index for episode in self.episodes])
         order = np.lexsort((env_indices, steps, steps == NO_STEP))
         episodes = [self.episodes[position] for position in order.tolist()]
 
