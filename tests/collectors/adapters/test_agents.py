@@ -142,12 +142,14 @@ def test_the_parts_check_and_replays_take_such_an_env():
         collect("mpe2.simple_tag_v4:env", num_workers=0)
 
 
-def test_only_specs_with_groups_are_stored_in_the_new_version():
+def test_only_specs_with_groups_are_stored_in_the_new_version(monkeypatch):
     registry = SpecRegistry()
     specs, _ = registry.get(SHIFTS), registry.get("toy_envs:Walk")
     assert sorted(json.loads(path.read_text())["version"] for path in registry.folder.glob("*.json")) == [1, 2]
     assert specs.groups == {"red": ["red_0", "red_1", "red_2"], "blue": ["blue"]}
     assert specs.full_action_spec["red"].shape == specs.full_action_spec["red", "action"].shape == (3,)
+    # The sample would be outdated beside any other PettingZoo than the one that it was written with.
+    monkeypatch.setattr("rollspec.specs.store.installed_version", lambda package: None)
     (other := SpecRegistry("other")).import_file(SAMPLES / "export-v2.json")
     assert other.lookup(SHIFTS).to_dict() == specs.to_dict()
 
