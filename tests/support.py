@@ -24,6 +24,7 @@ from rollspec.training import PPO, train
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "tests" / "samples"
+UNTRACED_PPO = partial(PPO, epochs=2, minibatch_size=16, compile=False)  # Tracing would double a short run.
 COMPATIBILITY_PAGE = ROOT / "docs" / "reference" / "compatibility.md"
 
 
@@ -136,7 +137,7 @@ def run(folder="run", env="toy_envs:Walk", factory=actor_critic, algorithm=None,
     } | options
     size = {"num_envs": 4, "steps": 8, "total_frames": 32 * batches, "num_workers": workers}
     with make(env, policy_factory=factory, **size) as collector:
-        return train(collector, algorithm or partial(PPO, epochs=2, minibatch_size=16), folder, **options)
+        return train(collector, algorithm or UNTRACED_PPO, folder, **options)
 
 
 class At:
