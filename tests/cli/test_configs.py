@@ -79,6 +79,7 @@ def test_a_key_of_the_users_own_is_quiet_only_if_it_is_read():
     assert ["'note'" in str(w.message) for w in caught if "nothing reads" in str(w.message)] == [True]
 
 
+@pytest.mark.slow
 def test_a_sweep_works_without_evaluations_and_a_wrong_objective_fails_before_training(capfd):
     optuna = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "hydra.sweeper.n_jobs=1", "algo.lr=interval(0,0.1)"]
     train(*optuna, "hydra.sweep.dir=one", flags=["-m"])
@@ -100,6 +101,7 @@ def test_a_wrong_objective_is_told_exactly_what_the_summary_will_have(evaluation
     assert set(foretold) == summary.keys() - {"format", "version"}
 
 
+@pytest.mark.slow
 def test_a_second_sweep_touches_nothing_unless_it_is_to_resume(capfd):
     train("seed=0,1", "hydra.sweep.dir=sweep", flags=["-m"])
     before = files("sweep")
@@ -128,6 +130,7 @@ def test_a_command_leaves_the_process_as_it_was():
     assert state() == before
 
 
+@pytest.mark.slow
 def test_no_secret_is_stored_and_a_resume_takes_it_from_the_environment_again(monkeypatch, capfd):
     source = """
     import gymnasium, toy_envs

@@ -90,6 +90,7 @@ def test_a_mistake_gets_a_short_message(argument, message, capfd):
     assert caught.value.code and message in said and "Traceback" not in said
 
 
+@pytest.mark.slow
 def test_the_users_own_env_factory_loss_and_callback_plug_in():
     Path("conf/experiment").mkdir(parents=True)
     source = """
@@ -124,6 +125,7 @@ def test_the_users_own_env_factory_loss_and_callback_plug_in():
     assert json.loads(rollspec("eval", "run", "--json", "--episodes", "2", warm=True).stdout)["returns"] == [4, 4]
 
 
+@pytest.mark.slow
 def test_a_run_killed_or_told_to_stop_ends_as_one_that_never_was():
     arguments = [
         "train",
@@ -155,6 +157,7 @@ def test_a_run_killed_or_told_to_stop_ends_as_one_that_never_was():
     assert [int(row["frames"]) for row in rows("parts/metrics.csv")] == list(range(256, 10241, 256))
 
 
+@pytest.mark.slow
 def test_resuming_takes_overrides_and_keeps_them():
     train(*SHORT, "algo.schedules.lr=constant", "hydra.run.dir=run")
     train("resume=run", "total_frames=768", "algo.lr=0.01", "logger=tensorboard")
@@ -165,6 +168,7 @@ def test_resuming_takes_overrides_and_keeps_them():
         train("resume=run", "algo=dqn")
 
 
+@pytest.mark.slow
 def test_a_sweep_of_seeds_and_its_report():
     import matplotlib.image
 
@@ -252,6 +256,7 @@ def test_a_copied_run_logs_into_the_copy_and_a_refused_command_changes_nothing(c
     assert result["statistics"]["length"]["max"] == max(result["lengths"])
 
 
+@pytest.mark.slow
 def test_a_run_that_is_resumed_from_another_folder_keeps_its_mlflow_store(monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     rollspec("train", *ONE_PROCESS, "logger=mlflow", "hydra.run.dir=run", warm=True)

@@ -35,6 +35,7 @@ def assert_no_secret_in(*patterns):
     assert [path for path in Path().rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()] == []
 
 
+@pytest.mark.slow
 def test_no_file_of_a_sweep_or_of_the_commands_after_it_holds_a_secret(monkeypatch, capfd):
     env = ["env.id=toy_envs:Remote", f"+env.kwargs.uri='{URI}'", "+collector.reset_options.token=${oc.env:SIM_TOKEN}"]
     others = ["+eval.env_attrs.session=${oc.env:SIM_TOKEN}", "episode_keys=[uri]", "replays.count=1", "seed=0,1"]

@@ -132,6 +132,7 @@ def test_text_observations_arrive_when_one_env_ends_first(device):
     env.close()
 
 
+@pytest.mark.slow
 def test_it_can_be_sent_to_a_collectors_worker():
     env = ParallelEnv(2, counter)
     collector = Collector(env, frames_per_batch=8, num_collectors=1, sync=True)

@@ -59,6 +59,7 @@ def test_a_saved_state_names_the_generators_as_released_ones_do():
     assert saved["outcome"]["random generator"].keys() == {"0 _np_random", "0 _rng"}
 
 
+@pytest.mark.slow
 def test_self_play_refreshes_its_opponents_resumes_exactly_and_replays(capsys):
     def crash():
         raise ZeroDivisionError

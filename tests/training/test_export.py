@@ -70,6 +70,7 @@ for name, steps in pickle.load(open("steps", "rb")).items():
 """
 
 
+@pytest.mark.slow
 def test_every_built_in_policy_acts_alike_in_onnxruntime_and_in_torch_alone():
     steps = {}
     for name, (env, factory) in CASES.items():

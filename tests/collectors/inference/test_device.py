@@ -87,6 +87,7 @@ graph_checks.check_failed_capture_under_an_old_torch(DEVICE)
 """
 
 
+@pytest.mark.slow
 def test_the_algorithms_and_graphs_run_on_a_stand_in_device_and_an_observation_goes_there_once():
     assert python(script(ON_A_STAND_IN), warm=True).stdout.split() == ["6"] * 4
 

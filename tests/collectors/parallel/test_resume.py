@@ -54,6 +54,7 @@ def test_a_new_collector_goes_on_exactly(mode, env):
         assert [(e.return_, e.length, e.traj_id, e.seed) for e in collector.episodes] == episodes
 
 
+@pytest.mark.slow
 def test_in_a_new_process():
     with make("HalfCheetah-v5", policy_factory=actor_critic, num_workers=2) as collector:
         take(collector, 2)

@@ -177,6 +177,7 @@ def test_a_detached_child_of_a_dead_worker_ends_with_the_collector():
     wait_until(lambda: gone(child), 2)
 
 
+@pytest.mark.slow
 def test_an_env_that_brings_torch_to_a_torch_free_worker_repeats(monkeypatch, tmp_path):
     script(
         "import torch, toy_envs\nclass Env(toy_envs.Counter):\n def observe(self): return torch.rand(1)", "torchy.py"
@@ -195,6 +196,7 @@ def test_closing_closes_the_envs(mode):
     assert len(list(Path().glob("closed-*"))) == 3
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_leaves_nothing():
     source = """
     import gymnasium as gym, psutil, torch, toy_envs

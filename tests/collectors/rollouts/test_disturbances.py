@@ -146,6 +146,7 @@ batch_lengths = st.integers(1, 12)
 batch_numbers = st.integers(0, NUM_BATCHES - 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(modes, st.booleans(), batch_lengths, batch_numbers, st.floats(0, 1))
 def test_ctrl_c_at_any_line_leaves_no_hole_and_no_false_row(mode, overlap, steps, batch_number, moment):

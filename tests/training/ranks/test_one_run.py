@@ -87,6 +87,7 @@ def assert_same_run(one, other):
         assert without_times(rows(Path(one, table))) == without_times(rows(Path(other, table)))
 
 
+@pytest.mark.slow
 def test_each_algorithm_has_equal_weights_on_every_rank_and_resumes_exactly_after_a_signal_to_one():
     def each(rank):
         if rank:
@@ -215,6 +216,7 @@ def test_live_tuning_and_a_stop_hold_for_all_and_a_long_wait_for_rank_0_is_no_ha
     assert first == second == (96, 0.125, [2.0, 2.0], pytest.approx(logged_score))
 
 
+@pytest.mark.slow
 def test_a_transforms_statistics_and_self_plays_opponents_are_shared():
     def normalized():
         return GymWrapper(Walk(), categorical_action_encoding=True).append_transform(
@@ -250,6 +252,7 @@ class OwnStep(DQN):
             next(self.loss.parameters()).add_(minibatch["next", "reward"].mean())
 
 
+@pytest.mark.slow
 def test_what_cannot_be_one_run_is_refused_by_name():
     def each(rank):
         refusals = {

@@ -65,6 +65,7 @@ def undisturbed():
     return outcome(folder)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.integers(0, 60), min_size=1, max_size=3))
 def test_a_run_that_is_killed_at_any_writes_ends_as_one_that_never_was(kills):

@@ -50,6 +50,7 @@ def test_a_tracker_that_finds_nothing_warns_and_a_wrong_one_is_refused():
         run("other", trackers={"odd": {"statistic": "median"}})
 
 
+@pytest.mark.slow
 def test_mlflow_gets_parameters_metrics_and_checkpoints_in_one_run_across_a_resume(tmp_path):
     import mlflow
 
@@ -95,6 +96,7 @@ def test_a_logger_that_fails_does_not_end_the_run():
     assert sum("training goes on" in str(warning.message) for warning in caught) == 2
 
 
+@pytest.mark.slow
 def test_mlflow_keeps_its_run_and_mends_a_name_that_it_would_refuse(tmp_path, monkeypatch):
     import mlflow
 
