@@ -36,11 +36,23 @@ def find_baselines(experiments: Sequence[Experiment], name: str, score: ScoreNam
 def _fitting(experiments: Sequence[Experiment], name: str) -> list[Experiment]:
     """The name is a whole label, or else a folder that holds some of an experiment's runs, or else words of a label."""
     folder = Path(name).resolve()
-    words = set(name.split())
+    words = _words_of(name)
     by_label = [experiment for experiment in experiments if experiment.label == name]
     by_folder = [other for other in experiments if any(run.path.is_relative_to(folder) for run in other.runs)]
-    by_words = [experiment for experiment in experiments if words <= set(experiment.label.split())]
+    by_words = [experiment for experiment in experiments if words <= _words_of(experiment.label)]
     return next((found for found in (by_label, by_folder, by_words) if found), [])
+
+
+def _words_of(label: str) -> set[str]:
+    """Each number is spelt one way, so that `algo.lr=1e-3` is the same word as `algo.lr=0.001`."""
+    words = set()
+    for word in label.split():
+        key, _, value = word.partition("=")
+        try:
+            words.add(f"{key}={float(value)}")
+        except ValueError:
+            words.add(word)
+    return words
 
 
 def _labels(experiments: Sequence[Experiment]) -> str:

@@ -288,7 +288,7 @@ def test_seeds_that_all_score_alike_are_not_shown_as_certain(report, capsys):
     assert "0.1 (no spread)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["PPO algo.lr=1", "algo.lr=1", "runs/a", "runs/a/0"])
+@pytest.mark.parametrize("name", ["PPO algo.lr=1", "algo.lr=1", "algo.lr=1e0", "runs/a", "runs/a/0"])
 def test_a_baseline_is_named_by_its_label_or_its_folder(report, name):
     sweep("a", [1, 2, 3], algorithm=algorithm(lr=1))
     sweep("b", [5, 6, 7], algorithm=algorithm(lr=10))
