@@ -172,7 +172,7 @@ def _run(job: Job, envs: Any, how_to_resume: str) -> dict[str, Any]:
         _set_learner_threads(config["threads"], collector.policy)
         writes = current_launch().rank == 0
         if writes:
-            print(f"Writing to {job.folder}", file=sys.stderr)
+            print(f"Writing to {job.folder}{_note_on_ranks()}", file=sys.stderr)
         if writes and not job.resumes:
             write_hydra_files(job.hydra_files, job.folder)
         try:
@@ -200,6 +200,11 @@ def _options_of_rank(device: object) -> dict[str, Any]:
         torch.cuda.set_device(launch.local_rank)
         options["device"] = f"cuda:{launch.local_rank}"
     return options
+
+
+def _note_on_ranks() -> str:
+    world_size = current_launch().world_size
+    return "" if world_size == 1 else f", for {world_size} ranks"
 
 
 def _build_parts(job: Job) -> _Parts:
