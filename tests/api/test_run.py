@@ -11,8 +11,10 @@ import torch
 import toy_envs
 from support import SAMPLES, rows
 from support import run as train
+from torch.utils._pytree import tree_map
 
 import rollspec
+from rollspec.collectors import PolicyRunner, VectorEnv
 from rollspec.policies import actor_critic
 
 NO_EVALUATION = {"evaluation": {"episodes": 0, "final_episodes": 0}, "batches": 2}
@@ -62,3 +64,13 @@ def test_a_run_of_the_first_release_opens():
     run = rollspec.load("run")
     assert run.summary["frames"] == run.metrics["frames"][-1]
     assert run.act(run.specs.observation_space.sample()) in run.specs.action_space
+
+
+def test_several_agents_act_on_the_keys_of_a_batch():
+    train(env="toy_agents:Team", **NO_EVALUATION)
+    run = rollspec.load("run")
+    with VectorEnv("toy_agents:Team", 1, num_workers=0) as envs:
+        observations, _ = envs.reset(seed=0)
+        expected = PolicyRunner(run.policy, run.specs).act(observations)
+    actions = run.act(tree_map(lambda array: array[0], observations))
+    np.testing.assert_equal(actions, tree_map(lambda array: array[0], expected))
