@@ -75,15 +75,24 @@ def _import_path(value: object) -> str | None:
     """None, unless the value is a class or a function that its module holds, or a partial of one with only keywords."""
     if isinstance(value, functools.partial) and value.args:
         return None
-    function = _without_partial(value)
+    return shortest_import_path(_without_partial(value))
+
+
+def shortest_import_path(function: object) -> str | None:
+    """Return the path through the outermost package that has the name. Unlike a module's, that is meant to last."""
     module = getattr(function, "__module__", None)
     name = getattr(function, "__qualname__", None)
     if module is None or name is None:
         return None
-    found = sys.modules.get(module)
-    for attribute in name.split("."):
-        found = getattr(found, attribute, None)
-    return f"{module}.{name}" if found is function else None
+    parts = module.split(".")
+    for length in range(1, len(parts) + 1):
+        package = ".".join(parts[:length])
+        found = sys.modules.get(package)
+        for attribute in name.split("."):
+            found = getattr(found, attribute, None)
+        if found is function:
+            return f"{package}.{name}"
+    return None
 
 
 def _replace_stored(value: Any, replace: Callable[[str, dict[str, Any]], object]) -> Any:

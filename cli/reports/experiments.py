@@ -192,12 +192,20 @@ def _label(run: ReportedRun, differences: Settings, rivals: Sequence[ReportedRun
             if _tells_more(name, names, run, rivals):
                 names.append(name)
 
-    words = [_algorithm(run), *[f"{name}={differences[name]}" for name in names]]
+    words = [_algorithm(run), *[_word_for(name, differences[name]) for name in names]]
     if len(names) < len(differences):
         words.append(f"and {len(differences) - len(names)} more")
     if not run.is_finished:
         words.append("(unfinished)")
     return " ".join(" ".join(words).split())  # A value may hold a line break.
+
+
+def _word_for(name: str, value: object) -> str:
+    """One of rollspec's own classes is named briefly, as in `algo.buffer=PrioritizedBuffer`."""
+    is_nested_target = name.count(".") > 1 and name.endswith("._target_")
+    if not is_nested_target:
+        return f"{name}={value}"
+    return f"{name.removesuffix('._target_')}={str(value).removeprefix('rollspec.training.')}"
 
 
 def _numbered(label: str, taken: Sequence[str]) -> str:

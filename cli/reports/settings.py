@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...common.callables import callables_as_targets
 from ...common.runs import Stage, is_run, read_run
 from ...common.secrets import TEMPLATE
 
@@ -82,7 +83,11 @@ def _described_settings(description: Mapping[str, Any]) -> Settings:
                 settings[name] = value
             elif not is_same(value, settings[name]):
                 settings[f"{source}.{name}"] = value
-    return {name: value for name, value in settings.items() if name not in _LIKE_SEEDS}
+    return {name: value for name, value in settings.items() if _tells_runs_apart(name)}
+
+
+def _tells_runs_apart(name: str) -> bool:
+    return name not in _LIKE_SEEDS and not name.endswith("._partial_")
 
 
 def _in_terms_of_a_config(description: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,7 +110,7 @@ def _in_terms_of_a_config(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_target(factory: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    return None if factory is None else {"_target_": factory["id"], **factory["kwargs"]}
+    return None if factory is None else {"_target_": factory["id"], **callables_as_targets(factory["kwargs"])}
 
 
 def _config_settings(config: Any) -> Settings:

@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import support
 import toy_envs
 from support import SAMPLES, At, make, rows
 
 from rollspec.cli import main
-from rollspec.policies import actor_critic
-from rollspec.training import train
+from rollspec.policies import actor_critic, q_network
+from rollspec.training import DQN, PrioritizedBuffer, train
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -426,3 +427,14 @@ def test_the_picture_says_what_its_band_is(monkeypatch, options, words, ends):
     assert heights[:, 0].max() == 20  # Past that, only one seed has a value.
     at_end = heights[heights[:, 0] == 20, 1]
     assert (at_end.min(), at_end.max()) == pytest.approx(ends, abs=1e-3)
+
+
+def test_a_buffer_is_stored_by_its_public_name_and_labelled_briefly(report):
+    brief = {"batches": 1, "factory": q_network, "evaluation": {"episodes": 0, "final_episodes": 0}}
+    support.run("runs/a", algorithm=DQN, **brief)
+    support.run("runs/b", algorithm=partial(DQN, buffer=PrioritizedBuffer), **brief)
+    assert "training.algorithms" not in Path("runs/b/run.json").read_text()
+    assert [group["label"] for group in report()["groups"]] == [
+        "DQN algo.buffer=(unset)",
+        "DQN algo.buffer=PrioritizedBuffer",
+    ]

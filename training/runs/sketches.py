@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...common.callables import shortest_import_path
 from ...common.secret_patterns import SECRET_NAME
 
 _TARGET = "_target_"  # As in a config, this names the class or the function, and its arguments stand beside it.
@@ -104,6 +105,9 @@ def _sketch_named(values: Mapping[str, Any], depth: int) -> dict[str, Any]:
 
 
 def _name_of(function: Any) -> str:
+    import_path = shortest_import_path(function)
+    if import_path is not None:
+        return import_path
     return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '')}"
 
 
