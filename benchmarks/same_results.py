@@ -243,6 +243,8 @@ def compare(commit, only, folder):
     if not earlier.exists():
         subprocess.run(["git", "clone", "--quiet", ROOT, folder / "rollspec"], check=True)
         subprocess.run(["git", "checkout", "--quiet", commit], cwd=folder / "rollspec", check=True)
+        # Without this file, which early commits lack, any later rollspec on the path would be imported in its place.
+        (folder / "rollspec" / "__init__.py").touch()
         earlier.write_text(json.dumps(hashes_under(folder, "", folder)))
     expected = json.loads(earlier.read_text())
 
