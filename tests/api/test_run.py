@@ -32,6 +32,7 @@ def play(run, env, seed):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "Blackjack-v1", "Taxi-v4"])
 def test_acting_on_one_env_gives_the_returns_of_an_evaluation(env_id):
     train(env=env_id, factory=partial(actor_critic, recurrent="gru"), **NO_EVALUATION)

@@ -52,6 +52,7 @@ def test_every_preset_composes_and_fits_its_targets(name):
     assert config["collector"]["frames_per_batch"] % config["collector"]["num_envs"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -190,6 +191,7 @@ def test_a_sweep_of_seeds_and_its_report():
         main(["report", "sweep/0", "-o", "curves.pgn"])
 
 
+@pytest.mark.slow
 def test_optuna_gets_the_chosen_trackers_value():
     sweep = [
         "hydra/sweeper=optuna",
@@ -241,6 +243,7 @@ def test_eval_reports_a_table_or_json(capsys):
     assert "standard_error" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_copied_run_logs_into_the_copy_and_a_refused_command_changes_nothing(capsys):
     train(*SHORT, "logger=tensorboard", "hydra.run.dir=one")
     before = {path: path.read_bytes() for path in Path("one").rglob("*") if path.is_file()}

@@ -72,6 +72,7 @@ def test_a_batched_torchrl_env_in_each_worker():
         assert len(take(collector)["observation"][:, 0].unique(dim=0)) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 8, 128])
 def test_a_vector_env_that_cannot_reset_singly_loses_under_a_thousandth_of_its_rows(steps):
     rollout = Rollout(gym.make_vec("CartPole-v1", 16), seed=0)

@@ -123,6 +123,7 @@ def test_the_cells_equal_torchs():
         torch.testing.assert_close(tuple(next_state[key] for key in ours.state_keys), expected)
 
 
+@pytest.mark.slow
 def test_statistics_are_frozen_while_collecting_shared_with_the_loss_and_saved(mode):
     factory = partial(scrambled, normalize_observations=True)
     with make("Pendulum-v1", policy_factory=factory, **mode) as collector:

@@ -108,6 +108,7 @@ def test_a_newer_entry_is_refused_and_kept(registry):
     assert registry.forget(COUNTER)
 
 
+@pytest.mark.slow
 def test_eight_writers_leave_one_whole_entry(registry):
     code = "from rollspec.specs import SpecRegistry; SpecRegistry().refresh('CartPole-v1')"
     with ThreadPoolExecutor(8) as threads:

@@ -59,6 +59,7 @@ def test_what_a_run_leaves():
         run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_crashed_run_resumes_to_the_same_weights_and_metrics(name):
     run("whole", **RUNS[name])

@@ -43,6 +43,7 @@ def test_listed_spaces_go_from_env_to_batch_to_env(mode, name):
     assert_survives(LISTED[name], **mode)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(nested_spaces)
 def test_generated_spaces_go_from_env_to_batch_to_env(mode, space):

@@ -148,6 +148,7 @@ def test_a_probabilistic_actor_gives_the_same_bits_by_either_route(mode, env, bu
     assert_same(batch, collect(env, policy, **mode))
 
 
+@pytest.mark.slow
 def test_a_hook_on_a_built_in_policy_is_not_skipped(mode):
     with make(Counter, policy_factory=actor_critic, **mode) as collector:
         collector.policy.register_forward_hook(lambda _, __, data: data.set("action", data["action"] * 0))

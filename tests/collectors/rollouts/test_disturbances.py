@@ -164,6 +164,7 @@ def test_ctrl_c_at_any_line_leaves_no_hole_and_no_false_row(mode, overlap, steps
     assert assert_true_rows(batch, episodes) <= collector.num_envs
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(modes, st.booleans(), batch_lengths, batch_numbers, st.floats(0, 1), st.booleans())
 @example("central", True, 10, 1, 0.6, False)

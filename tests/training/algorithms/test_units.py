@@ -51,6 +51,7 @@ def rewards_while_learning(env, factory, algorithm):
     return torch.cat(rewards), torch.cat([parameter.flatten() for parameter in collector.policy.parameters()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALGORITHMS)
 @settings(max_examples=4)
 @given(scales, shifts)
@@ -61,6 +62,7 @@ def test_learning_does_not_depend_on_the_action_box(name, scale, shift):
     torch.testing.assert_close(one, other, atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2,), (4, 5, 5)])
 @settings(max_examples=4)
 @given(scales, shifts)

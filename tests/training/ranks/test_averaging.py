@@ -66,6 +66,7 @@ def learn_from_shares(rank):
     return {name: {key: value.detach() for key, value in weights.items()} for name, weights in results.items()}
 
 
+@pytest.mark.slow
 def test_two_ranks_on_halves_of_a_minibatch_give_one_ranks_update():
     first, second = on_ranks(learn_from_shares)
     alone = learn_from_shares(0)
