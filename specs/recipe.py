@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import json
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import MappingProxyType
 from typing import Any
 
+from ..common.callables import shortest_import_path
 from ..common.migrations.recipe import upgrade_recipe
 from .frozen_data import find_sequences, freeze_mapping, restore_tuples, thaw
 
@@ -206,14 +206,10 @@ def _as_import_path(target: object) -> str:
     """Keep text as it is. Name a class or function by its shortest path, which is how a config would spell it."""
     if isinstance(target, str) and target.strip():
         return target.strip()
-    name = getattr(target, "__qualname__", None)
-    defining_module = getattr(target, "__module__", None)
-    if name and defining_module:
-        parts = defining_module.split(".")
-        for length in range(1, len(parts) + 1):
-            module_name = ".".join(parts[:length])
-            if getattr(sys.modules.get(module_name), name, None) is target:
-                return f"{module_name}.{name}"
+    import_path = shortest_import_path(target)
+    is_top_level = "." not in getattr(target, "__qualname__", "")
+    if import_path is not None and is_top_level:
+        return import_path
     raise TypeError(
         f"a recipe needs an id, an import path, or a class or function at the top level of a module, "
         f"not {target!r}. A closure can be passed in place of the recipe."
