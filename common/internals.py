@@ -451,12 +451,12 @@ def direct_adam_step(optimizer: torch.optim.Optimizer, parameters: Sequence[Tens
     first_moments = [state["exp_avg"] for state in states]
     second_moments = [state["exp_avg_sq"] for state in states]
     step_counts = [state["step"] for state in states]
-    one = torch.ones((), device=step_counts[0].device)
+    count_step = _step_counter(step_counts)
 
     def step(gradients: Sequence[Tensor], divisor: Tensor | None) -> None:
         beta1, beta2 = group["betas"]
-        with torch.inference_mode():
-            torch._foreach_add_(step_counts, one, alpha=1.0)
+        with inference_mode():
+            count_step()
             kernel(
                 weights,
                 list(gradients),
@@ -475,6 +475,36 @@ def direct_adam_step(optimizer: torch.optim.Optimizer, parameters: Sequence[Tens
             )
 
     return step
+
+
+def _step_counter(step_counts: list[Tensor]) -> Callable[[], None]:
+    """Return a function that adds 1 to each count. On the CPU, torch would take as long as Adam's kernel."""
+    import torch
+
+    if not all(count.is_cpu for count in step_counts):
+        return functools.partial(torch._foreach_add_, step_counts, 1)
+    arrays = [count.numpy() for count in step_counts]
+
+    def count_step() -> None:
+        for array in arrays:
+            array[()] += 1
+
+    return count_step
+
+
+# torch: modes
+
+
+def inference_mode() -> AbstractContextManager[None]:
+    """As `torch.inference_mode()`, in a third of the time."""
+    mode: AbstractContextManager[None] = sys.modules["torch"]._C._InferenceMode(True)
+    return mode
+
+
+def set_script_optimization(enabled: bool) -> bool:
+    """Say whether TorchScript may rewrite the scripts that this thread runs, and return the setting before."""
+    was_enabled: bool = sys.modules["torch"]._C._get_graph_executor_optimize(enabled)
+    return was_enabled
 
 
 # Hydra

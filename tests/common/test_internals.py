@@ -153,3 +153,15 @@ def test_the_direct_adam_step_is_the_optimisers_own(optimizer_class):
 
     expected = weight_after_two_steps(optimizer_class, by_hand)
     torch.testing.assert_close(weight_after_two_steps(optimizer_class, directly), expected)
+
+
+def test_the_quick_inference_mode_is_torchs():
+    with internals.inference_mode():
+        assert torch.ones(1).is_inference()
+    assert not torch.is_inference_mode_enabled()
+
+
+def test_the_optimization_of_scripts_is_the_setting_that_torch_has():
+    with torch.jit.optimized_execution(False):
+        assert internals.set_script_optimization(True) is False
+        assert internals.set_script_optimization(False) is True

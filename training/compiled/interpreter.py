@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...common.cuda_graphs import CudaGraphRunner, TensorFunction
+from ...common.internals import set_script_optimization
 from .lanes import plan_pieces
 from .operations import Trace, TraceRunner, TraceValue, as_result_list, replace_each
 from .two_threads import CompiledPiece, QuickerRunner, TwoThreadRunner, may_use_second_thread
@@ -40,8 +41,11 @@ def _in_torchscript(trace: Trace) -> TraceRunner:
 
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         # TorchScript's optimiser may rewrite operations, and so change how they round.
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        was_enabled = set_script_optimization(False)
+        try:
             return run_scripts(inputs)
+        finally:
+            set_script_optimization(was_enabled)
 
     return run
 

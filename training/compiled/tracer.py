@@ -18,7 +18,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...common.cuda_graphs import TensorFunction
-from ...common.internals import Operator, intercept_operators, is_conversion_to_number, tree_leaves, written_arguments
+from ...common.internals import (
+    Operator,
+    inference_mode,
+    intercept_operators,
+    is_conversion_to_number,
+    tree_leaves,
+    written_arguments,
+)
 from .interpreter import make_runner
 from .operations import Guard, Operation, Trace, TraceValue, as_result_list, replace_each, values_in
 from .passes import optimize
@@ -136,7 +143,7 @@ class TracedFunction:
         no_autocast: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if torch.is_autocast_enabled(self._device_type):
             no_autocast = torch.autocast(self._device_type, enabled=False)
-        with torch.inference_mode(), no_autocast:
+        with inference_mode(), no_autocast:
             returned = self._run(contiguous)
             _copy_back(self._written_inputs, contiguous, inputs)
         return returned

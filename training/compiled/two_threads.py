@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...common.internals import set_script_optimization
 from ...common.machine import usable_cores
 from .denormals import is_flushing_denormals
 from .lanes import Lane
@@ -146,7 +147,8 @@ def _helper_thread(process_id: int) -> SimpleQueue[Callable[[], None]]:
 
     def serve() -> None:
         torch.init_num_threads()
-        with torch.inference_mode(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        set_script_optimization(False)
+        with torch.inference_mode():
             while True:
                 jobs.get()()
 
