@@ -61,7 +61,18 @@ def test_imports_go_one_way_inside_the_collectors():
 
 
 # Each part of `training/` may import only those before it.
-TRAINING_PARTS = ["ranks", "compiled", "algorithms", "runs", "tracking", "callbacks", "signals", "export", "trainer"]
+TRAINING_PARTS = [
+    "ranks",
+    "compiled",
+    "algorithms",
+    "runs",
+    "tracking",
+    "callbacks",
+    "signals",
+    "export",
+    "trainer",
+    "building",
+]
 
 
 def test_imports_go_one_way_inside_training():

@@ -1,175 +1,34 @@
-"""The training loop that every algorithm shares. `train` builds the parts of a run, and `Trainer` runs them."""
+"""The training loop that every algorithm shares. `building.py` makes its parts."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..collectors import MultiSyncCollector, keeping_workers
-from ..common.arguments import whole_number
-from ..common.global_rng import RngScope, get_global_rng_state, seed_global_rngs, set_global_rng_state
-from ..common.launch import current_launch
-from ..common.runs import check_unused
-from ..common.secrets import reveal, reveal_own, same_variables_throughout
+from ..common.global_rng import RngScope, get_global_rng_state, set_global_rng_state
+from ..common.secrets import reveal, reveal_own
 from ..common.seeds import SeedPurpose, derive_seed
-from ..common.serializable import from_serializable, jsonable, to_serializable
-from .algorithms.adapter import AnyAlgorithm, adapt
+from ..common.serializable import from_serializable, to_serializable
+from .algorithms.adapter import AnyAlgorithm
 from .algorithms.stored_state import from_stored_state, to_stored_state
 from .callbacks.base import BuiltInCallback, Progress, has_passed_multiple
-from .callbacks.episode_replays import EpisodeReplayCallback, EpisodeReplayOptions
+from .callbacks.episode_replays import EpisodeReplayCallback
 from .callbacks.evaluation import EvaluationCallback
-from .callbacks.evaluator import EvalOptions, Evaluator
-from .callbacks.options import options_from
 from .callbacks.tuning import TuningCallback
 from .callbacks.user_callbacks import UserCallbacks
-from .ranks.ranks import ALONE, DEFAULT_TIMEOUT, Ranks, joined_ranks, learning_with
 from .ranks.replicas import Replicas
 from .runs.checkpoint_folder import ResumePoint
 from .runs.checkpoints import Checkpoint, RankState
-from .runs.description import RunInputs, describe_run, sketch_algorithm, sketch_collector
-from .runs.folder import Folder, RunFolder
-from .runs.rank_states import RankResume, learner_seed, resumes_by_rank, without_shared_parts
-from .runs.sketches import sketch
-from .runs.start import choose_start
+from .runs.description import RunInputs, describe_run
+from .runs.folder import RunFolder
+from .runs.rank_states import RankResume, resumes_by_rank, without_shared_parts
 from .signals import DeferredSignals
 from .tracking.batch_reports import BatchReport, pool_reports
-from .tracking.loggers import LoggerOrFactory, Loggers
 from .tracking.progress_bar import ProgressBar
 from .tracking.run_log import RunLog
-from .tracking.trackers import TrackerOptions, Trackers
-
-
-@same_variables_throughout()
-def train(
-    collector: MultiSyncCollector,
-    algorithm: Callable[..., Any],
-    folder: Folder,
-    *,
-    resume: bool = False,
-    init_from: Folder | None = None,
-    checkpoint_every: int | None = None,
-    keep_checkpoints: int = 3,
-    evaluation: Mapping[str, Any] | None = None,
-    replays: Mapping[str, Any] | None = None,
-    trackers: Mapping[str, TrackerOptions | None] | None = None,
-    episode_keys: Sequence[str] = (),
-    loggers: Sequence[LoggerOrFactory] = (),
-    callbacks: Sequence[Any] = (),
-    config: Mapping[str, Any] | None = None,
-    progress: bool = True,
-    rank_timeout: float = DEFAULT_TIMEOUT,
-) -> dict[str, Any]:
-    """Train the collector's policy for its `total_frames`, write a run folder, and return the summary.
-
-    Ctrl-C, SIGTERM and SIGUSR1 write a checkpoint after the current batch, and then raise `KeyboardInterrupt` or
-    `SystemExit`. The collector is left open. Under `torchrun`, collectors that were given a `rank` and a `world_size`
-    train one run, in rank 0's folder.
-
-    Args:
-        collector: With a policy or a factory, and an end.
-        algorithm: Called with the policy and the specs: `PPO`, or `partial(PPO, lr=1e-3)`. What it returns
-            needs `update(batch, done)`, `state_dict()` and `load_state_dict(state)`.
-        folder: The run folder.
-        resume: Go on from the folder's latest checkpoint.
-        init_from: Another run, or one of its checkpoints, whose weights and normalisation this one starts from. A
-            collector with no policy gets that run's.
-        checkpoint_every: Frames between evaluations and checkpoints. By default a tenth of the run.
-        keep_checkpoints: How many to keep besides the best.
-        evaluation: `episodes`, `final_episodes`, `key`, `greedy`, `num_envs`, `max_steps`, `env_attrs`, `env`.
-        replays: Episode replays for each checkpoint: `count` (5), `seed`, `video`, `opponent`.
-        trackers: By name, each with `key`, `statistic`, `window` and `per`.
-        episode_keys: Final-info keys to record for each episode.
-        loggers: TorchRL loggers, or functions that build one.
-        callbacks: Objects with any of the hooks of `Callback`.
-        config: JSON data to store in `run.json` and give to the loggers.
-        progress: Show a progress bar.
-        rank_timeout: Seconds that a rank waits for another, before it raises `ConnectionError`.
-
-    Raises:
-        ValueError: An option is wrong, or the folder holds a run and `resume` is False.
-    """
-    with contextlib.ExitStack() as stack:
-        ranks = stack.enter_context(_ranks_of(collector, rank_timeout))
-        run = RunFolder(ranks.broadcast(folder))
-        ranks.on_rank_0(lambda: _check_can_train(collector, run, resume, init_from))
-        start = choose_start(collector, run, resume, init_from, ranks)
-
-        requested_checkpoint_every = checkpoint_every
-        if not checkpoint_every:
-            checkpoint_every = max(collector.total_frames // 10, 1)
-        checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
-        keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints, 1)
-        evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
-        replay_options = options_from(EpisodeReplayOptions, replays, "replays")
-
-        ranks.on_rank_0(lambda: stack.enter_context(run.locked()))
-        stack.enter_context(keeping_workers())
-        stack.enter_context(RngScope(derive_seed(collector.seed, SeedPurpose.LEARNER)))
-        with learning_with(ranks):
-            learner = algorithm(collector.policy, collector.specs)  # The envs may still be starting meanwhile.
-        if ranks.rank > 0:  # Each rank draws minibatches and noise of its own.
-            seed_global_rngs(learner_seed(collector.seed, 0, ranks.rank))
-        log = RunLog(run, Trackers(trackers, collector.specs.groups), Loggers(loggers), episode_keys)
-        collector.wait_for_envs()
-        adapted = adapt(learner, ranks)
-        adapted.attach_collector(collector)
-        sketches = {
-            **sketch_collector(collector, start),
-            "algo": sketch_algorithm(algorithm, learner, adapted.settings),
-            "callbacks": sketch(callbacks),
-            "checkpoint": {"every": sketch(requested_checkpoint_every)},
-            "trackers": jsonable(trackers) if trackers else {},
-        }
-        inputs = RunInputs(start, algorithm, evaluator.stored_options(), config, sketches)
-        all_callbacks = Callbacks(
-            tuning=TuningCallback(adapted, run, log),
-            user=UserCallbacks(callbacks, evaluates=evaluator.options.episodes > 0),
-            evaluation=EvaluationCallback(evaluator, run.checkpoints, log),
-            episode_replays=EpisodeReplayCallback(replay_options, evaluator, run, log),
-        )
-        first_progress = Progress(run.path, collector, learner, frames=int(collector.stats()["frames"]), ranks=ranks)
-        trainer = Trainer(first_progress, adapted, run, log, all_callbacks, checkpoint_every, keep_checkpoints)
-        stack.callback(evaluator.close)
-        return trainer.train(inputs, show_progress=progress and ranks.rank == 0)
-
-
-@contextlib.contextmanager
-def _ranks_of(collector: MultiSyncCollector, timeout: float) -> Iterator[Ranks]:
-    """Join the processes whose collectors have the other shares of the envs, if there are any."""
-    launch = current_launch()
-    if collector.world_size == 1:
-        if launch.world_size > 1:
-            warnings.warn(
-                "this rank trains alone. For one run, give the collector rank= and world_size=.", stacklevel=1
-            )
-        yield ALONE
-        return
-    if (collector.rank, collector.world_size) != (launch.rank, launch.world_size):
-        raise ValueError(
-            f"the collector is for rank {collector.rank} of {collector.world_size}, but this process is rank "
-            f"{launch.rank} of {launch.world_size}. Start it with torchrun, and give it RANK and WORLD_SIZE."
-        )
-    with joined_ranks(timeout) as ranks:
-        own = {name: getattr(collector, name) for name in ("seed", "num_envs", "frames_per_batch", "total_frames")}
-        first = ranks.broadcast(own)
-        if own != first:
-            raise ValueError(f"every rank's collector needs the same {first}, and rank {ranks.rank}'s has {own}")
-        yield ranks
-
-
-def _check_can_train(collector: MultiSyncCollector, run: RunFolder, resume: bool, init_from: Folder | None) -> None:
-    can_get_policy_from_run = resume or bool(init_from)
-    if collector.total_frames <= 0 or (collector.policy is None and not can_get_policy_from_run):
-        raise ValueError("training needs a collector with a policy or a policy_factory, and positive total_frames")
-    if resume:
-        return
-    check_unused(run.path)
-    if collector.stats()["frames"] >= collector.total_frames:
-        raise ValueError("the collector has already given all its total_frames")
 
 
 class Callbacks(NamedTuple):
