@@ -32,7 +32,7 @@ from .runs.start import choose_start
 from .tracking.loggers import LoggerOrFactory, Loggers
 from .tracking.run_log import RunLog
 from .tracking.trackers import TrackerOptions, Trackers
-from .trainer import Callbacks, Trainer
+from .trainer import Callbacks, CheckpointSchedule, Trainer
 
 
 @same_variables_throughout()
@@ -90,30 +90,24 @@ def train(
         ranks.on_rank_0(lambda: _check_can_train(collector, run, resume, init_from))
         start = choose_start(collector, run, resume, init_from, ranks)
 
-        requested_checkpoint_every = checkpoint_every
-        if not checkpoint_every:
-            checkpoint_every = max(collector.total_frames // 10, 1)
-        checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
-        keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints, 1)
+        checkpoints = _checkpoint_schedule(checkpoint_every, keep_checkpoints, collector.total_frames)
         evaluator = Evaluator(collector, options_from(EvalOptions, evaluation, "evaluation"))
         replay_options = options_from(EpisodeReplayOptions, replays, "replays")
 
         ranks.on_rank_0(lambda: stack.enter_context(run.locked()))
         stack.enter_context(keeping_workers())
         stack.enter_context(RngScope(derive_seed(collector.seed, SeedPurpose.LEARNER)))
-        with learning_with(ranks):
-            learner = algorithm(collector.policy, collector.specs)  # The envs may still be starting meanwhile.
-        if ranks.rank > 0:  # Each rank draws minibatches and noise of its own.
-            seed_global_rngs(learner_seed(collector.seed, 0, ranks.rank))
+        learner = _build_learner(algorithm, collector, ranks)  # The envs may still be starting meanwhile.
         log = RunLog(run, Trackers(trackers, collector.specs.groups), Loggers(loggers), episode_keys)
         collector.wait_for_envs()
         adapted = adapt(learner, ranks)
         adapted.attach_collector(collector)
+
         sketches = {
             **sketch_collector(collector, start),
             "algo": sketch_algorithm(algorithm, learner, adapted.settings),
             "callbacks": sketch(callbacks),
-            "checkpoint": {"every": sketch(requested_checkpoint_every)},
+            "checkpoint": {"every": sketch(checkpoint_every)},
             "trackers": jsonable(trackers) if trackers else {},
         }
         inputs = RunInputs(start, algorithm, evaluator.stored_options(), config, sketches)
@@ -124,7 +118,7 @@ def train(
             episode_replays=EpisodeReplayCallback(replay_options, evaluator, run, log),
         )
         first_progress = Progress(run.path, collector, learner, frames=int(collector.stats()["frames"]), ranks=ranks)
-        trainer = Trainer(first_progress, adapted, run, log, all_callbacks, checkpoint_every, keep_checkpoints)
+        trainer = Trainer(first_progress, adapted, run, log, all_callbacks, checkpoints)
         stack.callback(evaluator.close)
         return trainer.train(inputs, show_progress=progress and ranks.rank == 0)
 
@@ -162,3 +156,17 @@ def _check_can_train(collector: MultiSyncCollector, run: RunFolder, resume: bool
     check_unused(run.path)
     if collector.stats()["frames"] >= collector.total_frames:
         raise ValueError("the collector has already given all its total_frames")
+
+
+def _checkpoint_schedule(every: int | None, keep: int, total_frames: int) -> CheckpointSchedule:
+    if not every:
+        every = max(total_frames // 10, 1)
+    return CheckpointSchedule(whole_number("checkpoint_every", every, 1), whole_number("keep_checkpoints", keep, 1))
+
+
+def _build_learner(algorithm: Callable[..., Any], collector: MultiSyncCollector, ranks: Ranks) -> Any:
+    with learning_with(ranks):
+        learner = algorithm(collector.policy, collector.specs)
+    if ranks.rank > 0:  # Each rank draws minibatches and noise of its own.
+        seed_global_rngs(learner_seed(collector.seed, 0, ranks.rank))
+    return learner

@@ -45,6 +45,11 @@ class Callbacks(NamedTuple):
         return [self.tuning, self.user, self.evaluation]
 
 
+class CheckpointSchedule(NamedTuple):
+    every: int  # In frames.
+    keep: int  # Besides the best.
+
+
 class Trainer:
     """Runs one process's part of a run. It owns `Progress`, and gathers the other parts' states into checkpoints.
 
@@ -58,8 +63,7 @@ class Trainer:
         run: RunFolder,
         log: RunLog,
         callbacks: Callbacks,
-        checkpoint_every: int,
-        keep_checkpoints: int,
+        checkpoints: CheckpointSchedule,
     ) -> None:
         self._progress = progress
         self._collector = progress.collector
@@ -72,8 +76,7 @@ class Trainer:
         self._replicas = Replicas(self._ranks, self._collector, algorithm)
         self._signals = DeferredSignals()
         self._is_signaled = False  # Unlike a signal, this comes to all ranks at the same point.
-        self._checkpoint_every = checkpoint_every
-        self._keep_checkpoints = keep_checkpoints
+        self._checkpoints = checkpoints
         self._batches = iter(progress.collector)
         self._has_unsaved_updates = False
         self._stop_is_saved = False
@@ -131,7 +134,7 @@ class Trainer:
     def _open_folder(self, inputs: RunInputs, resume_point: ResumePoint | None, checkpoint: Checkpoint | None) -> None:
         assert resume_point is not None
         self._callbacks.evaluation.check_options(self._progress)
-        self._run.checkpoints.repair(resume_point, self._keep_checkpoints)
+        self._run.checkpoints.repair(resume_point, self._checkpoints.keep)
         self._log.open(describe_run(self._collector, inputs), checkpoint)
 
     def _loop(self, show_progress: bool) -> None:
@@ -174,7 +177,7 @@ class Trainer:
         return self._progress.stop_requested or self._progress.frames >= self._collector.total_frames
 
     def _is_checkpoint_due(self) -> bool:
-        return self._is_over() or has_passed_multiple(self._progress, self._checkpoint_every)
+        return self._is_over() or has_passed_multiple(self._progress, self._checkpoints.every)
 
     def _evaluate(self, metrics: dict[str, Any]) -> None:
         """Add an evaluation to the batch's metrics, and show them to the callbacks."""
@@ -278,7 +281,7 @@ class Trainer:
             "tuning": self._callbacks.tuning.state_dict(),
             "other_ranks": other_states,
         }
-        return self._run.checkpoints.save(checkpoint, self._keep_checkpoints)
+        return self._run.checkpoints.save(checkpoint, self._checkpoints.keep)
 
     def _load_checkpoint(self, resume: RankResume) -> None:
         """Load all but the log's state and the random generators, which `_start` sees to."""
