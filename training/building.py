@@ -9,6 +9,7 @@ from typing import Any
 
 from ..collectors import MultiSyncCollector, keeping_workers
 from ..common.arguments import whole_number
+from ..common.callables import name_of
 from ..common.global_rng import RngScope, seed_global_rngs
 from ..common.launch import current_launch
 from ..common.runs import check_unused
@@ -33,6 +34,11 @@ from .tracking.loggers import LoggerOrFactory, Loggers
 from .tracking.run_log import RunLog
 from .tracking.trackers import TrackerOptions, Trackers
 from .trainer import Callbacks, CheckpointSchedule, Trainer
+
+_POLICY_PARTS = (
+    "Set `policy` to one that has it: actor_critic has .actor and .critic, q_network has .qvalue, and "
+    "soft_actor_critic and deterministic_actor_critic have .actor and .qvalues."
+)
 
 
 @same_variables_throughout()
@@ -165,8 +171,13 @@ def _checkpoint_schedule(every: int | None, keep: int, total_frames: int) -> Che
 
 
 def _build_learner(algorithm: Callable[..., Any], collector: MultiSyncCollector, ranks: Ranks) -> Any:
-    with learning_with(ranks):
-        learner = algorithm(collector.policy, collector.specs)
+    try:
+        with learning_with(ranks):
+            learner = algorithm(collector.policy, collector.specs)
+    except AttributeError as error:
+        if error.obj is collector.policy:
+            error.add_note(f"{name_of(algorithm)} needs a policy with `.{error.name}`. {_POLICY_PARTS}")
+        raise
     if ranks.rank > 0:  # Each rank draws minibatches and noise of its own.
         seed_global_rngs(learner_seed(collector.seed, 0, ranks.rank))
     return learner

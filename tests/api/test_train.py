@@ -219,3 +219,11 @@ def test_a_setting_that_changes_once_the_run_has_finished_is_named(recwarn):
     assert not [warning for warning in recwarn if "finished" in str(warning.message)]
     with pytest.warns(UserWarning, match=r"nothing is trained with the new algo\.lr\. Choose another folder"):
         train(resume="auto", overrides={"algo.lr": 0.5})
+
+
+def test_an_algorithm_that_reads_a_part_which_the_policy_lacks_is_told_which_policies_have_it():
+    def ddpg(policy, specs):
+        return policy.qvalues
+
+    with pytest.raises(AttributeError, match=r"ddpg needs a policy with `\.qvalues`.*deterministic_actor_critic"):
+        rollspec.train("Pendulum-v1", ddpg, "run", overrides={"collector.num_workers": 0})
