@@ -14,6 +14,7 @@ from typing import Any, Literal
 from ..cli.jobs.job import Job, job_scope, plan_job
 from ..cli.jobs.torchrun import follow, is_follower, lead, leading
 from ..cli.jobs.train_config import AUTO
+from ..common.arguments import check_is_list
 from ..common.callables import name_of
 from ..common.runs import check_is_run
 from .composing import composed_config
@@ -60,6 +61,7 @@ def train(
     """
     path = None if folder is None else Path(folder)
     _check_resume(resume, path)
+    check_is_list("callbacks", callbacks)
     from_stored_run = resume is True and env is None and algo is None and experiment is None
 
     settings = Settings()

@@ -31,6 +31,13 @@ def positive_seconds(name: str, value: object) -> float:
     raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
 
 
+def check_is_list(name: str, value: object) -> None:
+    """Raise `TypeError` for a single item that was given in the place of a list of them."""
+    if not isinstance(value, Iterable):
+        kind = type(value).__name__
+        raise TypeError(f"{name} takes a list, and was given one {kind}. Write {name}=[...].")
+
+
 def closest_name(name: str, known: Iterable[str], min_similarity: float = 0.6) -> str | None:
     """Return the known name that `name` most looks like a mistyping of, or None if none is similar enough."""
     matches = difflib.get_close_matches(name, list(known), n=1, cutoff=min_similarity)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..collectors import MultiSyncCollector, keeping_workers
-from ..common.arguments import whole_number
+from ..common.arguments import check_is_list, whole_number
 from ..common.callables import name_of
 from ..common.global_rng import RngScope, seed_global_rngs
 from ..common.launch import current_launch
@@ -90,6 +90,8 @@ def train(
     Raises:
         ValueError: An option is wrong, or the folder holds a run and `resume` is False.
     """
+    check_is_list("callbacks", callbacks)
+    check_is_list("loggers", loggers)
     with contextlib.ExitStack() as stack:
         ranks = stack.enter_context(_ranks_of(collector, rank_timeout))
         run = RunFolder(ranks.broadcast(folder))

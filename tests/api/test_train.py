@@ -17,7 +17,7 @@ import rollspec
 from rollspec.cli import main
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe
-from rollspec.training import DQN, PPO, PrioritizedBuffer
+from rollspec.training import DQN, PPO, Callback, PrioritizedBuffer
 
 SHORT = {
     "collector.num_workers": 0,
@@ -227,3 +227,9 @@ def test_an_algorithm_that_reads_a_part_which_the_policy_lacks_is_told_which_pol
 
     with pytest.raises(AttributeError, match=r"ddpg needs a policy with `\.qvalues`.*deterministic_actor_critic"):
         rollspec.train("Pendulum-v1", ddpg, "run", overrides={"collector.num_workers": 0})
+
+
+def test_a_callback_outside_a_list_is_refused_before_anything_is_written():
+    with pytest.raises(TypeError, match=r"was given one Callback. Write callbacks=\["):
+        rollspec.train("CartPole-v1", "ppo", "run", callbacks=Callback())
+    assert not Path("run").exists()
