@@ -158,6 +158,8 @@ class Trainer:
                 if is_checkpoint_due:
                     self._save()
                 progress_bar.update(metrics)
+        if progress.stop_requested and progress.frames < total_frames:
+            progress_bar.print(f"A callback has ended the training at {progress.frames:,} frames.")
 
     def _goes_on(self) -> bool:
         self._agree_on_stopping()

@@ -70,6 +70,10 @@ class ProgressBar:
             self._console.print(self._bar.get_renderable())
             self._last_line_time = now
 
+    def print(self, message: str) -> None:
+        """Show a line below the bar, unless that is hidden."""
+        self._console.print(message, highlight=False)
+
     def _rewrite_line(self, end: str = "") -> None:
         with self._console.capture() as capture:
             self._console.print(self._bar.get_renderable())

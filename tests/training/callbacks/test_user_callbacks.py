@@ -135,3 +135,9 @@ def test_a_callback_that_would_fail_later_fails_before_the_first_batch(callback,
     with pytest.raises(TypeError, match=message):
         run(callbacks=[counter, callback])
     assert not batches
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_the_progress_bar_says_why_it_has_ended_early(progress, capsys):
+    run(callbacks=[stopping_in("after_update", 32)], progress=progress)
+    assert ("A callback has ended the training at 32 frames." in capsys.readouterr().err) == progress
