@@ -107,7 +107,6 @@ class LossStep:
         """Inside this block the networks and the optimiser are checked only once, which makes small steps quicker.
 
         Between its steps, change nothing but the numbers in tensors, the learning rate and the loss's own attributes.
-        Modes, such as autocast's and TorchRL's exploration type, must stay as they are too.
         """
         were_fixed = self._networks_are_fixed
         self._networks_are_fixed = True

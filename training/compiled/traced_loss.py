@@ -7,7 +7,6 @@ runs first and is undone, which is possible since all that a trace changes is kn
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -60,31 +59,32 @@ class TracedLoss:
     def __init__(self, cuda_graphs: bool) -> None:
         self.refusal: str | None = None
         self._cuda_graphs = cuda_graphs
-        self._traces: list[_LossTrace] = []  # The one that was last checked in full comes first.
-        # These have been checked in full since `forget_checks`. The keys are the forms of their minibatches.
-        self._checked: dict[Hashable, list[_LossTrace]] = defaultdict(list)
+        self._traces: list[_LossTrace] = []  # The one that was used last comes first.
+        self._checked: set[_LossTrace] = set()  # Their fingerprints have held since `forget_checks`.
         self._debt = 0  # In runs of a trace.
         self._miss_score = 0
         self._changed_itself = False  # Whether the loss did so in the last step.
 
     def forget_checks(self) -> None:
-        """Say that anything may have changed. Until then, only a minibatch and the losses' attributes are checked."""
+        """Say that anything may have changed. Until then, only the losses' own attributes are looked at again."""
         self._checked.clear()
 
     def compute_gradients(self, inputs: StepInputs) -> StepOutputs | None:
         """Return what `gradients_by_backward` would. None means that nothing was done, and the caller must call it."""
-        form = _form_of_minibatch(inputs)
-        trace = self._find_checked_trace(form)
-        if trace is None:
-            if not self._may_trace(inputs):
-                return None
-            signature = (form, _surroundings_of(inputs))
-            trace = self._find_trace(signature)
-            if trace is None:
-                self.forget_checks()
-                return self._make_trace(inputs, signature)
-            self._checked[form].append(trace)
+        if torch.is_anomaly_enabled():  # The user wants autograd's own account of an error.
+            return None
+        if any(value.requires_grad for value in inputs.values.values()):
+            self.refusal = "its minibatch requires gradients. Detach it, unless they are meant to flow through it."
+            return None
 
+        signature = _signature_of(inputs)
+        trace = self._find_trace(signature)
+        if trace is None:
+            self.forget_checks()
+            return self._make_trace(inputs, signature)
+        if trace is not self._traces[0]:
+            self._traces.remove(trace)
+            self._traces.insert(0, trace)
         self._debt = max(0, self._debt - 1)
         self._changed_itself = False
 
@@ -93,26 +93,18 @@ class TracedLoss:
         self.refusal = "it branches on its data" if self._miss_score > _MAX_MISS_SCORE else trace.fault
         return outputs
 
-    def _may_trace(self, inputs: StepInputs) -> bool:
-        if torch.is_anomaly_enabled():  # The user wants autograd's own account of an error.
-            return False
-        if any(value.requires_grad for value in inputs.values.values()):
-            self.refusal = "its minibatch requires gradients. Detach it, unless they are meant to flow through it."
-            return False
-        return True
-
-    def _find_checked_trace(self, form: Hashable) -> _LossTrace | None:
-        for trace in self._checked[form]:
-            if trace.own_attributes.is_untouched():
+    def _find_trace(self, signature: Hashable) -> _LossTrace | None:
+        candidates = [trace for trace in self._traces if trace.signature == signature]
+        for trace in candidates:
+            if trace.own_attributes.is_untouched() and (trace in self._checked or trace.fingerprint.is_untouched()):
+                self._checked.add(trace)
+                return trace
+        for trace in candidates:
+            fingerprint = Fingerprint(trace.fingerprint.root)
+            if fingerprint == trace.fingerprint:
+                trace.hold_for(fingerprint)
                 return trace
         return None
-
-    def _find_trace(self, signature: Hashable) -> _LossTrace | None:
-        trace = _with_present_fingerprint([trace for trace in self._traces if trace.signature == signature])
-        if trace is not None:
-            self._traces.remove(trace)
-            self._traces.insert(0, trace)
-        return trace
 
     def _make_trace(self, inputs: StepInputs, signature: Hashable) -> StepOutputs | None:
         """Take a real step's gradients, and keep a trace of that if it can stand in for later steps."""
@@ -152,32 +144,15 @@ class TracedLoss:
         del self._traces[_MAX_TRACES:]
 
 
-def _with_present_fingerprint(traces: Sequence[_LossTrace]) -> _LossTrace | None:
-    for trace in traces:
-        if trace.own_attributes.is_untouched() and trace.fingerprint.is_untouched():
-            return trace
-    for trace in traces:
-        fingerprint = Fingerprint(trace.fingerprint.root)
-        if fingerprint == trace.fingerprint:
-            trace.hold_for(fingerprint)
-            return trace
-    return None
-
-
-def _form_of_minibatch(inputs: StepInputs) -> Hashable:
-    """Return all that a trace fixes of what one step is given."""
-    items = inputs.values.items()
-    tensors = [(key, value.shape, value.dtype, value.device, value.requires_grad) for key, value in items]
-    structure = None if inputs.tensordict is None else _structure_of(inputs.tensordict)
-    return tuple(tensors), structure, tuple(inputs.shape), inputs.diagnostics
-
-
-def _surroundings_of(inputs: StepInputs) -> Hashable:
-    """Return all else that a trace fixes outside the loss. Its fingerprint keeps these ids from being reused."""
+def _signature_of(inputs: StepInputs) -> Hashable:
+    """Return all that a trace fixes outside the loss. The trace's fingerprint keeps these ids from being reused."""
     objects = tuple(map(id, [inputs.loss, inputs.run_loss, *inputs.parameters]))
+    tensors = tuple((key, value.shape, value.dtype, value.device) for key, value in inputs.values.items())
+    structure = None if inputs.tensordict is None else _structure_of(inputs.tensordict)
+    options = (tuple(inputs.shape), inputs.diagnostics, inputs.max_grad_norm)
     torchrl_modes = (recurrent_mode(), interaction_type(), skip_existing(), composite_lp_aggregate(nowarn=True))
     torch_modes = (torch.get_default_dtype(), _autocast_dtype("cpu"), _autocast_dtype("cuda"))
-    return objects, inputs.max_grad_norm, torchrl_modes, torch_modes
+    return objects, tensors, structure, options, torchrl_modes, torch_modes
 
 
 def _structure_of(tensordict: TensorDictBase) -> Hashable:
