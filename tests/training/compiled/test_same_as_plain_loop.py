@@ -570,3 +570,18 @@ def test_a_trace_holds_no_minibatch_and_no_activation():
         step(TensorDict(observation=torch.randn(97_003, 1, 4), action=torch.randn(97_003, 1, 2), batch_size=[97_003]))
     assert step.traced
     assert not large_tensors()
+
+
+def test_a_parameter_that_is_frozen_among_fixed_networks_stops_there_and_the_others_learn_on():
+    def weights_after_training(compile):
+        torch.manual_seed(0)
+        loss = Regression(partial(network, nn.Tanh))
+        step = LossStep(loss, FUSED_ADAM(loss.parameters()), compile=compile)
+        with step.fixed_networks():
+            for index in range(12):
+                next(loss.parameters()).requires_grad_(index < 6)
+                step(random_minibatch(None))
+        assert step.traced == compile
+        return list(loss.parameters())
+
+    torch.testing.assert_close(weights_after_training(True), weights_after_training(False))
