@@ -26,6 +26,7 @@ from ..parallel.worker_options import TORCH_PRELOAD, keeping_workers
 from ..processes.backend import Failure, Lost, WorkerContext, request
 from ..processes.heartbeat import Timeouts
 from ..processes.process_backend import ProcessBackend
+from ..processes.serve import Surroundings
 from .episode_plan import EpisodePlan
 from .episodes import play_episodes
 from .player import PlayedEpisodes
@@ -50,6 +51,7 @@ class ReplayRecorder:
 
     def __init__(self) -> None:
         self._backend: ProcessBackend | None = None
+        self._surroundings: Surroundings | None = None
         self._running: _RunningJob | None = None
         self._paths: list[Path] = []
 
@@ -62,11 +64,18 @@ class ReplayRecorder:
             return
         [part] = parts_of(job.plan)
         pickled = dumps((part, policy.acting_network(), job.greedy))
-        if self._backend is None:
+        self._ready_backend().submit(0, request(_PlayerHost.play, pickled))
+        self._running = _RunningJob(job, part, policy.check_specs)
+
+    def _ready_backend(self) -> ProcessBackend:
+        """The worker is kept for as long as this process has the same variables, folder and import path."""
+        surroundings = Surroundings.of_this_process(dict(os.environ))
+        if self._backend is None or surroundings != self._surroundings:
+            self.close()
+            self._surroundings = surroundings
             self._backend = ProcessBackend(1, _NO_TIMEOUTS, TORCH_PRELOAD, {})
             self._backend.start(0, _PlayerHost)
-        self._backend.submit(0, request(_PlayerHost.play, pickled))
-        self._running = _RunningJob(job, part, policy.check_specs)
+        return self._backend
 
     @property
     def busy(self) -> bool:

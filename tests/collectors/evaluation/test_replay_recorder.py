@@ -44,6 +44,24 @@ def test_the_background_writes_the_same_files_from_the_weights_at_the_start_and_
             assert files_in(f"background-{greedy}") == files_in(f"here-{greedy}")
 
 
+@pytest.mark.slow
+def test_the_background_follows_a_change_to_the_environment_variables(monkeypatch):
+    class Paid(toy_envs.Walk):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, float(os.environ["PAY"]), *rest
+
+    policy = actor_critic(SpecRegistry().get(toy_envs.Walk))
+    with contextlib.closing(ReplayRecorder()) as recorder:
+        for pay in ("1", "2"):
+            monkeypatch.setenv("PAY", pay)
+            record_replays(Paid, policy, f"here-{pay}", episodes=1, max_steps=3)
+            recorder.start(Paid, policy, f"background-{pay}", episodes=1, max_steps=3)
+            recorder.finish()
+            assert files_in(f"background-{pay}") == files_in(f"here-{pay}")
+    assert files_in("here-1") != files_in("here-2")
+
+
 def test_a_policy_with_a_hook_plays_in_this_process():
     policy, calls = actor_critic(SpecRegistry().get("Pendulum-v1")), []
     policy.register_forward_hook(lambda *_: calls.append(1))
