@@ -16,7 +16,8 @@ from .env_scope import EnvScope
 class LocalWorkerBackend:
     """The worker with `local_index` is in this process, and the others are those of `processes`.
 
-    Like them it has global random generators of its own and the `environ` variables, so it gives the same results.
+    Like them it has global random generators of its own, and the `environ` variables. Unlike them it has no copy of the
+    envs' function, since unpickling a class from the user's script here would overwrite that class's methods.
     """
 
     def __init__(self, processes: ProcessBackend, local_index: int, environ: Mapping[str, str]) -> None:
