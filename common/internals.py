@@ -503,6 +503,7 @@ def inference_mode() -> AbstractContextManager[None]:
 
 def set_script_optimization(enabled: bool) -> bool:
     """Say whether TorchScript may rewrite the scripts that this thread runs, and return the setting before."""
+    # Given an argument, this getter also sets.
     was_enabled: bool = sys.modules["torch"]._C._get_graph_executor_optimize(enabled)
     return was_enabled
 

@@ -24,7 +24,7 @@ _MATRIX_PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _a
 _OPERATION_TIME = 5
 _ELEMENTS_PER_MICROSECOND = 2_000
 _MULTIPLICATIONS_PER_MICROSECOND = 20_000
-_TRANSFERS_PER_MICROSECOND = 500
+_ELEMENTS_TRANSFERRED_PER_MICROSECOND = 500
 _PIECE_TIME = 30
 _WAKE_TIME = 30
 _MIN_TIME_SAVED = 100
@@ -89,17 +89,18 @@ def plan_pieces(trace: Trace) -> list[Piece] | None:
         lanes = _choose_lanes(operations, dependencies, times, head_start)
         swapped = {operation: lane.other for operation, lane in lanes.items()}
         plans += [_cut_into_pieces(operations, dependencies, choice) for choice in (lanes, swapped)]
-    best = min(plans, key=lambda pieces: _time_of_plan(pieces, times) + _time_of_transfers(pieces, trace))
-    return best if _time_of_plan(best, times) <= one_thread_time - _MIN_TIME_SAVED else None
+    worthwhile = [pieces for pieces in plans if _time_of_plan(pieces, times) <= one_thread_time - _MIN_TIME_SAVED]
+    # Transfers only choose among the plans. Whether a machine is quick enough at them is left to the clock.
+    return min(worthwhile, key=lambda plan: _time_of_plan(plan, times) + _time_of_transfers(plan, trace), default=None)
 
 
 def _time_of_transfers(pieces: Sequence[Piece], trace: Trace) -> float:
-    """The optimiser runs in the caller. So the helper's weights and gradients go between the cores' caches."""
+    """Estimate how long the helper's weights and gradients take to reach the caller's core, for the optimiser."""
     weights = [value for value in trace.externals if value.tensor.requires_grad]
     sizes = {value.storage: value.tensor.numel() for value in weights + trace.outputs}
     operations = [operation for piece in pieces if piece.lane is Lane.HELPER for operation in piece.operations]
     used = {value.storage for operation in operations for value in operation.reads + operation.tensor_results}
-    return sum(sizes.get(storage, 0) for storage in used) / _TRANSFERS_PER_MICROSECOND
+    return sum(sizes.get(storage, 0) for storage in used) / _ELEMENTS_TRANSFERRED_PER_MICROSECOND
 
 
 def _estimate_time(operation: Operation) -> float:

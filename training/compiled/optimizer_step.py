@@ -38,7 +38,7 @@ class TracedOptimizerStep:
         self._has_differed = False
 
     def forget_checks(self) -> None:
-        """Say that the optimiser may have changed. Until then, one that was found plain is taken to stay so."""
+        """Say that the optimiser may have changed. Between these calls, a plain one is taken to stay so."""
         self._direct_steps.clear()
 
     def __call__(

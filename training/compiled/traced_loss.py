@@ -66,7 +66,7 @@ class TracedLoss:
         self._changed_itself = False  # Whether the loss did so in the last step.
 
     def forget_checks(self) -> None:
-        """Say that anything may have changed. Until then, only the losses' own attributes are looked at again."""
+        """Say that anything may have changed. Between these calls, only the losses' own attributes are checked."""
         self._checked.clear()
 
     def compute_gradients(self, inputs: StepInputs) -> StepOutputs | None:

@@ -65,7 +65,7 @@ class QuickerRunner:
             return run(inputs)
         start = time.perf_counter()
         outputs = run(inputs)
-        self._trial_seconds[run] = self._trial_seconds.get(run, 0.0) + time.perf_counter() - start
+        self._trial_seconds[run] += time.perf_counter() - start
         return outputs
 
 
@@ -92,7 +92,9 @@ class TwoThreadRunner:
         try:
             _helper_thread(os.getpid()).put(run_helpers_lane)
             _run_lane(self._callers_pieces, tensors, caller, helper)
-        except BaseException as interruption:  # Ctrl-C must not leave the helper waiting.
+        except (
+            BaseException
+        ) as interruption:  # After Ctrl-C, the helper ends with its present piece, and does not wait.
             caller.fail(interruption)
             raise
         helper.wait_for(len(self._helpers_pieces))
