@@ -13,6 +13,8 @@ from pathlib import Path
 
 from arena import ratio, spread
 
+from rollspec.common.machine import usable_cores
+
 ROLLSPEC = str(Path(sys.executable).with_name("rollspec"))
 # The peers' `learn` neither evaluates nor records, so neither do we. All save the result.
 BARE = ["eval.episodes=0", "eval.final_episodes=0", "replays.count=0", "checkpoint.every=1e9", "progress=false"]
@@ -21,7 +23,7 @@ import torch
 from {library} import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-torch.set_num_threads(1)
+torch.set_num_threads({threads})
 {algorithm}("MlpPolicy", {env}, seed=0, device="cpu", {settings}).learn({frames}).save("model")
 """
 # Each preset's frames, and its env and settings in the peers' terms: the same networks, minibatches and updates.
@@ -79,12 +81,21 @@ def one_batch(rounds):
     print(f"A run of one batch: {spread(ours, 1)} s, {ratio(ours, imports):.2f} times the import of TorchRL's losses")
 
 
+def peer_command(name, library, frames, threads=1):
+    _, env, settings = TRAININGS[name]
+    fields = {"algorithm": name[:3].upper(), "env": env, "settings": settings, "frames": frames, "threads": threads}
+    return [sys.executable, "-c", PEER.format(library=library, **fields)]
+
+
 def commands(name):
-    frames, env, settings = TRAININGS[name]
+    """Stable-Baselines3 gets the number of threads that is quicker on a tenth of the run. JAX takes every core."""
+    frames = TRAININGS[name][0]
+    choices = sorted({1, usable_cores()})
+    trials = timed([peer_command(name, "stable_baselines3", frames // 10, threads) for threads in choices], rounds=1)
+    _, threads = min(zip(trials, choices, strict=True))
     yield [ROLLSPEC, "train", f"experiment={name}", f"total_frames={frames}", *BARE]
-    for library in ("stable_baselines3", "sbx"):
-        code = PEER.format(library=library, algorithm=name[:3].upper(), env=env, settings=settings, frames=frames)
-        yield [sys.executable, "-c", code]
+    yield peer_command(name, "stable_baselines3", frames, threads)
+    yield peer_command(name, "sbx", frames)
 
 
 if __name__ == "__main__":

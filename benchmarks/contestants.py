@@ -1,8 +1,9 @@
 """Each contestant is a generator that collects a batch, and yields its number of frames.
 
-All keep observations, actions, log-probabilities, rewards and end flags, except the limit.
+Those of `speed.py` keep observations, actions, log-probabilities, rewards and end flags, except the limit.
 """
 
+import contextlib
 import functools
 import itertools
 import multiprocessing
@@ -232,25 +233,27 @@ def rollspec_by_step(workload, workers, **options):
     torch.set_num_threads(1)
     policy = TensorDictModule(network := _actor(workload), ["observation"], ["action"])
     bias, size = network[0].bias.data, workload.num_envs
-    with MultiSyncCollector(workload.make, policy, num_envs=size, frames_per_batch=size, **options) as collector:
+    options |= {"num_envs": size, "num_workers": workers, "frames_per_batch": size}
+    with MultiSyncCollector(workload.make, policy, **options) as collector:
         for _ in collector:
             bias.neg_()
             yield size
 
 
-def gymnasium_by_step(workload, workers):
+def gymnasium_by_step(workload, workers, kind="SyncVectorEnv"):
     """The same, keeping nothing."""
     import torch
 
     torch.set_num_threads(1)
-    network, env = _actor(workload), vector_env(workload, workload.num_envs)
+    network, env = _actor(workload), vector_env(workload, workload.num_envs, getattr(gym.vector, kind))
     bias, (observation, _) = network[0].bias.data, env.reset()
-    while True:
-        with torch.no_grad():
-            action = network(torch.from_numpy(observation).float())
-        observation, *_ = env.step(action.numpy())
-        bias.neg_()
-        yield workload.num_envs
+    with contextlib.closing(env):
+        while True:
+            with torch.no_grad():
+                action = network(torch.from_numpy(observation).float())
+            observation, *_ = env.step(action.numpy())
+            bias.neg_()
+            yield workload.num_envs
 
 
 def vector_steps(workload, workers, kind, **options):

@@ -7,9 +7,10 @@ import time
 from functools import partial
 from unittest import mock
 
-import psutil
 from arena import ratio, spread
 from commands import ROLLSPEC, timed
+
+from rollspec.common.machine import usable_cores
 
 
 def seconds(function, *args):
@@ -97,9 +98,10 @@ def nature_cnn():
     from rollspec.training import PPO
 
     gym.register_envs(ale_py)
-    torch.set_num_threads(psutil.cpu_count())
+    torch.set_num_threads(usable_cores())
     env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", 4), 4)
     peer = sb3.PPO("CnnPolicy", env, n_steps=128, batch_size=256, n_epochs=4, ent_coef=0.01, device="cpu").learn(512)
+    peer.policy.to(memory_format=torch.channels_last)  # As ours is.
     with MultiSyncCollector(make_pong, policy_factory=actor_critic, num_envs=4, frames_per_batch=512) as collector:
         batch, ppo = (
             collector.next(),

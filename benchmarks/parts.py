@@ -13,7 +13,8 @@ OURS = {"rollspec": {}, "with `local_worker=True`": {"local_worker": True}}
 def by_step(cores):
     for name, options in OURS.items():
         yield Entry(name, "rollspec_by_step", "HalfCheetah", cores, options, num_envs=8)
-    yield Entry("gymnasium", "gymnasium_by_step", "HalfCheetah", cores, num_envs=8)
+    for kind in ("SyncVectorEnv", "AsyncVectorEnv"):
+        yield Entry("gymnasium", "gymnasium_by_step", "HalfCheetah", cores, {"kind": kind}, num_envs=8)
 
 
 def vector_envs(workload, cores):
