@@ -92,10 +92,8 @@ class TwoThreadRunner:
         try:
             _helper_thread(os.getpid()).put(run_helpers_lane)
             _run_lane(self._callers_pieces, tensors, caller, helper)
-        except (
-            BaseException
-        ) as interruption:  # After Ctrl-C, the helper ends with its present piece, and does not wait.
-            caller.fail(interruption)
+        except BaseException as interruption:
+            caller.fail(interruption)  # After Ctrl-C, the helper finishes its present piece, and then gives up.
             raise
         helper.wait_for(len(self._helpers_pieces))
         error = caller.error or helper.error
