@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_leaf_nontensor
+from tensordict import TensorDict, TensorDictBase, is_leaf_nontensor, is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 
@@ -142,6 +142,11 @@ def _grads_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
 def _objectives(inputs: StepInputs, minibatch: TensorDictBase, metrics: Values) -> Iterator[Tensor]:
     """Yield the number to minimise for each part of the minibatch, and add the loss's results to `metrics`."""
     for results, fraction in inputs.run_loss(inputs.loss, minibatch):
+        if not is_tensor_collection(results):
+            raise TypeError(
+                f"{type(inputs.loss).__name__} returned a {type(results).__name__}, but a loss returns a TensorDict, "
+                "such as TensorDict(loss=...)"
+            )
         entries = flat_values(results)
         objective = _sum_of_losses(entries)
         yield objective if fraction == 1 else objective * fraction

@@ -289,3 +289,16 @@ def test_sacs_targets_move_as_torchrls_updater_moves_them():
     expected = before.lerp(sac.loss.qvalue_network_params.data, 0.25)
     torch.testing.assert_close(sac.loss.target_qvalue_network_params.data.to_dict(), expected.to_dict())
     assert not (before == expected).all()
+
+
+@pytest.mark.filterwarnings("error:.*runs plainly")
+@pytest.mark.parametrize(("wrap", "kind"), [(lambda value: {"loss": value}, "dict"), (lambda value: value, "Tensor")])
+def test_a_loss_that_returns_no_tensordict_is_told_so_and_nothing_else(wrap, kind):
+    class Mine(torch.nn.Linear):
+        def forward(self, minibatch):
+            return wrap(super().forward(minibatch["observation"]).sum())
+
+    loss = Mine(2, 1)
+    step = LossStep(loss, torch.optim.Adam(loss.parameters()))
+    with pytest.raises(TypeError, match=f"Mine returned a {kind}, but a loss returns a TensorDict"):
+        step(TensorDict(observation=torch.ones(3, 2), batch_size=[3]))
