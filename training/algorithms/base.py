@@ -149,11 +149,15 @@ class Algorithm(ABC):
             other_metrics = self.learn(batch, settings, done)
         loss_metrics = _average(self._loss_outputs)
         _check_finite(loss_metrics)
+        if other_metrics is None:
+            return loss_metrics | settings
         return loss_metrics | other_metrics | settings
 
     @abstractmethod
-    def learn(self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float) -> dict[str, float]:
-        """Call `optimize` on minibatches, and return any metrics besides the loss's. `update` calls this.
+    def learn(
+        self, batch: TensorDictBase, settings: Mapping[str, float], fraction_done: float
+    ) -> dict[str, float] | None:
+        """Call `optimize` on minibatches, and return None or some metrics besides the loss's. `update` calls this.
 
         Args:
             batch: As the collector gave it.
