@@ -46,7 +46,10 @@ def partial_from_config(config: object, where: str, objects: PythonObjects = NO_
     from ...training.callbacks.options import check_flags  # This imports torch.
 
     if not isinstance(config, Mapping) or "_target_" not in config:
-        raise ValueError(f"{where} needs a `_target_`")
+        message = f"{where} needs a `_target_`"
+        if isinstance(config, Mapping) and where in config:
+            message += f", and has only {where}.{where}. Begin its file with the line: # @package _global_"
+        raise ValueError(message)
     passed = {key: value for key, value in config.items() if not _is_omitted_default(key, value)}
     passed = escape_interpolations(reveal(passed))
     if is_placeholder(config["_target_"]):
@@ -83,8 +86,6 @@ def _check_keywords(partial: functools.partial[Any], target_name: str, where: st
         return
     for key in partial.keywords:
         if key not in parameters:
-            message = f"{target_name} takes no {where}.{key}."
             closest = closest_name(key, parameters)
-            if closest is not None:
-                message += f" Did you mean {closest}?"
-            raise ValueError(message)
+            advice = f"Did you mean {closest}?" if closest else f"Its arguments are {', '.join(parameters)}."
+            raise ValueError(f"{target_name} takes no {where}.{key}. {advice}")
