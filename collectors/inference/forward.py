@@ -189,6 +189,8 @@ class TensorDictForward(Forward):
                     "a policy takes a TensorDict and writes to it, but this one takes a tensor. Wrap it: "
                     'TensorDictModule(network, in_keys=["observation"], out_keys=["action"]).'
                 ) from error
+            if isinstance(error, KeyError):
+                error.add_note(f"The policy was given the keys {list(data.keys(True, leaves_only=True))}.")
             raise
         if result is None:
             return data

@@ -287,3 +287,8 @@ def test_hooks_are_called_and_an_attribute_is_only_read():
         batch = take(collector)
         assert calls[0] is None and calls[1] is batch and collector and callable(collector.getattr_env("pid"))
         assert pickle.loads(pickle.dumps(collector.state_dict()))["frames"] == 36
+
+
+def test_a_policy_that_reads_a_key_which_the_env_lacks_is_told_the_keys(mode):
+    with pytest.raises(KeyError, match=r"The policy was given the keys \['observation'"):
+        collect(Counter, acts(lambda x: x[:, 0].long(), in_keys=["obs"]), **mode)
