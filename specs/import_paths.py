@@ -90,8 +90,9 @@ def import_object(path: str) -> Any:
         BadDataError: The path is wrong, or its package is not installed.
     """
     package = split_import_path(path)[0]
+    not_a_file = f"cannot import {path}: name a module, such as my_envs:Maze, and not a file"
     if not package.isidentifier():
-        raise BadDataError(f"cannot import {path}: name a module, such as my_envs:Maze, and not a file")
+        raise BadDataError(not_a_file)
     try:
         importlib.import_module(package)
     except ModuleNotFoundError as error:
@@ -99,6 +100,8 @@ def import_object(path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (AttributeError, ModuleNotFoundError) as error:
+        if path.startswith(f"{package}.py:"):
+            raise BadDataError(not_a_file) from None
         raise BadDataError(f"cannot import {path}: {error}") from None
 
 

@@ -91,3 +91,9 @@ def test_imports_may_name_a_function():
 def test_both_spellings_of_an_import_path_share_an_entry():
     specs = (registry := SpecRegistry()).get("toy_envs:Counter")
     assert registry.lookup("toy_envs.Counter") == specs and len(registry.contents()["entries"]) == 1
+
+
+@pytest.mark.parametrize("path", ["toy_envs.py:Walk", "tests/toy_envs.py:Walk"])
+def test_a_file_in_the_place_of_a_module_is_named_as_that(path):
+    with pytest.raises(ValueError, match="name a module, such as my_envs:Maze, and not a file"):
+        SpecRegistry().resolve(path).build()
