@@ -155,14 +155,26 @@ class Settings:
 
     def apply_to(self, config: DictConfig) -> None:
         """Write the values into a config that has been composed from the choices."""
+        buffer = config.algo.get("buffer")
         if self._algorithm_class is not None:
             _drop_unwanted_options(config.algo, self._algorithm_class)
         for key, section in self._replacements.items():
             OmegaConf.update(config, key, section, merge=False, force_add=True)
+        if buffer is not None:
+            self._keep_buffer(config, buffer)
         for key, value in self._values.items():
             self._check_has_no_object_above(key)
             is_object = key in self.objects
             OmegaConf.update(config, key, value, merge=not is_object, force_add=True)
+
+    def _keep_buffer(self, config: DictConfig, buffer: object) -> None:
+        """The `buffer` group writes under `algo`, and the user's class may have taken the place of that section."""
+        is_chosen = "buffer" in self.choices
+        if "buffer" in config.algo:
+            if is_chosen and config.algo.buffer != buffer:
+                raise ValueError("buffer is given twice: in the overrides, and to the algorithm. Drop one.")
+        elif is_chosen or "algo" in self._replacements:
+            OmegaConf.update(config, "algo.buffer", buffer, force_add=True)
 
     def _check_has_no_object_above(self, key: str) -> None:
         for object_key in self.objects:

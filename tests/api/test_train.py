@@ -4,6 +4,7 @@ import dataclasses
 import json
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import hydra
 import pytest
@@ -12,12 +13,13 @@ import toy_envs
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from support import At
+from torchrl.objectives import DQNLoss
 
 import rollspec
 from rollspec.cli import main
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe
-from rollspec.training import DQN, PPO, Callback, PrioritizedBuffer
+from rollspec.training import DQN, PPO, Callback, OffPolicyAlgorithm, PrioritizedBuffer, ReplayBuffer
 
 SHORT = {
     "collector.num_workers": 0,
@@ -233,3 +235,33 @@ def test_a_callback_outside_a_list_is_refused_before_anything_is_written():
     with pytest.raises(TypeError, match=r"was given one Callback. Write callbacks=\["):
         rollspec.train("CartPole-v1", "ppo", "run", callbacks=Callback())
     assert not Path("run").exists()
+
+
+class OwnQLearning(OffPolicyAlgorithm):
+    def __init__(self, policy, specs, **options):
+        super().__init__(DQNLoss(policy.qvalue, action_space="categorical"), specs, {"lr": 0, "gamma": 0.99}, **options)
+
+    def gradient_step(self, minibatch, settings):
+        self.optimize(minibatch)
+
+
+class DQNWithItsOwnDefault(DQN):
+    def __init__(self, policy, specs, buffer=ReplayBuffer, **options):
+        super().__init__(policy, specs, buffer=buffer, **options)
+
+
+@pytest.mark.parametrize("algo", [OwnQLearning, DQNWithItsOwnDefault])
+def test_a_buffer_that_is_chosen_by_name_reaches_the_users_own_algorithm(algo):
+    buffers = []
+    spy = SimpleNamespace(before_training=lambda progress: buffers.append(progress.algorithm.replay_buffer))
+    train(algo=algo, overrides={"policy": "q_network", "buffer": "prioritized"}, callbacks=[spy])
+    assert [type(buffer) for buffer in buffers] == [PrioritizedBuffer]
+
+
+@pytest.mark.parametrize(
+    ("algo", "message"),
+    [(partial(OwnQLearning, buffer=ReplayBuffer), "buffer is given twice"), (PPO, "takes no algo.buffer")],
+)
+def test_a_buffer_that_cannot_be_used_is_refused(algo, message):
+    with pytest.raises(ValueError, match=message):
+        train(algo=algo, overrides={"buffer": "prioritized"})
