@@ -119,7 +119,10 @@ class OffPolicyAlgorithm(Algorithm):
         return outputs
 
     def update_targets(self, tau: float) -> None:
-        """Move the loss's target networks, if it has any, this share of the way to the trained ones. 1 copies them."""
+        """Move the loss's target networks this share of the way to the trained ones. 1 copies them.
+
+        They are TorchRL's, or modules such as `target_q` beside `q`. If the loss has none, this warns.
+        """
         self._target_weights.move(tau)
 
     def prepare_loss(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 from torch import Tensor, nn
 from torchrl.objectives import SoftUpdate
 
@@ -35,9 +37,15 @@ class TargetWeights:
 
     def move(self, tau: float) -> None:
         """Move each target this share of the way to its source."""
-        if tau == 1:
+        if not self._targets:
+            warnings.warn(
+                "update_targets has nothing to move. If the loss has a target network, name it as the trained one with "
+                "target_ in front, such as self.target_q beside self.q.",
+                stacklevel=1,
+            )
+        elif tau == 1:
             for target, source in zip(self._targets, self._sources, strict=True):
                 target.copy_(source)
-        elif self._targets:
+        else:
             # One call moves them all. `SoftUpdate.step` would take as long as a small network's gradient.
             move_towards(self._targets, self._sources, tau)

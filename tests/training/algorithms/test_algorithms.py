@@ -208,7 +208,8 @@ def test_a_replaced_loss_needs_no_target_network():
         dqn.loss = DQNLoss(policy.qvalue, action_space="categorical", delay_value=False)
         return dqn
 
-    assert trained("CartPole-v1", q_network, build, 1)[1]["loss"] > 0
+    with pytest.warns(UserWarning, match="nothing to move"):
+        assert trained("CartPole-v1", q_network, build, 1)[1]["loss"] > 0
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torchrl.objectives import A2CLoss, DQNLoss, SoftUpdate
 
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.training import SAC, Algorithm, OffPolicyAlgorithm, load_policy
+from rollspec.training.algorithms.targets import TargetWeights
 
 NO_EVALUATION = {"episodes": 0, "final_episodes": 0}
 small_q_network = partial(q_network, hidden_sizes=[4])
@@ -100,3 +101,12 @@ def test_a_class_with_no_base_is_tuned_saved_and_shown_to_callbacks_as_it_is():
         run(algorithm=Counting, batches=3, resume=True, evaluation=NO_EVALUATION)
     found = [(float(row["count"]), float(row["lr"])) for row in rows("run/metrics.csv")]
     assert found == [(1, 1), (2, 2), (3, 2)]
+
+
+@pytest.mark.parametrize("name", ["target_q", "slow_q"])
+def test_a_plain_losss_target_network_is_found_by_its_name_or_else_missed_aloud(name, recwarn):
+    loss = torch.nn.ModuleDict({"q": torch.nn.Linear(1, 1), name: torch.nn.Linear(1, 1).requires_grad_(False)})
+    TargetWeights(loss).move(1.0)
+    is_found = name == "target_q"
+    assert torch.equal(loss[name].weight, loss["q"].weight) == is_found
+    assert any("nothing to move" in str(warning.message) for warning in recwarn) != is_found
