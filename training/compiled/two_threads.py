@@ -7,9 +7,12 @@ less on operations this small, may round differently, and are many times slower 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
+import statistics
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -43,30 +46,39 @@ class CompiledPiece(NamedTuple):
 
 
 class QuickerRunner:
-    """Runs a trace on one thread or on two, whichever was quicker of late. The second core may be busy at any time."""
+    """Runs a trace on one thread or on two, whichever was quicker of late. The second core may be busy at any time.
+
+    It times from the start of one run to the start of the next. So the optimiser's step counts too, which is slower
+    when the gradients are in another core's cache.
+    """
 
     def __init__(self, on_one_thread: TraceRunner, on_two_threads: TraceRunner) -> None:
         self._on_one_thread = on_one_thread
         self._on_two_threads = on_two_threads
+        self._quicker = on_one_thread
         self._run_count = 0
-        self._trial_seconds: dict[TraceRunner, float] = {}
+        self._start_times: deque[float] = deque(maxlen=2 * _TRIAL_RUNS + 1)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if torch.get_num_threads() > 1:  # The helper has one, and so might round differently from the caller.
             return self._on_one_thread(inputs)
         place = self._run_count % _PERIOD
         self._run_count += 1
-        if place >= 2 * _TRIAL_RUNS:
-            return min(self._trial_seconds, key=self._trial_seconds.__getitem__)(inputs)
+        self._start_times.append(time.perf_counter())
+        if place < _TRIAL_RUNS:
+            return self._on_two_threads(inputs)
+        if place < 2 * _TRIAL_RUNS:
+            return self._on_one_thread(inputs)
+        if place == 2 * _TRIAL_RUNS:
+            self._quicker = self._winner_of_trials()
+        return self._quicker(inputs)
 
-        run = self._on_two_threads if place < _TRIAL_RUNS else self._on_one_thread
-        if place % _TRIAL_RUNS == 0:  # The first run of a trial fills the caches, and is not timed.
-            self._trial_seconds[run] = 0.0
-            return run(inputs)
-        start = time.perf_counter()
-        outputs = run(inputs)
-        self._trial_seconds[run] += time.perf_counter() - start
-        return outputs
+    def _winner_of_trials(self) -> TraceRunner:
+        """A median ignores a run that filled the caches, or that was followed by a collection."""
+        seconds = [end - start for start, end in itertools.pairwise(self._start_times)]
+        on_two = statistics.median(seconds[:_TRIAL_RUNS])
+        on_one = statistics.median(seconds[_TRIAL_RUNS:])
+        return self._on_two_threads if on_two < on_one else self._on_one_thread
 
 
 class TwoThreadRunner:

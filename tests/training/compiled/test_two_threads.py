@@ -183,3 +183,14 @@ def test_the_quicker_way_runs_until_the_other_becomes_quicker(monkeypatch):
     assert [runner([]) for _ in range(1000)].count("two") > 950
     seconds["two"] = 3
     assert [runner([]) for _ in range(1000)].count("one") > 950
+
+
+def test_what_follows_a_run_counts_against_its_way_but_one_long_pause_does_not(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(two_threads, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    runner = two_threads.QuickerRunner(lambda _: "one", lambda _: "two")
+    for step in range(100):
+        way = runner([])
+        clock[0] += {"one": 2, "two": 3}[way]  # This stands for the optimiser.
+        clock[0] += 1000 if step == 12 else 0  # A batch is collected during the trial of one thread.
+    assert way == "one"
