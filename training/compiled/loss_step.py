@@ -130,15 +130,7 @@ class LossStep:
         is_alone = self._ranks.world_size == 1
         max_grad_norm = self.max_grad_norm if is_alone else None  # It is the average that is to be clipped.
         inputs = StepInputs(self.loss, self._run_loss, trainable, max_grad_norm, values, shape, tensordict, diagnostics)
-        keep_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)  # A trace gives only dense gradients.
-        outputs = None
-        if self._traced_loss is not None and not keep_sparse:
-            outputs = self._traced_loss.compute_gradients(inputs)
-        came_from_tracing = outputs is not None
-        if outputs is None:
-            outputs = gradients_by_backward(inputs, keep_sparse)
-        self._end_tracing_if_refused()  # Not before the loss has run, whose own error would be the thing to read.
-        self.traced = came_from_tracing and self._traced_loss is not None
+        outputs = self._compute_gradients(inputs)
         if not is_alone:
             averages = average_step(self._ranks, trainable, outputs.gradients, outputs.metrics)
             outputs.gradients = averages.gradients
@@ -156,11 +148,24 @@ class LossStep:
             self._forget_checks()
         return outputs
 
+    def _compute_gradients(self, inputs: StepInputs) -> StepOutputs:
+        """By a trace if one serves, and otherwise eagerly. `traced` says which."""
+        keep_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)  # A trace gives only dense gradients.
+        outputs = None
+        if self._traced_loss is not None and not keep_sparse:
+            outputs = self._traced_loss.compute_gradients(inputs)
+        came_from_tracing = outputs is not None
+        if outputs is None:
+            outputs = gradients_by_backward(inputs, keep_sparse)
+        self._end_tracing_if_refused()  # Not before the loss has run, whose own error would be the thing to read.
+        self.traced = came_from_tracing and self._traced_loss is not None
+        return outputs
+
     def _end_tracing_if_refused(self) -> None:
         reason = None if self._traced_loss is None else self._traced_loss.refusal
         if reason is not None:
             self._traced_loss = None
-            warnings.warn(f"{type(self.loss).__name__} runs plainly, and so more slowly, since {reason}", stacklevel=4)
+            warnings.warn(f"{type(self.loss).__name__} runs plainly, and so more slowly, since {reason}", stacklevel=5)
 
 
 def _trainable_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
