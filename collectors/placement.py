@@ -29,8 +29,9 @@ from .distributed.subclass_rollouts import SubclassRollouts
 from .distributed.worker_rollouts import WorkerRollouts
 from .env_groups.shard import EnvShard, Seeding
 from .parallel.ownership import Ownership
+from .parallel.preloads import TORCH_PRELOAD, TORCHRL_PRELOAD
 from .parallel.shared_envs import SharedEnvs
-from .parallel.worker_options import TORCH_PRELOAD, TORCHRL_PRELOAD, WorkerOptions
+from .parallel.worker_options import WorkerOptions
 from .processes.backend import Backend
 from .processes.heartbeat import Heartbeat, Timeouts
 from .rollout import Rollout

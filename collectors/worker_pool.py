@@ -18,7 +18,8 @@ from .inference.policy_copies import (
     PolicyUpdate,
     snapshot_policy,
 )
-from .parallel.worker_options import TORCHRL_PRELOAD, checked_options
+from .parallel.preloads import TORCHRL_PRELOAD
+from .parallel.worker_options import checked_options
 from .processes.backend import Failure, Lost, WorkerContext, request
 from .processes.pool import Pool
 from .processes.process_backend import ProcessBackend

@@ -33,7 +33,7 @@ MODES = {
 @pytest.fixture(scope="session", autouse=True)
 def shared_fork_servers():
     """Collectors that are open together share a fork server. Holding these spares each test the import of torch."""
-    from rollspec.collectors.parallel.worker_options import STEP_PRELOAD, TORCH_PRELOAD, TORCHRL_PRELOAD
+    from rollspec.collectors.parallel.preloads import STEP_PRELOAD, TORCH_PRELOAD, TORCHRL_PRELOAD
     from rollspec.collectors.processes.fork_server import ForkServer
 
     acquire = ForkServer.acquire

@@ -39,6 +39,7 @@ class EnvMetadata(NamedTuple):
         shares_nothing: It declares that it shares no state with other envs in its process.
         on_device: If the env is in the caller's process and runs on a GPU, the dict that holds its observations and
             takes its actions.
+        libraries: Which of `torch` and `torchrl` its process had, once its code was imported.
     """
 
     specs: EnvSpecs
@@ -51,6 +52,7 @@ class EnvMetadata(NamedTuple):
     shares_nothing: bool = False
     on_device: Values | None = None
     space_generators: SpaceGenerators = {}  # noqa: RUF012 (it is never written to)
+    libraries: frozenset[str] = frozenset()
 
 
 class Applied(NamedTuple):

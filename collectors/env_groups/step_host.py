@@ -54,6 +54,7 @@ class StepHost:
         self._arena_descriptor = context.arena_descriptor
         self._reporter = Reporter(shard)
         self._group: EnvGroup = SerialEnvGroup(shard, self._heartbeat, self._reporter)  # `start` chooses again.
+        self._libraries: frozenset[str] = frozenset()
         self._arrays: Arrays = {}
         self._actions: Arrays = {}
         self._reported_texts: Arrays = {}
@@ -62,7 +63,7 @@ class StepHost:
         # The code is imported first, since torch's generator can be seeded only once torch is there.
         for source in self._shard.distinct_sources:
             import_code(source)
-        had_torch = "torch" in sys.modules
+        self._libraries = frozenset(name for name in ("torch", "torchrl") if name in sys.modules)
         seeding.seed_global_rngs(self._shard)
 
         seeds = seeding.env_seeds(self._shard)
@@ -76,7 +77,7 @@ class StepHost:
             if reset:
                 self._group.reset(dict(enumerate(seeds)))
 
-        if "torch" in sys.modules and not had_torch:
+        if "torch" in sys.modules and "torch" not in self._libraries:
             seeding._replace(seed_epoch=seeding.seed_epoch + _SECOND_SEEDING).seed_global_rngs(self._shard)
         return self.describe()
 
@@ -98,7 +99,10 @@ class StepHost:
             described = self._group.describe()
         # Equal specs become one object, which is then pickled and parsed only once.
         distinct: dict[EnvSpecs, EnvSpecs] = {}
-        return [metadata._replace(specs=distinct.setdefault(metadata.specs, metadata.specs)) for metadata in described]
+        return [
+            metadata._replace(specs=distinct.setdefault(metadata.specs, metadata.specs), libraries=self._libraries)
+            for metadata in described
+        ]
 
     def bind(self, layout: Layout, arrays: SharedArrays | Arrays) -> EnvReport | None:
         """Take the step's arrays. A worker in the caller's own process is given the arrays themselves."""

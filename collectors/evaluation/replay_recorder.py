@@ -22,7 +22,8 @@ from ...policies.interface import BuiltInPolicy
 from ...specs import EnvSpecs
 from ..inference.devices import resolve_device
 from ..inference.recurrent_state import initial_state
-from ..parallel.worker_options import TORCH_PRELOAD, keeping_workers
+from ..parallel.preloads import TORCH_PRELOAD
+from ..parallel.worker_options import keeping_workers
 from ..processes.backend import Failure, Lost, WorkerContext, request
 from ..processes.heartbeat import Timeouts
 from ..processes.process_backend import ProcessBackend

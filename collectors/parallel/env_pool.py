@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 
 from ...specs.errors import EnvError
-from ...specs.source import captured_by
 from ..env_groups.phases import lost_worker_error
 from ..env_groups.shard import EnvShard
 from ..processes.backend import Backend, Lost
@@ -14,7 +13,8 @@ from ..processes.in_process_backend import InProcessBackend
 from ..processes.pool import Pool
 from ..processes.process_backend import ProcessBackend
 from .local_worker import LocalWorkerBackend
-from .worker_options import STEP_PRELOAD, TORCHRL_PRELOAD, WorkerOptions
+from .preloads import preload_for
+from .worker_options import WorkerOptions
 
 
 def open_pool(all_envs: EnvShard, shards: list[EnvShard], options: WorkerOptions, heartbeat: Heartbeat) -> Pool:
@@ -29,10 +29,7 @@ def _open_backend(all_envs: EnvShard, num_shards: int, options: WorkerOptions, h
         return options.open_backend(all_envs, num_shards, options.timeouts)
     if options.num_workers == 0:
         return InProcessBackend(heartbeat)
-    uses_torchrl = any(captured_by(source).uses_torchrl for source in all_envs.distinct_sources)
-    preload = TORCHRL_PRELOAD if uses_torchrl else options.preload
-    if not preload:
-        preload = STEP_PRELOAD
+    preload = preload_for(all_envs, options.preload)
     if not options.local_worker:
         return ProcessBackend(num_shards, options.timeouts, preload, all_envs.environ)
     processes = ProcessBackend(num_shards - 1, options.timeouts, preload, all_envs.environ)

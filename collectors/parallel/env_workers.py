@@ -25,6 +25,7 @@ from .env_pool import open_pool
 from .env_scope import EnvScope
 from .mirror import EnvMirror
 from .ownership import Ownership
+from .preloads import remember_libraries
 from .replacement import Binding, Replacement
 from .starting_points import StartingPoints
 from .worker_options import WorkerOptions
@@ -194,6 +195,8 @@ class EnvWorkers:
             with self._closing_on_error(), self.interruptible():
                 self.metadata = self._gather_first_replies()
                 self.stage = Stage.BUILT
+            if self.options.workers_only_step:
+                remember_libraries(self.all_envs, self.metadata)
         return self.metadata
 
     def ensure_ready(self) -> None:

@@ -12,13 +12,7 @@ from ..env_groups.shard import EnvShard
 from ..processes.backend import Backend
 from ..processes.fork_server import ForkServer
 from ..processes.heartbeat import Heartbeat, Timeouts
-
-# What the fork server imports for workers that run a policy. In each worker, that would take seconds and hundreds of
-# megabytes. The modules are named as text, since importing them here would bring torch.
-TORCH_PRELOAD = ("rollspec.collectors.placement",)
-TORCHRL_PRELOAD = (*TORCH_PRELOAD, "rollspec.collectors.inference.direct")
-# For workers that only step envs. Each evaluation and each episode replay forks new ones.
-STEP_PRELOAD = ("rollspec.collectors.env_groups.step_host",)
+from .preloads import TORCH_PRELOAD
 
 
 class WorkerOptions(NamedTuple):
@@ -27,7 +21,7 @@ class WorkerOptions(NamedTuple):
     Attributes:
         num_workers: With 0, the envs are in this process.
         local_worker: The last of the workers is this process.
-        preload: The modules that the workers share.
+        preload: The modules that the workers share, if they are to do more than step envs.
         isolate_unless_declared: There is a worker for each env, unless the first env declares `shares_nothing`.
         heartbeat: If this process is itself a worker, its heartbeat.
         open_backend: Makes the back end, if not the usual one, from all envs, the number of workers and the timeouts.
@@ -41,6 +35,11 @@ class WorkerOptions(NamedTuple):
     isolate_unless_declared: bool = False
     heartbeat: Heartbeat | None = None
     open_backend: Callable[[EnvShard, int, Timeouts], Backend] | None = None
+
+    @property
+    def workers_only_step(self) -> bool:
+        """Whether every env is in a forked process that runs nothing but envs."""
+        return self.num_workers > 0 and not self.local_worker and not self.preload and self.open_backend is None
 
 
 def checked_options(num_workers: int, step_timeout: float, startup_timeout: float, max_restarts: int) -> WorkerOptions:

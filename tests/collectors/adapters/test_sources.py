@@ -11,7 +11,7 @@ from torchrl import envs as rl
 from torchrl.modules import LSTMModule
 
 from rollspec.collectors import EnvError, evaluate
-from rollspec.collectors.parallel.worker_options import TORCHRL_PRELOAD
+from rollspec.collectors.parallel.preloads import TORCHRL_PRELOAD
 from rollspec.collectors.processes.fork_server import ForkServer
 from rollspec.policies import actor_critic
 from rollspec.specs import EnvRecipe, SpecRegistry
