@@ -21,7 +21,9 @@ import torch
 from torch import Tensor, nn
 
 from .fingerprint import Fingerprint
-from .internals import Operator, global_module_hooks, intercept_operators, tensors_in, torchrl_acting_as_in_a_capture
+from .internals.modules import global_module_hooks
+from .internals.operators import Operator, intercept_operators, tensors_in
+from .internals.tensordicts import torchrl_acting_as_in_a_capture
 from .keys import Key, Values
 from .python_state import SideEffectCheck
 

@@ -27,7 +27,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .internals import TENSORDICT_BOOKKEEPING, gradient_hook_ids
+from .internals.modules import gradient_hook_ids
+from .internals.tensordicts import TENSORDICT_BOOKKEEPING
 from .transform_statistics import POLICY_ATTRIBUTE
 
 _SCALAR_TYPES = frozenset([type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size, torch.device])

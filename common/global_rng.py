@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .internals import NumpySnapshot, PythonSnapshot
+from .internals.generators import NumpySnapshot, PythonSnapshot
 
 if TYPE_CHECKING:
     from torch import Tensor

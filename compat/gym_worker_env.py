@@ -13,7 +13,7 @@ from gymnasium import spaces
 from torchrl.data import OneHot
 from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
-from ..common.internals import env_inside_torchrl_wrapper
+from ..common.internals.tensordicts import env_inside_torchrl_wrapper
 from .worker_env import RESET_INPUTS, SHOULD_STEP, Array, Arrays, WorkerEnv, box_for, flags_space, tensor_specs
 
 # In the observation: `terminated`, `truncated` and `done` as one array, which is quicker to send than three.

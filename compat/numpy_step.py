@@ -24,7 +24,7 @@ from torchrl.envs import (
     TransformedEnv,
 )
 
-from ..common.internals import unchecked_tensordict
+from ..common.internals.tensordicts import unchecked_tensordict
 from .gym_worker_env import GymWorkerEnv, is_bare_gym_env
 from .parallel_env import ParallelEnv
 from .worker_env import Array, Arrays

@@ -17,7 +17,7 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from ..common.arguments import whole_number
-from ..common.internals import unchecked_tensordict
+from ..common.internals.tensordicts import unchecked_tensordict
 from ..common.keys import Key, Values, as_key, nest
 from ..common.refusals import Fixed, Refused
 from .env_attributes import RemoteAttribute, attribute_of_envs

@@ -19,7 +19,7 @@ from torchrl.data import Unbounded
 from torchrl.envs import TensorDictPrimer
 from torchrl.modules import recurrent_mode
 
-from ..common.internals import is_hooked
+from ..common.internals.modules import is_hooked
 from ..common.keys import Key
 from ..specs import EnvSpecs
 from .interface import BuiltInPolicy

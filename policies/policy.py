@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchrl.envs import TensorDictPrimer
 from torchrl.modules import QValueModule
 
-from ..common.internals import convert_tensors, is_hooked, modules_in
+from ..common.internals.modules import convert_tensors, is_hooked, modules_in
 from ..common.keys import Key
 from ..specs import EnvSpecs
 from . import networks

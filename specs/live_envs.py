@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from ..common.internals import env_inside_torchrl_wrapper
+from ..common.internals.tensordicts import env_inside_torchrl_wrapper
 from .errors import BadDataError
 
 

@@ -42,7 +42,7 @@ def test_imports_go_one_way(folder):
     paths = set((ROOT / folder).rglob("*.py"))
     names = [name for path in paths for name in imports(path)]
     assert {name[1] for name in names if name[0] == "rollspec"} <= MAY_IMPORT[folder] | {folder, "common"}
-    libraries = {name[0] for path in paths - {ROOT / "common" / "internals.py"} for name in imports(path)}
+    libraries = {name[0] for name in names}
     assert folder in ("cli", "api") or "hydra" not in libraries
 
 

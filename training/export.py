@@ -20,7 +20,7 @@ from torch.export import ExportedProgram
 from ..collectors import PolicyRunner
 from ..common.files import new_output
 from ..common.imports import require
-from ..common.internals import tree_leaves
+from ..common.internals.operators import tree_leaves
 from ..common.transform_statistics import statistics_of
 from ..specs import EnvSpecs
 

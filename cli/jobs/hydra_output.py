@@ -13,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from ...common.files import write_yaml
-from ...common.internals import saving_job_configs_with
+from ...common.internals.hydra_configs import saving_job_configs_with
 from ...common.secrets import mask
 from ...common.temporary import temporary_attribute
 

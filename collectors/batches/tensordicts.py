@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ...common.internals import unchecked_tensordict
+from ...common.internals.tensordicts import unchecked_tensordict
 from ...common.keys import Key, Values, nest
 from ...specs.leaves import Array
 

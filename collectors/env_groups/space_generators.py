@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import Space, spaces
 
-from ...common.internals import generator_of_space, set_generator_of_space
+from ...common.internals.generators import generator_of_space, set_generator_of_space
 
 SpacePath: TypeAlias = tuple[str | int, ...]  # The env's attribute, and then the keys that lead to a part of that.
 SpaceGenerators: TypeAlias = Mapping[SpacePath, np.random.Generator | None]

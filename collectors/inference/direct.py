@@ -12,7 +12,8 @@ import torch
 from tensordict import nn as tensordict_nn
 from torchrl import modules
 
-from ...common.internals import has_hidden_options, is_hooked
+from ...common.internals.modules import is_hooked
+from ...common.internals.tensordicts import has_hidden_options
 from ...common.keys import Key, Values, as_key
 from ...policies.interface import PolicyFn
 from ..batches.layout import Layout

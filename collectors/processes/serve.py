@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from ...common.global_rng import seed_global_rngs
-from ...common.internals import run_exit_handlers
+from ...common.internals.exit_handlers import run_exit_handlers
 from ...common.seeds import draw_seed
 from .backend import CLOSE, STEP, Request, WorkerContext, portable_failure
 from .channel import Channel

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...common.internals import fused_relu
+from ...common.internals.fused_layers import fused_relu
 from ...specs.leaves import Leaf
 from .layers import init_orthogonal, module_list
 from .normalizer import Normalizer

@@ -7,7 +7,7 @@ import warnings
 from torch import Tensor, nn
 from torchrl.objectives import SoftUpdate
 
-from ...common.internals import move_towards
+from ...common.internals.optimizers import move_towards
 from ...common.weights import weights_of
 from .losses import has_target_networks, unwrap_loss
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...common.cuda_graphs import CudaGraphRunner, TensorFunction
-from ...common.internals import set_script_optimization
+from ...common.internals.operators import set_script_optimization
 from .lanes import plan_pieces
 from .operations import Trace, TraceRunner, TraceValue, as_result_list, replace_each
 from .two_threads import CompiledPiece, QuickerRunner, TwoThreadRunner, may_use_second_thread

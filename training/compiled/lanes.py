@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ...common.internals import is_view
+from ...common.internals.operators import is_view
 from .operations import Operation, Trace, TraceValue
 
 _aten = torch.ops.aten

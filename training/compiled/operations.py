@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from ...common.internals import Operator, tree_leaves
+from ...common.internals.operators import Operator, tree_leaves
 
 T = TypeVar("T")
 

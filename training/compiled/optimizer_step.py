@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...common.internals import AdamStep, direct_adam_step, divide_in_place, is_plain_fused_adam
+from ...common.internals.optimizers import AdamStep, direct_adam_step, divide_in_place, is_plain_fused_adam
 from .tensor_state import TensorState
 from .traced_loss import is_comparison_due
 

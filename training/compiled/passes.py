@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 import torch
 
-from ...common.internals import is_view
+from ...common.internals.operators import is_view
 from .operations import Guard, Operation, Trace, TraceValue, replace_each
 
 _aten = torch.ops.aten

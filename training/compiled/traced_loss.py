@@ -20,7 +20,7 @@ from torchrl.modules import recurrent_mode
 from torchrl.objectives import LossModule
 
 from ...common.fingerprint import Fingerprint, Outline
-from ...common.internals import global_module_hooks, has_hook_on_grad_attribute, hooks_of
+from ...common.internals.modules import global_module_hooks, has_hook_on_grad_attribute, hooks_of
 from ...common.keys import Key
 from ...common.python_state import SideEffectCheck
 from .gradients import StepInputs, StepOutputs, gradients_by_backward, gradients_for_tracing

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...common.cuda_graphs import TensorFunction
-from ...common.internals import (
+from ...common.internals.operators import (
     Operator,
     inference_mode,
     intercept_operators,

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...common.internals import set_script_optimization
+from ...common.internals.operators import set_script_optimization
 from ...common.machine import usable_cores
 from .denormals import is_flushing_denormals
 from .lanes import Lane

@@ -12,7 +12,7 @@ import torch
 
 from ...collectors import MultiSyncCollector, PolicyRunner
 from ...common.callables import decode_callables, encode_callables, name_of, unimportable_callables
-from ...common.internals import is_hooked
+from ...common.internals.modules import is_hooked
 from ...common.origins import FactoryDescription, note_origin, origin_of
 from ...common.serializable import from_serializable
 from ...common.weights import weights_of

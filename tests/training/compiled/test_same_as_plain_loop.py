@@ -20,7 +20,7 @@ from torchrl import objectives
 from torchrl.data import Bounded
 from torchrl.modules import ActorValueOperator, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
 
-from rollspec.common import internals
+from rollspec.common.internals import optimizers
 from rollspec.training import LossStep
 from rollspec.training.compiled import optimizer_step, traced_loss, tracer
 
@@ -504,7 +504,7 @@ def test_a_sparse_optimiser_gets_sparse_gradients():
 def test_a_short_cut_that_differs_from_the_optimisers_own_step_is_dropped(monkeypatch):
     def forgets_a_moment(optimizer, parameters):
         def step(*arguments):
-            internals.direct_adam_step(optimizer, parameters)(*arguments)
+            optimizers.direct_adam_step(optimizer, parameters)(*arguments)
             optimizer.state[parameters[0]]["exp_avg"].zero_()
 
         return step

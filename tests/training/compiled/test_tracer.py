@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rollspec.common.internals import intercept_operators
+from rollspec.common.internals.operators import intercept_operators
 from rollspec.training.compiled.tracer import Recording, TracedFunction
 
 
