@@ -30,21 +30,26 @@ _TORCHRL_MODULES = ("torchrl", "rollspec.compat")
 
 
 class Captured(NamedTuple):
-    """What pickling a value would take along."""
+    """What pickling a value would take along.
+
+    Attributes:
+        libraries: Which of `torch` and `torchrl` a worker is known to import for it. Pickling shows only some of that,
+            so `collectors/parallel/preloads.py` adds what workers have seen.
+    """
 
     tensors: list[Tensor]
-    uses_torchrl: bool  # If it does, its workers start from a process that has already imported TorchRL.
+    libraries: set[str]
 
 
 def find_captured(value: object) -> Captured:
     """Look through all that pickling the value would reach."""
     if value is None or "torch" not in sys.modules:
-        return Captured(tensors=[], uses_torchrl=False)
+        return Captured(tensors=[], libraries=set())
     finder = _CaptureFinder()
     # A value that cannot be pickled raises later, and with a better message, if it is ever sent to a worker.
     with contextlib.suppress(Exception):
         finder.dump(value)
-    return Captured(finder.tensors, finder.uses_torchrl)
+    return Captured(finder.tensors, finder.libraries)
 
 
 class _CaptureFinder(WorkerPickler):
@@ -53,7 +58,7 @@ class _CaptureFinder(WorkerPickler):
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
         self.tensors: list[Tensor] = []
-        self.uses_torchrl = False
+        self.libraries: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules["torch"]
@@ -62,7 +67,7 @@ class _CaptureFinder(WorkerPickler):
                 self.tensors.append(value)
             return tuple, ()  # An empty tuple is written in its place, to save copying its data.
         if _refers_to_torchrl(value):
-            self.uses_torchrl = True
+            self.libraries.add("torchrl")
         return super().reducer_override(value)
 
 

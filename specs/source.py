@@ -55,10 +55,6 @@ class EnvSource:
     def _captured(self) -> Captured:
         return find_captured(self.factory)
 
-    @functools.cached_property
-    def _seen_libraries(self) -> set[str]:
-        return set()
-
 
 def captured_by(source: EnvSource) -> Captured:
     """Return what the source's factory has captured, such as the tensors of a network in a transform.
@@ -67,15 +63,6 @@ def captured_by(source: EnvSource) -> Captured:
     tensors, in the same order. This is a function because a member of `EnvSource` would be promised to users.
     """
     return source._captured  # noqa: SLF001
-
-
-def seen_libraries_of(source: EnvSource) -> set[str]:
-    """Return the slow libraries, such as torch, that workers have seen the env's code import. Add any that one reports.
-
-    Only a worker can tell, since the caller may never import that code, and may have torch for its own reasons. The
-    set is kept on the source and pickled with it.
-    """
-    return source._seen_libraries  # noqa: SLF001
 
 
 def environ_of(source: EnvSource) -> dict[str, str]:

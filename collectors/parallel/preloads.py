@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...specs.source import captured_by, seen_libraries_of
+from ...specs.source import captured_by
 from ..env_groups.protocol import EnvMetadata
 from ..env_groups.shard import EnvShard
 
@@ -22,9 +22,7 @@ def preload_for(all_envs: EnvShard, wanted: tuple[str, ...]) -> tuple[str, ...]:
     """Return what the workers are `wanted` to have, or more if their envs are known to need it."""
     libraries: set[str] = set()
     for source in all_envs.distinct_sources:
-        libraries.update(seen_libraries_of(source))
-        if captured_by(source).uses_torchrl:
-            libraries.add("torchrl")
+        libraries.update(captured_by(source).libraries)
     if "torchrl" in libraries:
         return TORCHRL_PRELOAD
     if wanted:
@@ -33,6 +31,9 @@ def preload_for(all_envs: EnvShard, wanted: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def remember_libraries(all_envs: EnvShard, metadata: Sequence[EnvMetadata]) -> None:
-    """The metadata must be from workers that had torch for no reason but their envs."""
+    """Note what the envs' code imports. The metadata must be from workers that ran nothing else.
+
+    Only such a worker can tell, since this process may never import that code, and may have torch for its own reasons.
+    """
     for source, described in zip(all_envs.sources, metadata, strict=True):
-        seen_libraries_of(source).update(described.libraries)
+        captured_by(source).libraries.update(described.libraries)
