@@ -126,7 +126,7 @@ class PolicyRunner:
         if is_init is None:
             is_first_call = self._num_rows == 0
             return np.full((num_rows, 1), is_first_call)
-        column = np.array(is_init, bool).reshape(-1, 1)
+        column = np.asarray(is_init).astype(bool).reshape(-1, 1)
         if len(column) != num_rows:
             raise ValueError(f"is_init has {len(column)} entries, but the observations have {num_rows} rows")
         return column
