@@ -104,6 +104,7 @@ class OffPolicyAlgorithm(Algorithm):
         for minibatch in minibatches:
             self.num_updates += 1
             self.gradient_step(minibatch, settings)
+        self._target_weights.warn_if_trained_by(self.optimizer)
         return {}
 
     @abstractmethod
@@ -121,7 +122,8 @@ class OffPolicyAlgorithm(Algorithm):
     def update_targets(self, tau: float) -> None:
         """Move the loss's target networks this share of the way to the trained ones. 1 copies them.
 
-        They are TorchRL's, or modules such as `target_q` beside `q`. If the loss has none, this warns.
+        They are TorchRL's, or modules such as `target_q` beside `q`. It warns if the loss has none, or has a module
+        with `target` in its name that it cannot pair with a trained one.
         """
         self._target_weights.move(tau)
 

@@ -1,13 +1,16 @@
 """Algorithms that rollspec does not ship: a subclass of its base classes, and a class with no base."""
 
+import copy
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from support import At, make, rows, run, take
+from tensordict import TensorDict
 from torchrl.objectives import A2CLoss, DQNLoss, SoftUpdate
 
+from rollspec.collectors import MultiSyncCollector
 from rollspec.policies import actor_critic, q_network, soft_actor_critic
 from rollspec.training import SAC, Algorithm, OffPolicyAlgorithm, load_policy
 from rollspec.training.algorithms.targets import TargetWeights
@@ -110,3 +113,41 @@ def test_a_plain_losss_target_network_is_found_by_its_name_or_else_missed_aloud(
     is_found = name == "target_q"
     assert torch.equal(loss[name].weight, loss["q"].weight) == is_found
     assert any("nothing to move" in str(warning.message) for warning in recwarn) != is_found
+
+
+@pytest.mark.parametrize("name", ["target_critic", "q_target"])
+def test_a_misnamed_target_network_is_missed_aloud_beside_one_that_is_found(name):
+    loss = torch.nn.ModuleDict({key: torch.nn.Linear(1, 1) for key in ["actor", "target_actor", "q", name]})
+    with pytest.warns(UserWarning, match=f"does not move {name}") as caught:
+        TargetWeights(loss).move(1.0)
+    assert len(caught) == 1
+    assert torch.equal(loss["target_actor"].weight, loss["actor"].weight)
+
+
+class UnfrozenTargetLoss(torch.nn.Module):
+    def __init__(self, qvalue, detaches):
+        super().__init__()
+        self.q = qvalue
+        self.target_q = copy.deepcopy(qvalue)
+        self.detaches = detaches
+        self.register_buffer("gamma", torch.tensor(0.99))
+
+    def forward(self, minibatch):
+        with torch.set_grad_enabled(not self.detaches):
+            target = 1 + self.target_q(minibatch["next"].copy())["action_value"]
+        return TensorDict(loss=(self.q(minibatch.copy())["action_value"] - target).square().mean())
+
+
+@pytest.mark.parametrize("detaches", [True, False])
+def test_an_unfrozen_target_network_is_warned_of_only_if_the_optimiser_trains_it(detaches, recwarn):
+    class QLearning(OffPolicyAlgorithm):
+        def gradient_step(self, minibatch, settings):
+            self.optimize(minibatch)
+
+    with MultiSyncCollector(
+        "CartPole-v1", policy_factory=small_q_network, frames_per_batch=8, num_workers=0
+    ) as collector:
+        loss = UnfrozenTargetLoss(collector.policy.qvalue, detaches)
+        algorithm = QLearning(loss, collector.specs, {"lr": 0.1, "gamma": 0.99}, learning_starts=0, minibatch_size=4)
+        algorithm.update(collector.next(), 0)
+    assert any("is training target_q" in str(warning.message) for warning in recwarn) != detaches
