@@ -492,6 +492,16 @@ def test_a_trace_that_cannot_be_run_gives_way_to_the_loss(monkeypatch):
         assert not assert_same_as_plain(Regression).traced
 
 
+def test_a_network_that_is_frozen_around_one_of_its_calls_is_traced():
+    def predict(self, minibatch):
+        self.net.requires_grad_(False)
+        frozen = self.net(minibatch["observation"])
+        self.net.requires_grad_(True)
+        return frozen + self.net(minibatch["observation"])
+
+    assert assert_same_as_plain(partial(Regression, prediction=predict)).traced
+
+
 def test_a_sparse_optimiser_gets_sparse_gradients():
     embedding = nn.Embedding(3, 2, sparse=True)
     loss = Regression(lambda _: embedding, lambda self, minibatch: self.net(minibatch["choice"] * 0))
