@@ -104,8 +104,8 @@ def _warn_of_objects_not_stored(settings: Settings) -> None:
     for key, value in settings.objects.items():
         if _ENV_KEY.fullmatch(key):
             message = (
-                f"another process cannot import the env {name_of(value)}. It can load this run and act, but to "
-                "evaluate it must be given the env. To avoid that, define the env at the top level of a module."
+                f"another process cannot import the env {name_of(value)}, and will have to be given it to evaluate "
+                "this run. To avoid that, define the env at the top level of a module."
             )
         elif key.startswith("policy.") and not callable(value):
             message = f"another process cannot import {key}, which is an object. So rollspec.load will need factory=."

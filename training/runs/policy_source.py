@@ -52,7 +52,9 @@ def import_factory(description: FactoryDescription) -> PolicyFactory:
         keywords = decode_callables(from_serializable(description["kwargs"]))
     except ValueError as error:
         raise ValueError(
-            f"this run's policy needs code of yours: {error}. Put its module on PYTHONPATH, or pass factory=."
+            f"this run's policy needs code of yours: {error}. Put its module on PYTHONPATH. If it was defined in a "
+            "script, which is named __main__, open the run from Python, and give factory= a function that builds the "
+            "policy."
         ) from None
     return functools.partial(function, **keywords)
 
