@@ -135,6 +135,11 @@ def _as_batch(observation: Any, space: Space[Any] | None) -> Any:
         return {key: _as_batch(item, parts.get(key)) for key, item in observation.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(_as_batch(item, part) for item, part in zip(observation, space.spaces, strict=False))
+    if isinstance(space, spaces.Box) and space.shape and np.ndim(observation) != len(space.shape):
+        raise ValueError(
+            f"act takes one observation of shape {space.shape}, not {tuple(np.shape(observation))}. For several at "
+            "once, use rollspec.collectors.PolicyRunner."
+        )
     return [observation]
 
 

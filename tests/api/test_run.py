@@ -52,8 +52,8 @@ def test_a_run_opens_without_its_env(monkeypatch):
     with pytest.raises(ValueError, match="env="):
         run.evaluate()
     assert len(run.evaluate(3, env=toy_envs.Walk).returns) == 3
-    with pytest.raises(ValueError, match="shape"):
-        run.act(np.zeros((7, 7)))
+    with pytest.raises(ValueError, match=r"one observation of shape \(2,\), not \(7, 2\)"):
+        run.act(np.zeros((7, 2)))
 
     assert run.metrics["frames"].tolist() == [32, 64]
     assert run.episodes["return"].tolist() == [float(row["return"]) for row in rows("run/episodes.csv")]
