@@ -72,7 +72,7 @@ def run_of(checkpoint: Path) -> Path:
 def check_unused(folder: Path) -> None:
     """Raise `ValueError` if a new run in this folder would write over anything."""
     if is_run(folder):
-        raise ValueError(f"{folder} already holds a run. Resume it, or choose another folder.")
+        raise ValueError(f"{folder} already holds a run. To go on with it, set resume. Or choose another folder.")
     for pattern in _OUTPUTS:
         path = next(folder.glob(pattern), None)
         if path is not None:
