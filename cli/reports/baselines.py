@@ -9,6 +9,8 @@ from pathlib import Path
 from .experiments import Experiment
 from .runs import ScoreName
 
+_PYTHON_SPELLINGS = {"null": "None", "true": "True", "false": "False"}
+
 
 def find_baselines(experiments: Sequence[Experiment], name: str, score: ScoreName) -> dict[str, Experiment]:
     """Return them by env. Raises `ValueError` if the name fits none, several on one env, or one without the score."""
@@ -44,15 +46,19 @@ def _fitting(experiments: Sequence[Experiment], name: str) -> list[Experiment]:
 
 
 def _words_of(label: str) -> set[str]:
-    """Each number is spelt one way, so that `algo.lr=1e-3` is the same word as `algo.lr=0.001`."""
     words = set()
     for word in label.split():
-        key, _, value = word.partition("=")
-        try:
-            words.add(f"{key}={float(value)}")
-        except ValueError:
-            words.add(word)
+        key, equals, value = word.partition("=")
+        words.add(key + equals + _in_one_spelling(value))
     return words
+
+
+def _in_one_spelling(value: str) -> str:
+    """An override may say `1e-3` or `null` where a label says `0.001` or `None`."""
+    try:
+        return str(float(value))
+    except ValueError:
+        return _PYTHON_SPELLINGS.get(value, value)
 
 
 def _labels(experiments: Sequence[Experiment]) -> str:

@@ -299,6 +299,14 @@ def test_a_baseline_is_named_by_its_label_or_its_folder(report, name):
     assert second["difference"] == {"value": 4, "interval": pytest.approx([4 - margin, 4 + margin])}
 
 
+@pytest.mark.parametrize(("value", "typed"), [(None, "null"), (None, "None"), (True, "true")])
+def test_a_baseline_is_named_as_its_override_was_typed(report, value, typed):
+    sweep("a", [1, 2], algorithm=algorithm(option=value))
+    sweep("b", [5, 6], algorithm=algorithm(option="other"))
+    [baseline] = [group for group in report("--baseline", f"algo.option={typed}")["groups"] if group["baseline"]]
+    assert baseline["label"] == f"PPO algo.option={value}"
+
+
 @pytest.mark.parametrize(("name", "message"), [("DQN", "fits no finished"), ("PPO", "fits several")])
 def test_a_baseline_that_is_not_one_experiment_is_refused_with_the_choices(report, name, message):
     stored("a", 0, algorithm=algorithm(lr=1))
