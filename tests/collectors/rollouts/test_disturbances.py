@@ -127,17 +127,17 @@ class CtrlC:
         return self.on_line
 
 
-def take_batches(collector, disturbance):
+def take_batches(collector, disturbance, is_still_to_come=lambda: False):
     batches = []
     episodes = []
     iterator = iter(collector)
-    while len(batches) < NUM_BATCHES:
+    while len(batches) < NUM_BATCHES or is_still_to_come():
         with contextlib.suppress(KeyboardInterrupt):
             with disturbance(len(batches)):
                 batch = next(iterator)
             batches.append(batch)
             episodes += collector.episodes
-    assert collector.stats()["frames"] == NUM_BATCHES * collector.frames_per_batch
+    assert collector.stats()["frames"] == len(batches) * collector.frames_per_batch
     return torch.cat(batches, 1), episodes
 
 
@@ -156,11 +156,16 @@ def test_ctrl_c_at_any_line_leaves_no_hole_and_no_false_row(mode, overlap, steps
     with make(Known, counting_policy, **options) as collector:
         take_batches(collector, lambda number: counter if number == batch_number else contextlib.nullcontext())
     num_lines = 10**9 - counter.lines_left
+    assert num_lines > 0
 
+    # A spinning wait runs more lines in one run than in another, so the moment may fall in a later batch.
     ctrl_c = CtrlC(1 + int(moment * (num_lines - 1)))
     with make(Known, counting_policy, **options) as collector:
-        batch, episodes = take_batches(collector, lambda n: ctrl_c if n >= batch_number else contextlib.nullcontext())
-    assert ctrl_c.lines_left == 0 or batch_number == NUM_BATCHES - 1
+        batch, episodes = take_batches(
+            collector,
+            lambda number: ctrl_c if number >= batch_number else contextlib.nullcontext(),
+            is_still_to_come=lambda: ctrl_c.lines_left > 0,
+        )
     assert assert_true_rows(batch, episodes) <= collector.num_envs
 
 
