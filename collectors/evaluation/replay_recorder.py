@@ -27,7 +27,6 @@ from ..parallel.worker_options import keeping_workers
 from ..processes.backend import Failure, Lost, WorkerContext, request
 from ..processes.heartbeat import Timeouts
 from ..processes.process_backend import ProcessBackend
-from ..processes.serve import Surroundings
 from .episode_plan import EpisodePlan
 from .episodes import play_episodes
 from .player import PlayedEpisodes
@@ -52,7 +51,6 @@ class ReplayRecorder:
 
     def __init__(self) -> None:
         self._backend: ProcessBackend | None = None
-        self._surroundings: Surroundings | None = None
         self._running: _RunningJob | None = None
         self._paths: list[Path] = []
 
@@ -70,10 +68,8 @@ class ReplayRecorder:
 
     def _ready_backend(self) -> ProcessBackend:
         """The worker is kept for as long as this process has the same variables, folder and import path."""
-        surroundings = Surroundings.of_this_process(dict(os.environ))
-        if self._backend is None or surroundings != self._surroundings:
+        if self._backend is None or not self._backend.has_callers_surroundings():
             self.close()
-            self._surroundings = surroundings
             self._backend = ProcessBackend(1, _NO_TIMEOUTS, TORCH_PRELOAD, {})
             self._backend.start(0, _PlayerHost)
         return self._backend

@@ -61,6 +61,10 @@ class ProcessBackend:
         self._spins = num_workers < cores
         self._num_spinning_workers = cores - 1 if num_workers <= cores else 0
 
+    def has_callers_surroundings(self) -> bool:
+        """Whether a back end that was made now would give its workers the same variables, folder and import path."""
+        return self._surroundings == Surroundings.of_this_process(worker_environ(self._environ))
+
     def start(self, worker_index: int, builder: HostBuilder) -> None:
         replaced = self._workers.pop(worker_index, None)
         if replaced is not None:
